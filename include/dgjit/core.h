@@ -1,0 +1,110 @@
+/* What every operator shares: statuses, tensors, contexts and queues.
+ *
+ * A struct that starts with `size` is zero-filled by the caller, who then sets `size` to its sizeof.
+ * Zero is the default of every member. Such structs only grow at the end. */
+#ifndef DGJIT_CORE_H
+#define DGJIT_CORE_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define DG_API __attribute__((visibility("default")))
+
+/* Grows when the API does. A library serves every program built for its version or a lower one. */
+#define DG_ABI_VERSION 1
+
+typedef int32_t dg_status;
+enum {
+    DG_OK = 0,
+    DG_INVALID = 1,        /* The arguments break a rule. */
+    DG_UNSUPPORTED = 2,    /* The call is well formed, but not served on this GPU or by this version: fall back. */
+    DG_UNAVAILABLE = 3,    /* No driver, GPU or NVRTC, or a cache miss while compiling is turned off. */
+    DG_COMPILE_FAILED = 4, /* The error text holds the compiler's log. */
+    DG_CUDA_FAILED = 5,
+    DG_OUT_OF_MEMORY = 6
+};
+
+DG_API uint32_t dg_abi_version(void);
+DG_API const char *dg_version(void);
+DG_API const char *dg_status_name(dg_status status);
+/* Why this thread's latest failed call failed. Valid until the thread's next call. */
+DG_API const char *dg_last_error(void);
+
+/* Values of dg_tensor.dtype. */
+enum {
+    DG_NONE = 0, /* An optional tensor that is left out. */
+    DG_FP32 = 1,
+    DG_BF16 = 2,
+    DG_FP16 = 3,
+    DG_E4M3 = 4,
+    DG_E2M1X2 = 5,  /* A byte with two MXFP4 codes, the lower k in the low nibble. */
+    DG_UE8M0 = 6,   /* A byte b that means 2^(b - 127). */
+    DG_UE8M0X4 = 7, /* An int32 with four UE8M0 bytes, the lowest k in the low byte. */
+    DG_UINT8 = 8,
+    DG_INT32 = 9,
+    DG_INT64 = 10
+};
+
+/* A view of GPU memory. Strides count elements; that of a dimension of size 1 is ignored. */
+typedef struct dg_tensor {
+    void *data;
+    int32_t dtype, ndim;
+    int64_t shape[4], stride[4];
+} dg_tensor;
+
+/* Holds settings, loaded kernels and remembered plans. One context serves any number of threads and GPUs. */
+typedef struct dg_context dg_context;
+
+/* Bits of dg_context_options.flags. */
+enum {
+    DG_CONTEXT_NO_COMPILE = 1, /* As DG_JIT_NO_COMPILE=1. */
+    DG_CONTEXT_DEBUG = 2       /* As DG_JIT_DEBUG=1. */
+};
+
+typedef struct dg_context_options {
+    uint32_t size, flags;
+    const char *cache_dirs; /* Replaces DG_JIT_CACHE_DIR. */
+    /* "h100", "h200" or a profile file. Such a context never touches CUDA: it fills the cache and cannot launch. */
+    const char *device;
+} dg_context_options;
+
+/* Reads the DG_* variables and touches no CUDA. `options` may be null. */
+DG_API dg_status dg_context_create(const dg_context_options *options, dg_context **context);
+/* Unloads the context's kernels, so their launches must have finished and graphs that hold them be dropped. */
+DG_API void dg_context_destroy(dg_context *context);
+
+/* Bits of dg_queue.flags. */
+enum {
+    DG_QUEUE_PDL = 1 /* Programmatic dependent launch: set up while the stream's previous kernel still runs. */
+};
+
+/* Where a call runs, in the calling thread's current CUDA context. A null queue means all defaults. */
+typedef struct dg_queue {
+    uint32_t size, flags;
+    void *stream;    /* A CUstream or cudaStream_t. */
+    void *workspace; /* Uninitialized GPU memory, 256-byte aligned. Null: the library takes stream-ordered memory. */
+    uint64_t workspace_bytes;
+    int32_t sm_budget; /* The most SMs that a GEMM may occupy. 0: all. */
+    int32_t reserved;
+} dg_queue;
+
+/* Names an operator function. Each has a DG_FN_ constant beside its declaration. */
+typedef int32_t dg_function;
+
+/* The workspace that `function` needs for `args` on `queue`. Addresses in `args` are ignored. */
+DG_API dg_status dg_workspace_size(dg_context *context, dg_function function, const void *args, const dg_queue *queue,
+                                   uint64_t *bytes);
+
+/* Compiles, in parallel, and loads every kernel that calls like `args` need, for any SM budget and any count of rows
+ * or tokens from `min_rows` to `max_rows`. Addresses in `args` are ignored. */
+DG_API dg_status dg_prepare(dg_context *context, dg_function function, const void *args, int64_t min_rows,
+                            int64_t max_rows);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,9 @@
+/* The whole public API of dgjit. It needs no CUDA header. */
+#ifndef DGJIT_DGJIT_H
+#define DGJIT_DGJIT_H
+
+#include "dgjit/core.h"
+#include "dgjit/gemm.h"
+#include "dgjit/jit.h"
+
+#endif

@@ -1,0 +1,74 @@
+/* Matrix products, D = C + A B^T, for compute capability 9.0. docs/gemm.md has the layouts and limits. */
+#ifndef DGJIT_GEMM_H
+#define DGJIT_GEMM_H
+
+#include "dgjit/core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { DG_FN_GEMM = 1, DG_FN_BATCH_REDUCE_GEMM = 2, DG_FN_BATCHED_GEMM = 3, DG_FN_GROUPED_GEMM = 4 };
+
+typedef struct dg_gemm_args {
+    uint32_t size, flags;
+    dg_tensor a;       /* [M, K], E4M3 or BF16. BF16 may also be M-major. */
+    dg_tensor a_scale; /* E4M3 only: FP32 [M, ceil(K / 128)], fastest column-major. */
+    dg_tensor b;       /* [N, K], of A's type. BF16 may also be N-major. */
+    dg_tensor b_scale; /* E4M3 only: FP32 [ceil(N / 128), ceil(K / 128)], or [N, ceil(K / 128)]. */
+    dg_tensor c;       /* Optional, of D's type and shape. May be D. */
+    dg_tensor d;       /* [M, N], BF16 or FP32. */
+    /* dg_gemm only. Each left + right columns of the product are written with `mid` untouched columns between the two
+     * parts, so D has N / (left + right) * (left + mid + right) columns. */
+    int32_t head_left, head_mid, head_right, reserved;
+} dg_gemm_args;
+
+DG_API dg_status dg_gemm(dg_context *context, const dg_gemm_args *args, const dg_queue *queue);
+
+/* bmk,bnk->mn: D [M, N] = C + the sum over s of A[s] B[s]^T, with BF16 A [S, M, K] and B [S, N, K].
+ * To add to D, pass it as C too. */
+DG_API dg_status dg_batch_reduce_gemm(dg_context *context, const dg_gemm_args *args, const dg_queue *queue);
+
+/* D[h] = C[h] + A[h] B[h]^T: every tensor has one more, leading dimension, of any stride. */
+DG_API dg_status dg_batched_gemm(dg_context *context, const dg_gemm_args *args, const dg_queue *queue);
+
+/* Values of dg_grouped_gemm_args.grouping, with what `layout` holds. B is [G, N, K] unless noted. */
+enum {
+    /* A [M, K], D [M, N]; layout [M]: each row's group, or -1. Groups start at multiples of `alignment`. */
+    DG_GROUP_BY_IDS = 0,
+    /* The same; layout [G]: each group's end. A group starts at the previous end, rounded up to `alignment`. */
+    DG_GROUP_BY_PREFIX_SUMS = 1,
+    /* The same; layout [G + 1]: each group's first row, then the end. No alignment. */
+    DG_GROUP_BY_OFFSETS = 2,
+    /* A [G, max M, K], D [G, max M, N]; layout [G]: each group's row count. */
+    DG_GROUP_MASKED = 3,
+    /* FP32 D [G, M, N]; layout [G]: each group's slice of K, a multiple of 128. BF16: A [sum K, M], B [sum K, N].
+     * E4M3: flat arrays of [M, K_g] and [N, K_g] blocks, with scales [M, sum K / 128] and [N, sum K / 128]. */
+    DG_GROUP_ALONG_K = 4
+};
+
+/* Bits of dg_grouped_gemm_args.flags. */
+enum {
+    /* Leave the rows of D between a group's end and the next multiple of `alignment` alone, not zeroed. */
+    DG_GROUPED_KEEP_PADDING = 1
+};
+
+typedef struct dg_grouped_gemm_args {
+    uint32_t size, flags;
+    dg_tensor a, a_scale, b, b_scale; /* As in dg_gemm_args. A scale has its operand's leading dimensions. */
+    dg_tensor c;                      /* DG_GROUP_ALONG_K only. Optional, and may be D. */
+    dg_tensor d;
+    dg_tensor layout; /* int32, on the GPU, where it is read: it may change between graph replays. */
+    int32_t grouping;
+    int32_t alignment;  /* A multiple of 16 up to 256. 0: 128. */
+    int32_t expected_m; /* Typical rows in a group. Changes only speed. 0: unknown. */
+    int32_t reserved;
+} dg_grouped_gemm_args;
+
+DG_API dg_status dg_grouped_gemm(dg_context *context, const dg_grouped_gemm_args *args, const dg_queue *queue);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

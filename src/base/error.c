@@ -1,0 +1,20 @@
+#include "base/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static _Thread_local char last_text[ERROR_TEXT_BYTES];
+
+void error_set(const char *format, ...) {
+    char formatted[ERROR_TEXT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(formatted, sizeof formatted, format, arguments);
+    va_end(arguments);
+    memcpy(last_text, formatted, strlen(formatted) + 1);
+}
+
+const char *error_text(void) {
+    return last_text;
+}

@@ -1,0 +1,12 @@
+/* A GPU as planners see it: read from the driver or from a profile. */
+#pragma once
+
+typedef struct {
+    char name[96];
+    int capability; /* 90 for compute capability 9.0. */
+    int sm_count;
+    int sm_budget; /* SMs that this call may occupy: 1 to sm_count. */
+    int shared_bytes_per_block, shared_bytes_per_sm;
+    int l2_bytes;
+    int memory_gb_per_s; /* The nominal peak: clock times bus width. */
+} device_info;

@@ -1,0 +1,120 @@
+/* Operators are pure planners: no CUDA, no environment, no I/O.
+ *
+ *   argument struct --describe--> op_call <--parse-- "fp8_dense m=16 n=4096 k=7168"
+ *   op_call --check, candidates--> op_config --plan--> op_plan */
+#pragma once
+
+#include "base/text.h"
+#include "dgjit/core.h"
+#include "ops/device.h"
+#include "ops/plan.h"
+
+enum { PROBLEM_MAX_VALUES = 40, CONFIG_MAX_VALUES = 16 };
+
+/* A call without its addresses, and so the memo key. Each family lays its own struct over it, whose members are all
+ * int64_t or double. */
+typedef struct {
+    int64_t values[PROBLEM_MAX_VALUES];
+} op_problem;
+
+/* One way to run a problem. op_definition.config_names names the values. */
+typedef struct {
+    int32_t values[CONFIG_MAX_VALUES];
+} op_config;
+
+typedef enum { FIELD_INTEGER, FIELD_FLAG, FIELD_CHOICE, FIELD_REAL } field_kind;
+
+typedef struct {
+    const char *name;
+    int64_t value;
+} field_choice;
+
+/* A member of a problem that text and manifests can set. Members without a field, such as strides, must not change
+ * which kernels a call needs. */
+typedef struct {
+    const char *name;
+    const char *help;
+    size_t offset;
+    field_kind kind;
+    bool required;
+    bool counts_rows;            /* The operator's one field that may be a range. */
+    int64_t fallback, min, max;  /* FIELD_REAL uses real_fallback, and leaves its limits to `check`. */
+    double real_fallback;        /* FIELD_REAL only. */
+    const field_choice *choices; /* FIELD_CHOICE only. Ends with a null name. */
+} op_field;
+
+/* Receives candidate configs, each with its expected cost: microseconds, or any number that ranks them. */
+typedef struct config_sink {
+    void (*add)(struct config_sink *sink, const op_config *config, double cost);
+} config_sink;
+
+typedef struct {
+    const char *name;
+    const char *summary;
+    const op_field *fields;          /* Ends with a null name. */
+    const char *const *config_names; /* Ends with null. */
+    /* Given only the fields, sets every other member as for packed tensors. */
+    void (*derive)(op_problem *problem);
+    /* The shape rules, and whether the device can run it. Fields are already within their limits. */
+    dg_status (*check)(const op_problem *problem, const device_info *device);
+    /* Offers at least one config. So that warm-up can find every kernel from a few row counts, the kernels of all the
+     * candidates together may depend on the row count only through ceil(log2(rows)), and a smaller SM budget may not
+     * add any. */
+    void (*candidates)(const op_problem *problem, const device_info *device, config_sink *sink);
+    /* `plan` starts with no steps. */
+    void (*plan)(const op_problem *problem, const device_info *device, const op_config *config, op_plan *plan);
+} op_definition;
+
+typedef struct {
+    const op_definition *op;
+    op_problem problem;
+    void *addresses[CALL_MAX_ADDRESSES];
+} op_call;
+
+/* A public function. */
+typedef struct {
+    dg_function id;
+    const char *name;
+    size_t args_bytes;
+    const char *const *address_names; /* The argument behind each address slot. Ends with null. */
+    /* Checks types, shapes and strides, and fills a zeroed call. It runs on every call, so it neither allocates nor
+     * formats unless it fails. With `check_addresses` it also refuses null and misaligned data. */
+    dg_status (*describe)(const void *args, bool check_addresses, op_call *call);
+} op_function;
+
+/* Both end with null, and come from ops/list.h. */
+extern const op_definition *const all_operators[];
+extern const op_function *const all_functions[];
+
+/* Null if there is none. */
+const op_definition *op_find(const char *name);
+const op_function *op_find_function(dg_function id);
+const op_field *op_rows_field(const op_definition *op);
+
+static inline int64_t *field_integer(op_problem *problem, const op_field *field) {
+    return &problem->values[field->offset / sizeof(int64_t)];
+}
+
+/* Checks `args` (not null, `size` known to this version) and describes it. */
+dg_status op_describe(const op_function *function, const void *args, bool check_addresses, op_call *call);
+/* The fields' limits, then the operator's rules. */
+dg_status op_check(const op_call *call, const device_info *device);
+/* Checks the call, then plans it with `forced` or, if that is null, the cheapest candidate. `chosen` may be null. */
+dg_status op_make_plan(const op_call *call, const device_info *device, const op_config *forced, op_config *chosen,
+                       op_plan *plan);
+
+/* Appends "fp8_dense m=16 n=4096 k=7168": the required fields, and others that differ from their defaults. */
+void op_format_call(const op_call *call, text *out);
+/* Appends "name=value ...". */
+void op_format_config(const op_definition *op, const op_config *config, text *out);
+
+/* Distinct kernels. Start from {0}. */
+typedef struct {
+    kernel_spec *kernels;
+    int count, capacity;
+} kernel_set;
+
+/* Adds every kernel that the call may need at any SM budget, with its row count anywhere in the range. */
+dg_status kernel_set_add_call(kernel_set *set, const op_call *call, int64_t min_rows, int64_t max_rows,
+                              const device_info *device);
+void kernel_set_free(kernel_set *set);

@@ -1,0 +1,96 @@
+/* A plan is plain data: what to compile and how to launch it, with holes where addresses go. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    KERNEL_NAME_BYTES = 64,
+    KERNEL_MAX_TEMPLATES = 6,
+    KERNEL_MAX_CONSTANTS = 32,
+    KERNEL_MAX_MMAS = 8,
+    STEP_MAX_PARAM_BYTES = 1024,
+    STEP_MAX_ADDRESSES = 12,
+    STEP_MAX_MAPS = 4,
+    PLAN_MAX_STEPS = 3,
+    CALL_MAX_ADDRESSES = 15,
+    SLOT_WORKSPACE = CALL_MAX_ADDRESSES /* Lower slots index op_call.addresses. */
+};
+
+typedef struct {
+    const char *name;
+    int64_t value;
+} kernel_constant;
+
+/* One wgmma wrapper for the prelude; see jit/wgmma.h. */
+typedef struct {
+    int16_t width; /* wgmma's N. */
+    int16_t dtype; /* DG_E4M3 or DG_BF16. */
+    bool a_in_registers, a_transposed, b_transposed;
+} kernel_mma;
+
+/* All that decides a kernel's source. Its strings are literals. */
+typedef struct {
+    char name[KERNEL_NAME_BYTES]; /* The entry's name, which the prelude defines as KERNEL_NAME. */
+    int template_count, constant_count, mma_count;
+    const char *templates[KERNEL_MAX_TEMPLATES]; /* Under kernel_templates/, in the order of inclusion. */
+    kernel_constant constants[KERNEL_MAX_CONSTANTS];
+    kernel_mma mmas[KERNEL_MAX_MMAS];
+} kernel_spec;
+
+/* A tiled TMA tensor map without its address. Dimensions run from the innermost. Reads out of bounds give zeros. */
+typedef struct {
+    int32_t dtype, rank;
+    int32_t swizzle_bytes;      /* 0, 32, 64 or 128. */
+    int32_t l2_promotion_bytes; /* 0, 64, 128 or 256. */
+    uint64_t extent[5];
+    uint64_t stride_bytes[5]; /* The first is unused. */
+    uint32_t box[5];
+} tensor_map_layout;
+
+/* At `param_offset` goes the address in `slot` plus `byte_offset`, or a tensor map based there. */
+typedef struct {
+    uint32_t param_offset, slot;
+    uint64_t byte_offset;
+} plan_address;
+
+typedef struct {
+    plan_address base;
+    tensor_map_layout layout;
+} plan_map;
+
+/* One launch. The kernel takes `params` as its only parameter, and calls griddepcontrol.wait before it touches
+ * global memory: steps after the first are always launched with PDL. */
+typedef struct {
+    kernel_spec kernel;
+    uint32_t grid[3], threads, cluster /* Along x; 0 or 1: none. */, shared_bytes;
+    uint32_t param_bytes;
+    int address_count, map_count;
+    plan_address addresses[STEP_MAX_ADDRESSES];
+    plan_map maps[STEP_MAX_MAPS];
+    unsigned char params[STEP_MAX_PARAM_BYTES];
+} plan_step;
+
+typedef struct {
+    uint64_t workspace_bytes;
+    int step_count; /* 0: the call has nothing to do. */
+    plan_step steps[PLAN_MAX_STEPS];
+} op_plan;
+
+/* Builders for planners. The limits above do not depend on input, so only debug builds assert them. */
+
+/* Appends a step whose grid is 1 x 1 x 1. */
+__attribute__((format(printf, 2, 3))) plan_step *plan_add_step(op_plan *plan, const char *kernel_name_format, ...);
+/* Returns the offset of `bytes` more workspace, 256-byte aligned. */
+uint64_t plan_reserve_workspace(op_plan *plan, uint64_t bytes);
+void step_add_template(plan_step *step, const char *path);
+void step_add_constant(plan_step *step, const char *name, int64_t value);
+void step_add_mma(plan_step *step, kernel_mma mma);
+/* Also adds the constant PARAM_BYTES, for the kernel to assert. */
+void step_set_params(plan_step *step, const void *params, size_t bytes);
+void step_bind_address(plan_step *step, size_t param_offset, int slot, uint64_t byte_offset);
+void step_bind_map(plan_step *step, size_t param_offset, int slot, uint64_t byte_offset,
+                   const tensor_map_layout *layout);
+
+bool kernel_spec_equal(const kernel_spec *a, const kernel_spec *b);

@@ -1,0 +1,36 @@
+/* Checks on tensor arguments. Each error names the argument, its value and the rule. */
+#pragma once
+
+#include "dgjit/core.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Limits that keep every byte offset far inside 64 bits and every TMA coordinate inside 32. */
+#define TENSOR_MAX_EXTENT (INT64_C(1) << 30)
+#define TENSOR_MAX_SPAN (INT64_C(1) << 38) /* Elements, along any one dimension. */
+
+#define DTYPE_BIT(dtype) (1U << (dtype))
+
+/* "unknown" and 0 for a value that is no dtype. */
+const char *dtype_name(int64_t dtype);
+int dtype_bytes(int64_t dtype);
+
+static inline bool tensor_present(const dg_tensor *tensor) {
+    return tensor->dtype != DG_NONE || tensor->ndim != 0 || tensor->data != NULL;
+}
+
+/* The stride, or `if_ignored` where the dimension has one element or the tensor has none. */
+int64_t tensor_stride(const dg_tensor *tensor, int dim, int64_t if_ignored);
+bool tensor_empty(const dg_tensor *tensor);
+
+/* Comes first: the dtype is one of the DTYPE_BITs, there are `ndim` dimensions, sizes and strides are in range. */
+dg_status tensor_expect(const char *name, const dg_tensor *tensor, uint32_t dtypes, int ndim);
+/* `meaning` says where the expected size comes from, such as "K, from a". */
+dg_status tensor_expect_extent(const char *name, const dg_tensor *tensor, int dim, int64_t extent, const char *meaning);
+/* `unit_dim` has stride 1, and every other stride is a multiple of `align_bytes`. */
+dg_status tensor_expect_strides(const char *name, const dg_tensor *tensor, int unit_dim, int align_bytes);
+/* For outputs: no two elements share an address. */
+dg_status tensor_expect_no_overlap(const char *name, const dg_tensor *tensor);
+/* Not null, unless the tensor is empty, and aligned. */
+dg_status tensor_expect_address(const char *name, const dg_tensor *tensor, int align_bytes);
