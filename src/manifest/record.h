@@ -1,0 +1,17 @@
+/* DG_JIT_RECORD: collects calls in a manifest that any number of threads and processes share.
+ *
+ * The file is only ever replaced whole, so it is valid at every moment. It is rewritten when a call may need a kernel
+ * that its ranges do not yet cover, and at recorder_destroy. Recording never fails a call: the first problem is one
+ * warning on stderr, and a file that is not a manifest is left alone. */
+#pragma once
+
+#include "ops/operator.h"
+
+typedef struct call_recorder call_recorder;
+
+/* Touches no file. A relative path is resolved now. Null if memory ran out. */
+call_recorder *recorder_create(const char *path);
+/* For each call that passed op_check and is new to the caller. Thread-safe, and keeps error_text(). A null recorder
+ * does nothing. */
+void recorder_add(call_recorder *recorder, const op_call *call);
+void recorder_destroy(call_recorder *recorder);
