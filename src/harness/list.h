@@ -1,0 +1,2 @@
+/* Every workload. The includer defines WORKLOAD(its `const workload`). */
+WORKLOAD(gemm_workload)
