@@ -1,0 +1,14 @@
+/* Threads that live no longer than the call that starts them, so a later fork finds none. */
+#pragma once
+
+#include "dgjit/core.h"
+
+/* The CPUs that this process may run on: at least 1. */
+int parallel_cpu_count(void);
+
+/* Calls body(context, i) once for each i in [0, count) on up to `threads` threads (0: one for each CPU), and returns
+ * when all are done. The caller is one of the threads, so the work is done even if no other can start. */
+void parallel_for(int count, int threads, void (*body)(void *context, int index), void *context);
+
+/* Runs `body` on a new thread with a large stack and waits for it. Its status and error text become the caller's. */
+dg_status run_on_large_stack(dg_status (*body)(void *context), void *context);

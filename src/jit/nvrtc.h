@@ -1,0 +1,29 @@
+/* NVRTC, opened at run time. */
+#pragma once
+
+#include "base/text.h"
+#include "dgjit/core.h"
+#include "jit/settings.h"
+
+/* Versions are in CUDA's form: 13000 is 13.0 and 12080 is 12.8. */
+static inline int cuda_major(int version) {
+    return version / 1000;
+}
+
+static inline int cuda_minor(int version) {
+    return version % 1000 / 10;
+}
+
+/* A driver loads cubins from any compiler up to its own major version. A `driver_version` of 0 sets no limit. */
+static inline bool driver_can_load(int driver_version, int compiler_version) {
+    return driver_version == 0 || cuda_major(compiler_version) <= cuda_major(driver_version);
+}
+
+typedef struct nvrtc_library nvrtc_library;
+
+/* Opens the first NVRTC whose cubins the driver can load. DG_UNAVAILABLE lists what was tried. */
+dg_status nvrtc_open(const jit_settings *settings, int driver_version, nvrtc_library **library);
+/* The library itself stays mapped. */
+void nvrtc_close(nvrtc_library *library);
+int nvrtc_version(const nvrtc_library *library);
+const char *nvrtc_path(const nvrtc_library *library);

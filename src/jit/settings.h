@@ -1,0 +1,33 @@
+/* The DG_* variables, read once. */
+#pragma once
+
+#include "dgjit/core.h"
+
+#include <stdbool.h>
+
+enum { SETTINGS_MAX_CACHE_DIRS = 16 };
+
+/* Strings are owned, and null where the variable is unset or empty. */
+typedef struct {
+    bool debug;                  /* DG_JIT_DEBUG */
+    bool print_configs;          /* DG_PRINT_CONFIGS */
+    bool no_compile;             /* DG_JIT_NO_COMPILE */
+    bool print_compiler_command; /* DG_JIT_PRINT_COMPILER_COMMAND */
+    bool print_load_time;        /* DG_JIT_PRINT_LOAD_TIME */
+    bool ptxas_verbose;          /* DG_JIT_PTXAS_VERBOSE */
+    bool ptxas_check;            /* DG_JIT_PTXAS_CHECK */
+    bool with_lineinfo;          /* DG_JIT_WITH_LINEINFO */
+    bool dump_ptx;               /* DG_JIT_DUMP_PTX or DG_JIT_DUMP_ASM */
+    bool dump_sass;              /* DG_JIT_DUMP_SASS or DG_JIT_DUMP_ASM */
+    bool comm_kernel_debug;      /* DG_COMM_KERNEL_DEBUG */
+    char *record_path;           /* DG_JIT_RECORD, made absolute. */
+    char *nvrtc_library;         /* DG_JIT_NVRTC_LIBRARY */
+    char *cuda_home;             /* CUDA_HOME */
+    /* DG_JIT_CACHE_DIR or the default, made absolute. None if there is no home folder either. */
+    int cache_dir_count;
+    char *cache_dirs[SETTINGS_MAX_CACHE_DIRS];
+} jit_settings;
+
+/* `cache_dirs`, unless null or empty, replaces DG_JIT_CACHE_DIR. A bad value is DG_INVALID, with nothing to free. */
+dg_status settings_read(const char *cache_dirs, jit_settings *settings);
+void settings_free(jit_settings *settings);
