@@ -1,0 +1,21 @@
+/* What the public functions do, with the further choices that the command and the harness need. */
+#pragma once
+
+#include "dgjit/core.h"
+#include "ops/operator.h"
+
+/* Runs `function` with the config `forced` or, if that is null, the planner's choice. Error text starts with the
+ * function's name. */
+dg_status runtime_call(dg_context *context, const op_function *function, const void *args, const dg_queue *queue,
+                       const op_config *forced);
+
+/* The workspace that the same call needs. Compiles nothing. */
+dg_status runtime_workspace_size(dg_context *context, const op_function *function, const void *args,
+                                 const dg_queue *queue, const op_config *forced, uint64_t *bytes);
+
+/* Compiles what the cache lacks, in parallel, and loads every kernel into the current CUDA context. With a device
+ * profile it only fills the cache. */
+dg_status runtime_load_kernels(dg_context *context, const kernel_set *set);
+
+/* The context's profile, or the GPU of the current CUDA context. */
+dg_status runtime_device(dg_context *context, device_info *device);
