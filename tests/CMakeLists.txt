@@ -1,0 +1,41 @@
+pkg_check_modules(DGJIT_CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(test_support STATIC ${support_sources})
+target_include_directories(test_support PUBLIC .)
+target_compile_definitions(test_support PUBLIC TEST_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+                                               TEST_BUILD_DIR="${PROJECT_BINARY_DIR}")
+target_link_libraries(test_support PUBLIC dgjit_harness PkgConfig::DGJIT_CMOCKA)
+
+# One program for each file. A program that cannot run on this machine exits with 77.
+function(add_test_program target source label)
+  cmake_path(GET source STEM name)
+  add_executable(${target} ${source})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name})
+  target_link_libraries(${target} PRIVATE ${ARGN} test_support)
+  add_test(NAME ${target} COMMAND ${target} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+  set_tests_properties(${target} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 1800)
+endfunction()
+
+file(GLOB host_tests CONFIGURE_DEPENDS test_*.c)
+foreach(source IN LISTS host_tests)
+  cmake_path(GET source STEM name)
+  add_test_program(${name} ${source} host)
+endforeach()
+
+file(GLOB gpu_support_sources CONFIGURE_DEPENDS gpu/support/*.c)
+if(gpu_support_sources)
+  add_library(gpu_test_support STATIC ${gpu_support_sources})
+  target_link_libraries(gpu_test_support PUBLIC test_support)
+endif()
+file(GLOB gpu_tests CONFIGURE_DEPENDS gpu/test_*.c)
+foreach(source IN LISTS gpu_tests)
+  cmake_path(GET source STEM name)
+  add_test_program(gpu_${name} ${source} gpu $<TARGET_NAME_IF_EXISTS:gpu_test_support>)
+  set_target_properties(gpu_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY gpu)
+  set_tests_properties(gpu_${name} PROPERTIES RESOURCE_LOCK gpu)
+endforeach()
+
+if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/fake_driver/CMakeLists.txt")
+  add_subdirectory(fake_driver)
+endif()
