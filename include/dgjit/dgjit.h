@@ -3,7 +3,10 @@
 #define DGJIT_DGJIT_H
 
 #include "dgjit/core.h"
+#include "dgjit/gate.h"
 #include "dgjit/gemm.h"
 #include "dgjit/jit.h"
+#include "dgjit/kv_store.h"
+#include "dgjit/quantize.h"
 
 #endif
