@@ -32,5 +32,5 @@ dg_status tensor_expect_extent(const char *name, const dg_tensor *tensor, int di
 dg_status tensor_expect_strides(const char *name, const dg_tensor *tensor, int unit_dim, int align_bytes);
 /* For outputs: no two elements share an address. */
 dg_status tensor_expect_no_overlap(const char *name, const dg_tensor *tensor);
-/* Not null, unless the tensor is empty, and aligned. */
+/* Not null, unless the tensor is empty, and aligned. Alignments here are powers of two. */
 dg_status tensor_expect_address(const char *name, const dg_tensor *tensor, int align_bytes);

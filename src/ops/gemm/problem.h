@@ -1,0 +1,63 @@
+/* What every GEMM operator lays over op_problem. */
+#pragma once
+
+#include "ops/operator.h"
+
+typedef enum {
+    GEMM_DENSE,
+    GEMM_BATCHED,      /* `batches` independent products. */
+    GEMM_BATCH_REDUCE, /* The sum of `batches` products. */
+    GEMM_CONTIGUOUS,   /* `batches` groups share the m rows of A and D, as `layout` says. */
+    GEMM_MASKED,       /* `batches` groups of at most m rows each. */
+    GEMM_ALONG_K       /* `batches` groups share k. */
+} gemm_kind;
+
+typedef enum { MAJOR_K, MAJOR_MN } gemm_major;
+
+/* Address slots of an op_call. */
+enum { GEMM_A, GEMM_A_SCALE, GEMM_B, GEMM_B_SCALE, GEMM_C, GEMM_D, GEMM_LAYOUT };
+
+enum { GEMM_SCALE_BLOCK = 128 };
+
+/* In elements. `outer` steps along the matrix dimension whose stride is not 1. */
+typedef struct {
+    int64_t outer, batch;
+} matrix_strides;
+
+typedef struct {
+    int64_t row, k_block, batch;
+} scale_strides;
+
+typedef struct {
+    int64_t kind; /* gemm_kind */
+    int64_t m, n, k, batches;
+    int64_t group_rows;       /* Row groups: the expected rows in each. */
+    int64_t type, out;        /* DG_E4M3 or DG_BF16; DG_BF16 or DG_FP32. */
+    int64_t has_c;            /* Flag. */
+    int64_t b_scale_per_row;  /* 0: one for each 128 rows. */
+    int64_t a_major, b_major; /* gemm_major */
+    int64_t layout;           /* GEMM_CONTIGUOUS: DG_GROUP_BY_IDS, _PREFIX_SUMS or _OFFSETS. */
+    int64_t alignment, keep_padding;
+    int64_t head_left, head_mid, head_right;
+    matrix_strides a, b, c, d;
+    scale_strides a_scale, b_scale;
+} gemm_problem;
+
+_Static_assert(sizeof(gemm_problem) <= sizeof(op_problem), "a GEMM's members fit the memo key");
+
+static inline const gemm_problem *as_gemm(const op_problem *problem) {
+    return (const gemm_problem *)problem;
+}
+
+static inline bool gemm_groups_rows(const gemm_problem *gemm) {
+    return gemm->kind == GEMM_CONTIGUOUS || gemm->kind == GEMM_MASKED;
+}
+
+/* The columns of D: n, and the head gaps. */
+static inline int64_t gemm_output_columns(const gemm_problem *gemm) {
+    const int64_t head = gemm->head_left + gemm->head_right;
+    return head > 0 ? gemm->n + gemm->n / head * gemm->head_mid : gemm->n;
+}
+
+extern const op_definition fp8_dense_op, fp8_wgrad_op, bf16_dense_op, bmk_bnk_mn_op, bhr_hdr_bhd_op, bhd_hdr_bhr_op,
+    fp8_contiguous_op, bf16_contiguous_op, fp8_masked_op, bf16_masked_op, fp8_k_grouped_op, bf16_k_grouped_op;

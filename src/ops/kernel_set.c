@@ -1,0 +1,74 @@
+#include "ops/operator.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+typedef struct {
+    config_sink sink;
+    kernel_set *set;
+    const device_info *device;
+    op_call call;
+    bool out_of_memory;
+    op_plan plan;
+} collector;
+
+static bool add_kernel(kernel_set *set, const kernel_spec *kernel) {
+    for (int i = set->count - 1; i >= 0; i--)
+        if (kernel_spec_equal(&set->kernels[i], kernel))
+            return true;
+    if (set->count == set->capacity) {
+        const int capacity = 2 * set->capacity + 16;
+        kernel_spec *grown = realloc(set->kernels, (size_t)capacity * sizeof *grown);
+        if (!grown)
+            return false;
+        set->kernels = grown;
+        set->capacity = capacity;
+    }
+    set->kernels[set->count++] = *kernel;
+    return true;
+}
+
+static void collect_kernels(config_sink *sink, const op_config *config, double cost) {
+    (void)cost;
+    collector *state = (collector *)sink;
+    state->plan.workspace_bytes = 0;
+    state->plan.step_count = 0;
+    state->call.op->plan(&state->call.problem, state->device, config, &state->plan);
+    for (int i = 0; i < state->plan.step_count; i++)
+        state->out_of_memory |= !add_kernel(state->set, &state->plan.steps[i].kernel);
+}
+
+static dg_status collect_at(collector *state, const op_call *call, int64_t rows) {
+    const op_field *rows_field = op_rows_field(call->op);
+    state->call = *call;
+    if (rows_field) {
+        *field_integer(&state->call.problem, rows_field) = rows;
+        call->op->derive(&state->call.problem);
+    }
+    TRY(op_check(&state->call, state->device));
+    call->op->candidates(&state->call.problem, state->device, &state->sink);
+    return state->out_of_memory ? FAIL(DG_OUT_OF_MEMORY, "no memory for a list of kernels") : DG_OK;
+}
+
+dg_status kernel_set_add_call(kernel_set *set, const op_call *call, int64_t min_rows, int64_t max_rows,
+                              const device_info *device) {
+    const op_field *field = op_rows_field(call->op);
+    if (field && (min_rows < field->min || min_rows > max_rows || max_rows > field->max))
+        return FAIL(DG_INVALID, "%s = %" PRId64 "..%" PRId64 ": must rise, within %" PRId64 "..%" PRId64, field->name,
+                    min_rows, max_rows, field->min, field->max);
+    collector state = {.sink = {collect_kernels}, .set = set, .device = device};
+    TRY(collect_at(&state, call, max_rows));
+    /* Each size class but the last ends at a power of two. */
+    for (int64_t rows = 1; field && rows < max_rows; rows *= 2)
+        if (rows >= min_rows)
+            TRY(collect_at(&state, call, rows));
+    return DG_OK;
+}
+
+void kernel_set_free(kernel_set *set) {
+    free(set->kernels);
+    *set = (kernel_set){0};
+}

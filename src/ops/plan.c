@@ -1,0 +1,76 @@
+#include "ops/plan.h"
+
+#include "base/arith.h"
+
+#include <assert.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+plan_step *plan_add_step(op_plan *plan, const char *kernel_name_format, ...) {
+    assert(plan->step_count < PLAN_MAX_STEPS);
+    plan_step *step = &plan->steps[plan->step_count++];
+    memset(step, 0, sizeof *step);
+    step->grid[0] = step->grid[1] = step->grid[2] = 1;
+    va_list arguments;
+    va_start(arguments, kernel_name_format);
+    vsnprintf(step->kernel.name, sizeof step->kernel.name, kernel_name_format, arguments);
+    va_end(arguments);
+    return step;
+}
+
+uint64_t plan_reserve_workspace(op_plan *plan, uint64_t bytes) {
+    const uint64_t offset = plan->workspace_bytes;
+    plan->workspace_bytes += (uint64_t)round_up((int64_t)bytes, 256);
+    return offset;
+}
+
+void step_add_template(plan_step *step, const char *path) {
+    assert(step->kernel.template_count < KERNEL_MAX_TEMPLATES);
+    step->kernel.templates[step->kernel.template_count++] = path;
+}
+
+void step_add_constant(plan_step *step, const char *name, int64_t value) {
+    assert(step->kernel.constant_count < KERNEL_MAX_CONSTANTS);
+    step->kernel.constants[step->kernel.constant_count++] = (kernel_constant){name, value};
+}
+
+void step_add_mma(plan_step *step, kernel_mma mma) {
+    assert(step->kernel.mma_count < KERNEL_MAX_MMAS);
+    step->kernel.mmas[step->kernel.mma_count++] = mma;
+}
+
+void step_set_params(plan_step *step, const void *params, size_t bytes) {
+    assert(bytes <= STEP_MAX_PARAM_BYTES);
+    memcpy(step->params, params, bytes);
+    step->param_bytes = (uint32_t)bytes;
+    step_add_constant(step, "PARAM_BYTES", (int64_t)bytes);
+}
+
+void step_bind_address(plan_step *step, size_t param_offset, int slot, uint64_t byte_offset) {
+    assert(step->address_count < STEP_MAX_ADDRESSES);
+    step->addresses[step->address_count++] = (plan_address){(uint32_t)param_offset, (uint32_t)slot, byte_offset};
+}
+
+void step_bind_map(plan_step *step, size_t param_offset, int slot, uint64_t byte_offset,
+                   const tensor_map_layout *layout) {
+    assert(step->map_count < STEP_MAX_MAPS);
+    step->maps[step->map_count++] = (plan_map){{(uint32_t)param_offset, (uint32_t)slot, byte_offset}, *layout};
+}
+
+static bool mma_equal(const kernel_mma *a, const kernel_mma *b) {
+    return a->width == b->width && a->dtype == b->dtype && a->a_in_registers == b->a_in_registers &&
+           a->a_transposed == b->a_transposed && a->b_transposed == b->b_transposed;
+}
+
+bool kernel_spec_equal(const kernel_spec *a, const kernel_spec *b) {
+    bool equal = strcmp(a->name, b->name) == 0 && a->template_count == b->template_count &&
+                 a->constant_count == b->constant_count && a->mma_count == b->mma_count;
+    for (int i = 0; equal && i < a->constant_count; i++)
+        equal = a->constants[i].value == b->constants[i].value && !strcmp(a->constants[i].name, b->constants[i].name);
+    for (int i = 0; equal && i < a->template_count; i++)
+        equal = strcmp(a->templates[i], b->templates[i]) == 0;
+    for (int i = 0; equal && i < a->mma_count; i++)
+        equal = mma_equal(&a->mmas[i], &b->mmas[i]);
+    return equal;
+}
