@@ -13,8 +13,7 @@ extern "C" {
 enum {
     DG_CONSTANT_INTEGER = 0, /* int, or long long if the value needs it. */
     DG_CONSTANT_BOOLEAN = 1, /* bool, from `integer`: 0 or 1. */
-    DG_CONSTANT_FLOAT = 2,   /* float, rounded from `real`. */
-    DG_CONSTANT_DOUBLE = 3   /* double, from `real`. */
+    DG_CONSTANT_REAL = 2     /* double, from `real`, bit for bit. */
 };
 
 /* Becomes `constexpr TYPE name = value;` ahead of the template. */

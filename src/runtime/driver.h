@@ -83,3 +83,15 @@ static inline dg_status driver_status(CUresult result, const char *what) {
 
 /* Describes a live GPU, with all its SMs as the budget. Needs cuInit but no CUDA context. */
 dg_status driver_read_device(const cuda_driver *driver, CUdevice device, device_info *info);
+
+/* While a stream is being captured, CUDA refuses some calls in every thread, even on other streams. These two bracket
+ * such calls where they are harmless. */
+static inline CUstreamCaptureMode relax_capture_mode(const cuda_driver *driver) {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver->cuThreadExchangeStreamCaptureMode(&mode);
+    return mode;
+}
+
+static inline void restore_capture_mode(const cuda_driver *driver, CUstreamCaptureMode mode) {
+    driver->cuThreadExchangeStreamCaptureMode(&mode);
+}

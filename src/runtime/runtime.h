@@ -13,6 +13,10 @@ dg_status runtime_call(dg_context *context, const op_function *function, const v
 dg_status runtime_workspace_size(dg_context *context, const op_function *function, const void *args,
                                  const dg_queue *queue, const op_config *forced, uint64_t *bytes);
 
+/* dg_prepare. */
+dg_status runtime_prepare(dg_context *context, const op_function *function, const void *args, int64_t min_rows,
+                          int64_t max_rows);
+
 /* Compiles what the cache lacks, in parallel, and loads every kernel into the current CUDA context. With a device
  * profile it only fills the cache. */
 dg_status runtime_load_kernels(dg_context *context, const kernel_set *set);

@@ -1,0 +1,16 @@
+/* One kernel launch, for plans and for users' kernels. */
+#pragma once
+
+#include "runtime/kernel_table.h"
+
+typedef struct {
+    uint32_t grid[3], block[3], cluster[3]; /* Each at least 1. */
+    uint32_t shared_bytes;
+} launch_shape;
+
+/* Checks the caller's queue, which may be null, and copies it. */
+dg_status queue_read(const dg_queue *given, dg_queue *queue);
+
+/* `overlap` asks for programmatic dependent launch, where the GPU has it. */
+dg_status launch_kernel(const gpu_state *gpu, const loaded_kernel *kernel, const launch_shape *shape, CUstream stream,
+                        bool overlap, void **params);

@@ -1,0 +1,166 @@
+#include "runtime/runtime.h"
+
+#include "base/log.h"
+#include "runtime/gpu_state.h"
+
+#include <inttypes.h>
+
+typedef struct {
+    const op_function *function;
+    const op_config *forced;
+    op_call call;
+    dg_queue queue;
+    uint64_t workspace_bytes; /* The answer to a size query. */
+} request;
+
+static dg_status read_request(const void *args, const dg_queue *queue, bool check_addresses, request *into) {
+    TRY(op_describe(into->function, args, check_addresses, &into->call));
+    return queue_read(queue, &into->queue);
+}
+
+static void make_key(const gpu_state *gpu, const request *from, memo_key *key) {
+    const int budget = from->queue.sm_budget;
+    key->op = from->call.op;
+    key->problem = from->call.problem;
+    key->sm_budget = budget > 0 && budget < gpu->device.sm_count ? budget : gpu->device.sm_count;
+    key->is_forced = from->forced != NULL;
+    key->forced = from->forced != NULL ? *from->forced : (op_config){0};
+}
+
+static dg_status make_plan(const gpu_state *gpu, const request *from, const memo_key *key, op_config *chosen,
+                           op_plan *plan) {
+    device_info device = gpu->device;
+    device.sm_budget = key->sm_budget;
+    return op_make_plan(&from->call, &device, from->forced, chosen, plan);
+}
+
+static void print_config(const op_call *call, int sm_budget, const op_config *config, const op_plan *plan) {
+    text line = {0};
+    op_format_call(call, &line);
+    text_printf(&line, " on %d SMs: ", sm_budget);
+    op_format_config(call->op, config, &line);
+    for (int i = 0; i < plan->step_count; i++)
+        text_printf(&line, "%s%s", i == 0 ? " -> " : ", ", plan->steps[i].kernel.name);
+    log_line("%s", text_string(&line));
+    text_free(&line);
+}
+
+static dg_status name_the_call(const op_call *call, dg_status status) {
+    if (status == DG_OK)
+        return DG_OK;
+    text name = {0};
+    op_format_call(call, &name);
+    error_set("%s: %s", text_string(&name), error_text());
+    text_free(&name);
+    return status;
+}
+
+/* Not inlined, so that the plan is no part of a warm call's stack frame. */
+__attribute__((noinline)) static dg_status make_ready(gpu_state *gpu, const request *from, const memo_key *key,
+                                                      ready_plan *ready) {
+    const dg_context *context = gpu->context;
+    op_config config;
+    op_plan plan;
+    TRY(make_plan(gpu, from, key, &config, &plan));
+    if (context->settings.debug || context->settings.print_configs)
+        print_config(&from->call, key->sm_budget, &config, &plan);
+    /* Before compiling, so that a run under DG_JIT_NO_COMPILE records what its cache lacks. */
+    recorder_add(context->recorder, &from->call);
+    TRY(name_the_call(&from->call, ready_plan_make(gpu, &plan, ready)));
+    memo_store(&gpu->memo, key, ready);
+    return DG_OK;
+}
+
+static dg_status run_request(gpu_state *gpu, void *argument) {
+    const request *asked = argument;
+    TRY(gpu_state_expect_live(gpu));
+    memo_key key;
+    ready_plan ready;
+    make_key(gpu, asked, &key);
+    if (!memo_find(&gpu->memo, &key, &ready) || ready.only_sized)
+        TRY(make_ready(gpu, asked, &key, &ready));
+    return ready_plan_run(gpu, &ready, &asked->call, asked->function->address_names, &asked->queue);
+}
+
+static dg_status size_request(gpu_state *gpu, void *argument) {
+    request *asked = argument;
+    memo_key key;
+    ready_plan ready;
+    make_key(gpu, asked, &key);
+    if (!memo_find(&gpu->memo, &key, &ready)) {
+        op_plan plan;
+        TRY(make_plan(gpu, asked, &key, NULL, &plan));
+        ready.workspace_bytes = plan.workspace_bytes;
+        ready.only_sized = true;
+        ready.step_count = 0;
+        memo_store(&gpu->memo, &key, &ready);
+    }
+    asked->workspace_bytes = ready.workspace_bytes;
+    return DG_OK;
+}
+
+dg_status runtime_call(dg_context *context, const op_function *function, const void *args, const dg_queue *queue,
+                       const op_config *forced) {
+    request asked;
+    asked.function = function;
+    asked.forced = forced;
+    dg_status status = read_request(args, queue, true, &asked);
+    if (status == DG_OK)
+        status = with_gpu_state(context, asked.queue.stream, run_request, &asked);
+    return report(function->name, status);
+}
+
+static dg_status workspace_size(dg_context *context, const op_function *function, const void *args,
+                                const dg_queue *queue, const op_config *forced, uint64_t *bytes) {
+    if (bytes == NULL)
+        return FAIL(DG_INVALID, "bytes is null");
+    request asked = {.function = function, .forced = forced};
+    TRY(read_request(args, queue, false, &asked));
+    TRY(with_gpu_state(context, asked.queue.stream, size_request, &asked));
+    *bytes = asked.workspace_bytes;
+    return DG_OK;
+}
+
+dg_status runtime_workspace_size(dg_context *context, const op_function *function, const void *args,
+                                 const dg_queue *queue, const op_config *forced, uint64_t *bytes) {
+    return report(function->name, workspace_size(context, function, args, queue, forced, bytes));
+}
+
+static dg_status load_set(gpu_state *gpu, void *set) {
+    return kernel_table_get_all(gpu, set);
+}
+
+dg_status runtime_load_kernels(dg_context *context, const kernel_set *set) {
+    kernel_set view = *set;
+    return with_gpu_state(context, NULL, load_set, &view);
+}
+
+static dg_status copy_device(gpu_state *gpu, void *device) {
+    *(device_info *)device = gpu->device;
+    return DG_OK;
+}
+
+dg_status runtime_device(dg_context *context, device_info *device) {
+    return with_gpu_state(context, NULL, copy_device, device);
+}
+
+static dg_status prepare(dg_context *context, const op_function *function, const void *args, int64_t min_rows,
+                         int64_t max_rows) {
+    if (min_rows < 0 || min_rows > max_rows)
+        return FAIL(DG_INVALID, "min_rows = %" PRId64 ": must be 0 to max_rows = %" PRId64, min_rows, max_rows);
+    op_call call;
+    device_info device;
+    TRY(op_describe(function, args, false, &call));
+    TRY(runtime_device(context, &device));
+    kernel_set set = {0};
+    dg_status status = kernel_set_add_call(&set, &call, min_rows, max_rows, &device);
+    if (status == DG_OK)
+        status = name_the_call(&call, runtime_load_kernels(context, &set));
+    kernel_set_free(&set);
+    return status;
+}
+
+dg_status runtime_prepare(dg_context *context, const op_function *function, const void *args, int64_t min_rows,
+                          int64_t max_rows) {
+    return report(function->name, prepare(context, function, args, min_rows, max_rows));
+}
