@@ -29,8 +29,11 @@ typedef enum {
     ENTRY_DAMAGED
 } entry_state;
 
-/* Appends "NAME-KEY.dgk". */
-void cache_entry_file_name(const char *kernel_name, const cache_key *key, text *file_name);
+/* Covers the format version, the name, the options and the source. Returns false if memory ran out. */
+bool cache_key_make(const char *kernel_name, const char *const *options, int option_count, const char *source,
+                    cache_key *key);
+/* Appends "NAME-KEY", which names the entry and its dumps before their suffixes. */
+void cache_entry_stem(const char *kernel_name, const cache_key *key, text *stem);
 
 /* Reads and verifies a file, also that its name ends with its key. Unless it is intact, `entry` holds nothing to free
  * and `problem`, which may be null, is pointed at a static description. */

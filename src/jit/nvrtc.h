@@ -27,3 +27,13 @@ dg_status nvrtc_open(const jit_settings *settings, int driver_version, nvrtc_lib
 void nvrtc_close(nvrtc_library *library);
 int nvrtc_version(const nvrtc_library *library);
 const char *nvrtc_path(const nvrtc_library *library);
+
+/* What a compile gives. Start from {0}. The cubin is bytes, not a string. */
+typedef struct {
+    text cubin, ptx, log;
+} nvrtc_output;
+
+/* Needs a large stack. The caller frees `output` in any case. */
+dg_status nvrtc_compile(const nvrtc_library *library, const char *source, const char *file_name,
+                        const char *const *options, int option_count, nvrtc_output *output);
+void nvrtc_output_free(nvrtc_output *output);

@@ -5,7 +5,7 @@
 
 #include <stdbool.h>
 
-enum { SETTINGS_MAX_CACHE_DIRS = 16 };
+enum { SETTINGS_MAX_CACHE_DIRS = 16, SETTINGS_PYTHON_PREFIXES = 3 };
 
 /* Strings are owned, and null where the variable is unset or empty. */
 typedef struct {
@@ -23,9 +23,13 @@ typedef struct {
     char *record_path;           /* DG_JIT_RECORD, made absolute. */
     char *nvrtc_library;         /* DG_JIT_NVRTC_LIBRARY */
     char *cuda_home;             /* CUDA_HOME */
+    /* Where pip may have put NVRTC: VIRTUAL_ENV, CONDA_PREFIX and ~/.local. */
+    char *python_prefixes[SETTINGS_PYTHON_PREFIXES];
     /* DG_JIT_CACHE_DIR or the default, made absolute. None if there is no home folder either. */
     int cache_dir_count;
     char *cache_dirs[SETTINGS_MAX_CACHE_DIRS];
+    bool default_cache_dir;
+    double peer_wait_seconds; /* How long to wait for another process that is compiling the same kernel. */
 } jit_settings;
 
 /* `cache_dirs`, unless null or empty, replaces DG_JIT_CACHE_DIR. A bad value is DG_INVALID, with nothing to free. */

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "support/test.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <ftw.h>
 #include <stdio.h>
@@ -66,15 +67,19 @@ int scratch_teardown(void **state) {
     return 0;
 }
 
-const char *scratch_path(const char *format, ...) {
-    char name[1024];
+const char *scratch_format(const char *format, ...) {
+    char *string = NULL;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(name, sizeof name, format, arguments);
+    const int length = vasprintf(&string, format, arguments);
     va_end(arguments);
-    text path = {0};
-    text_printf(&path, "%s/%s", folder.data, name);
-    return keep(path.data);
+    if (length < 0)
+        fail_test("out of memory");
+    return keep(string);
+}
+
+const char *scratch_folder(void) {
+    return folder.data;
 }
 
 const char *scratch_read(const char *path) {
@@ -84,6 +89,26 @@ const char *scratch_read(const char *path) {
     if (error)
         fail_test("%s: %s", path, strerror(error));
     return keep(data);
+}
+
+void write_file(const char *path, const void *data, size_t length) {
+    assert_int_equal(file_make_folders(scratch_format("%.*s", (int)(strrchr(path, '/') - path), path), 0755), 0);
+    FILE *file = fopen(path, "wb");
+    if (!file)
+        fail_test("cannot write %s", path);
+    assert_int_equal(fwrite(data, 1, length, file), length);
+    assert_int_equal(fclose(file), 0);
+}
+
+int count_files(const char *path, const char *words) {
+    DIR *listing = opendir(path);
+    if (!listing)
+        return 0;
+    int count = 0;
+    for (const struct dirent *file = readdir(listing); file; file = readdir(listing))
+        count += strcmp(file->d_name, ".") != 0 && strcmp(file->d_name, "..") != 0 && strstr(file->d_name, words);
+    closedir(listing);
+    return count;
 }
 
 static int remove_one(const char *path, const struct stat *status, int kind, struct FTW *position) {

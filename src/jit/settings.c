@@ -1,0 +1,151 @@
+#include "jit/settings.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+#include "base/text.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+/* Long enough for a slow compile on a busy machine, short enough that a stopped peer is only a delay. */
+#define PEER_WAIT_SECONDS 10.0
+/* Leaves room for a file name. */
+enum { MAX_PATH_LENGTH = PATH_MAX - NAME_MAX - 2 };
+
+/* Null if unset or empty. A set-user-ID program sees none, since these variables choose code to run. */
+static const char *variable(const char *name) {
+    const char *value = secure_getenv(name);
+    return value && *value ? value : NULL;
+}
+
+/* Only ever sets `flag`, so that several variables may share one. */
+static dg_status read_flag(const char *name, bool *flag) {
+    static const char *const words[][2] = {{"0", "1"}, {"false", "true"}, {"no", "yes"}, {"off", "on"}};
+    const char *value = variable(name);
+    if (!value)
+        return DG_OK;
+    for (int i = 0; i < COUNT_OF(words); i++) {
+        const bool on = strcasecmp(value, words[i][1]) == 0;
+        *flag |= on;
+        if (on || strcasecmp(value, words[i][0]) == 0)
+            return DG_OK;
+    }
+    return FAIL(DG_INVALID, "%s = \"%.80s\": must be 0 or 1 (or false, true, no, yes, off, on)", name, value);
+}
+
+static dg_status read_flags(jit_settings *settings) {
+    const struct {
+        const char *name;
+        bool *flag;
+    } flags[] = {
+        {"DG_JIT_DEBUG", &settings->debug},
+        {"DG_PRINT_CONFIGS", &settings->print_configs},
+        {"DG_JIT_NO_COMPILE", &settings->no_compile},
+        {"DG_JIT_PRINT_COMPILER_COMMAND", &settings->print_compiler_command},
+        {"DG_JIT_PRINT_LOAD_TIME", &settings->print_load_time},
+        {"DG_JIT_PTXAS_VERBOSE", &settings->ptxas_verbose},
+        {"DG_JIT_PTXAS_CHECK", &settings->ptxas_check},
+        {"DG_JIT_WITH_LINEINFO", &settings->with_lineinfo},
+        {"DG_JIT_DUMP_PTX", &settings->dump_ptx},
+        {"DG_JIT_DUMP_SASS", &settings->dump_sass},
+        {"DG_JIT_DUMP_ASM", &settings->dump_ptx},
+        {"DG_JIT_DUMP_ASM", &settings->dump_sass},
+        {"DG_COMM_KERNEL_DEBUG", &settings->comm_kernel_debug},
+    };
+    for (int i = 0; i < COUNT_OF(flags); i++)
+        TRY(read_flag(flags[i].name, flags[i].flag));
+    return DG_OK;
+}
+
+static dg_status keep_text(text *string, char **kept) {
+    *kept = string->data;
+    return string->failed ? FAIL(DG_OUT_OF_MEMORY, "out of memory reading the environment") : DG_OK;
+}
+
+/* Leaves `kept` null if `value` is. */
+static dg_status keep_joined(const char *value, const char *suffix, char **kept) {
+    text joined = {0};
+    if (value)
+        text_printf(&joined, "%s%s", value, suffix);
+    return keep_text(&joined, kept);
+}
+
+/* Absolute, so that a later chdir does not move it. */
+static dg_status keep_path(const char *name, const char *path, size_t length, char **kept) {
+    if (length > MAX_PATH_LENGTH)
+        return FAIL(DG_INVALID, "%s: a path of %zu bytes: the most is %d", name, length, MAX_PATH_LENGTH);
+    text absolute = {0};
+    if (path[0] != '/') {
+        char *current = getcwd(NULL, 0);
+        if (!current)
+            return FAIL(DG_INVALID, "%s = \"%.*s\": is relative, and the current folder is unknown: %s", name,
+                        (int)length, path, strerror(errno));
+        text_printf(&absolute, "%s/", current);
+        free(current);
+    }
+    text_append(&absolute, path, length);
+    return keep_text(&absolute, kept);
+}
+
+static dg_status split_cache_dirs(const char *name, const char *list, jit_settings *settings) {
+    for (list += strspn(list, ":"); *list; list += strspn(list, ":")) {
+        if (settings->cache_dir_count == SETTINGS_MAX_CACHE_DIRS)
+            return FAIL(DG_INVALID, "%s: names more than %d folders", name, SETTINGS_MAX_CACHE_DIRS);
+        const size_t length = strcspn(list, ":");
+        TRY(keep_path(name, list, length, &settings->cache_dirs[settings->cache_dir_count++]));
+        list += length;
+    }
+    return DG_OK;
+}
+
+static dg_status choose_default_cache_dir(jit_settings *settings) {
+    const char *cache_home = variable("XDG_CACHE_HOME"), *home = variable("HOME");
+    /* The XDG rules say to ignore a relative path. */
+    if (cache_home && cache_home[0] == '/')
+        TRY(keep_joined(cache_home, "/dgjit", &settings->cache_dirs[0]));
+    else if (home && home[0] == '/')
+        TRY(keep_joined(home, "/.cache/dgjit", &settings->cache_dirs[0]));
+    settings->cache_dir_count = settings->cache_dirs[0] != NULL;
+    settings->default_cache_dir = true;
+    return DG_OK;
+}
+
+static dg_status read_all(const char *cache_dirs, jit_settings *settings) {
+    TRY(read_flags(settings));
+    TRY(keep_joined(variable("DG_JIT_NVRTC_LIBRARY"), "", &settings->nvrtc_library));
+    TRY(keep_joined(variable("CUDA_HOME"), "", &settings->cuda_home));
+    TRY(keep_joined(variable("VIRTUAL_ENV"), "", &settings->python_prefixes[0]));
+    TRY(keep_joined(variable("CONDA_PREFIX"), "", &settings->python_prefixes[1]));
+    TRY(keep_joined(variable("HOME"), "/.local", &settings->python_prefixes[2]));
+    const char *record = variable("DG_JIT_RECORD"), *listed = variable("DG_JIT_CACHE_DIR");
+    if (record)
+        TRY(keep_path("DG_JIT_RECORD", record, strlen(record), &settings->record_path));
+    if (cache_dirs && *cache_dirs)
+        TRY(split_cache_dirs("cache_dirs", cache_dirs, settings));
+    else if (listed)
+        TRY(split_cache_dirs("DG_JIT_CACHE_DIR", listed, settings));
+    return settings->cache_dir_count > 0 ? DG_OK : choose_default_cache_dir(settings);
+}
+
+dg_status settings_read(const char *cache_dirs, jit_settings *settings) {
+    *settings = (jit_settings){.peer_wait_seconds = PEER_WAIT_SECONDS};
+    const dg_status status = read_all(cache_dirs, settings);
+    if (status != DG_OK)
+        settings_free(settings);
+    return status;
+}
+
+void settings_free(jit_settings *settings) {
+    free(settings->record_path);
+    free(settings->nvrtc_library);
+    free(settings->cuda_home);
+    for (int i = 0; i < SETTINGS_PYTHON_PREFIXES; i++)
+        free(settings->python_prefixes[i]);
+    for (int i = 0; i < settings->cache_dir_count; i++)
+        free(settings->cache_dirs[i]);
+    *settings = (jit_settings){0};
+}
