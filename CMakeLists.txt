@@ -62,7 +62,9 @@ dgjit_embed(dgjit_internal embedded_templates kernel_templates)
 dgjit_embed(dgjit_internal embedded_device_profiles cache/devices)
 target_include_directories(dgjit_internal PUBLIC include src kernel_templates)
 target_include_directories(dgjit_internal SYSTEM PUBLIC ${CUDA_INCLUDE_DIR})
-target_compile_definitions(dgjit_internal PUBLIC _GNU_SOURCE DGJIT_VERSION="${PROJECT_VERSION}")
+math(EXPR version_number "${PROJECT_VERSION_MAJOR} * 10000 + ${PROJECT_VERSION_MINOR} * 100 + ${PROJECT_VERSION_PATCH}")
+target_compile_definitions(dgjit_internal PUBLIC _GNU_SOURCE DGJIT_VERSION="${PROJECT_VERSION}"
+                                                 DGJIT_VERSION_NUMBER=${version_number})
 set(dependencies PkgConfig::DGJIT_CJSON PkgConfig::DGJIT_XXHASH Threads::Threads ${CMAKE_DL_LIBS} m)
 target_link_libraries(dgjit_internal PUBLIC ${dependencies})
 

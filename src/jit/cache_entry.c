@@ -18,8 +18,7 @@ typedef struct {
     uint32_t format_version;
     uint32_t compiler_version;
     cache_key key;
-    uint32_t capability, local_bytes;
-    uint64_t cubin_bytes;
+    uint32_t library_version, capability, local_bytes, cubin_bytes;
 } file_header;
 
 _Static_assert(sizeof(file_header) == 64, "the header is a stored format");
@@ -75,23 +74,33 @@ static entry_state refuse(entry_state state, const char *reason, const char **pr
     return state;
 }
 
-static entry_state verify(const char *path, const char *file, size_t length, file_header *header,
-                          const char **problem) {
-    if (length < sizeof *header)
+entry_state cache_entry_parse(const void *file, size_t length, cache_entry *entry, const char **problem) {
+    *entry = (cache_entry){0};
+    file_header header;
+    if (length < sizeof header)
         return refuse(ENTRY_DAMAGED, length == 0 ? "is empty" : "is cut short", problem);
-    memcpy(header, file, sizeof *header);
-    if (memcmp(header->magic, MAGIC, sizeof header->magic) != 0)
+    memcpy(&header, file, sizeof header);
+    if (memcmp(header.magic, MAGIC, sizeof header.magic) != 0)
         return refuse(ENTRY_DAMAGED, "is not a cache entry", problem);
-    const bool known_format = header->format_version == FORMAT_VERSION;
-    if (known_format && (header->cubin_bytes != length - sizeof *header || header->cubin_bytes == 0))
+    const bool known_format = header.format_version == FORMAT_VERSION;
+    if (known_format && (header.cubin_bytes != length - sizeof header || header.cubin_bytes == 0))
         return refuse(ENTRY_DAMAGED, "has the wrong length", problem);
     const XXH128_canonical_t actual = checksum(file, length);
-    if (memcmp(&actual, &header->checksum, sizeof actual) != 0)
+    if (memcmp(&actual, &header.checksum, sizeof actual) != 0)
         return refuse(ENTRY_DAMAGED, "fails its checksum", problem);
     if (!known_format)
         return refuse(ENTRY_OTHER_FORMAT, "is in another version's format", problem);
-    if (!is_named_after(path, &header->key))
-        return refuse(ENTRY_DAMAGED, "holds another key", problem);
+
+    void *cubin = malloc(header.cubin_bytes);
+    if (!cubin)
+        return refuse(ENTRY_UNREADABLE, "does not fit in memory", problem);
+    *entry = (cache_entry){.key = header.key,
+                           .compiler_version = (int)header.compiler_version,
+                           .library_version = (int)header.library_version,
+                           .capability = (int)header.capability,
+                           .local_bytes = header.local_bytes,
+                           .cubin = memcpy(cubin, (const char *)file + sizeof header, header.cubin_bytes),
+                           .cubin_bytes = header.cubin_bytes};
     return ENTRY_INTACT;
 }
 
@@ -107,19 +116,12 @@ entry_state cache_entry_read(const char *path, cache_entry *entry, const char **
     if (error)
         return refuse(ENTRY_UNREADABLE, error == EACCES ? "may not be read" : "cannot be read", problem);
 
-    file_header header;
-    const entry_state state = verify(path, file, length, &header, problem);
-    if (state != ENTRY_INTACT) {
-        free(file);
+    const entry_state state = cache_entry_parse(file, length, entry, problem);
+    free(file);
+    if (state != ENTRY_INTACT || is_named_after(path, &entry->key))
         return state;
-    }
-    *entry = (cache_entry){.key = header.key,
-                           .compiler_version = (int)header.compiler_version,
-                           .capability = (int)header.capability,
-                           .local_bytes = header.local_bytes,
-                           .cubin = memmove(file, file + sizeof header, header.cubin_bytes),
-                           .cubin_bytes = header.cubin_bytes};
-    return ENTRY_INTACT;
+    cache_entry_free(entry);
+    return refuse(ENTRY_DAMAGED, "holds another key", problem);
 }
 
 int cache_entry_write(const char *path, const cache_entry *entry) {
@@ -128,9 +130,10 @@ int cache_entry_write(const char *path, const cache_entry *entry) {
     file_header header = {.format_version = FORMAT_VERSION,
                           .compiler_version = (uint32_t)entry->compiler_version,
                           .key = entry->key,
+                          .library_version = DGJIT_VERSION_NUMBER,
                           .capability = (uint32_t)entry->capability,
                           .local_bytes = entry->local_bytes,
-                          .cubin_bytes = entry->cubin_bytes};
+                          .cubin_bytes = (uint32_t)entry->cubin_bytes};
     memcpy(header.magic, MAGIC, sizeof header.magic);
     const size_t length = sizeof header + entry->cubin_bytes;
     char *file = malloc(length);

@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     cache_key key;
     int compiler_version; /* 13000 is NVRTC 13.0. */
+    int library_version;  /* The writer's DGJIT_VERSION_NUMBER: 10203 is dgjit 1.2.3. Writing sets it. */
     int capability;
     uint32_t local_bytes; /* Of stack and spills, for each thread. */
     void *cubin;          /* Owned. */
@@ -38,6 +39,8 @@ void cache_entry_stem(const char *kernel_name, const cache_key *key, text *stem)
 /* Reads and verifies a file, also that its name ends with its key. Unless it is intact, `entry` holds nothing to free
  * and `problem`, which may be null, is pointed at a static description. */
 entry_state cache_entry_read(const char *path, cache_entry *entry, const char **problem);
+/* The same for a file's bytes, which it copies. */
+entry_state cache_entry_parse(const void *file, size_t length, cache_entry *entry, const char **problem);
 /* Replaces the file in one step. Returns 0 or an errno value. */
 int cache_entry_write(const char *path, const cache_entry *entry);
 void cache_entry_free(cache_entry *entry);
