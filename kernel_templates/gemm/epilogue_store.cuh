@@ -1,0 +1,62 @@
+// Epilogue that adds C in FP32, rounds once and stores D.
+#pragma once
+#include "gemm/staged_store.cuh"
+
+struct Epilogue {
+    static constexpr bool has_chores(bool schedule_pads) { return HAS_C || schedule_pads; }
+
+    // Work for a spare warp while the tile is multiplied: zero the padding rows, and bring C into L2.
+    static __forceinline__ void do_chores(const GemmParams &p, const Tile &tile) {
+        constexpr int CHUNK_COLUMNS = 16 / OUTPUT_BYTES, CHUNKS = TILE_N / CHUNK_COLUMNS;
+        const TileOutput d(p, p.d, tile);
+        for (u32 chunk = lane_index(), chunks = tile.padding_rows * CHUNKS; chunk < chunks; chunk += 32)
+            if (const int column = chunk % CHUNKS * CHUNK_COLUMNS; column < d.columns)
+                *(uint4 *)d.at(d.rows + chunk / CHUNKS, column) = {};
+        if constexpr (HAS_C) {
+            const TileOutput c(p, p.c, tile);
+            for (int row = lane_index(); row < c.rows; row += 32)
+                for (int column = 0; column < c.columns; column += 128 / OUTPUT_BYTES)
+                    prefetch_to_l2(c.at(row, column));
+        }
+    }
+
+    static __forceinline__ void write_unit(const GemmParams &p, const Tile &tile, int x, int y, float4 unit) {
+        if constexpr (HAS_C) {
+            const float4 c = TileOutput(p, p.c, tile).load_unit(x, y);
+            unit.x += c.x, unit.y += c.y, unit.z += c.z, unit.w += c.w;
+        }
+        TileOutput(p, p.d, tile).store_unit(x, y, unit);
+    }
+
+    template <class Visit>
+    static __forceinline__ void for_each_unit(Visit visit) {
+#pragma unroll
+        for (int pass = 0; pass < X_PASSES; pass++)
+#pragma unroll
+            for (int unit = 0; unit < Y_UNITS; unit++)
+                visit(pass, unit);
+    }
+
+    // All of C is read before any of D is written: they may be the same memory, so mixing would serialize the loads.
+    static __forceinline__ void write_tile(const GemmParams &p, const Tile &tile, MathWarp warp, Accumulator &sum) {
+        if constexpr (HAS_C) {
+            const TileOutput c(p, p.c, tile);
+            for_each_unit([&](int pass, int unit) {
+                sum.add_to_unit(pass, unit, c.load_unit(warp.lane_x(pass), warp.lane_y(unit)));
+            });
+        }
+        if constexpr (STAGED) {
+            StagedStore{p, tile, warp}.write(sum);
+        } else {
+            const TileOutput d(p, p.d, tile);
+            for_each_unit(
+                [&](int pass, int unit) { d.store_unit(warp.lane_x(pass), warp.lane_y(unit), sum.unit(pass, unit)); });
+        }
+    }
+
+    // Shared memory must outlive the stores that read it.
+    static __forceinline__ void finish() {
+        if constexpr (STAGED)
+            wait_for_box_stores<0>();
+    }
+};

@@ -1,0 +1,82 @@
+/* The parameters of the GEMM kernels. Both the C planner and the templates include this file. */
+#pragma once
+
+/* The start of shared memory, which holds barriers and tiles. Scale stages follow it. */
+enum { GEMM_CONTROL_BYTES = 896, GEMM_MAX_STAGES = 24 };
+
+enum { ROWS_BY_RUNS, ROWS_BY_PREFIX_SUMS, ROWS_BY_OFFSETS, ROWS_MASKED };
+
+typedef struct __attribute__((aligned(64))) {
+    char opaque[128];
+} TensorMap;
+
+/* Strides count elements. */
+typedef struct {
+    const float *data;
+    long long row_stride, k_stride, batch_stride;
+} ScaleView;
+
+typedef struct {
+    void *data;
+    long long row_stride, batch_stride;
+} OutputView;
+
+/* Consecutive rows of one group. */
+typedef struct {
+    int start, end, group;
+} RowRun;
+
+typedef struct {
+    TensorMap a_map, b_map, d_map;
+    ScaleView a_scale, b_scale;
+    OutputView c, d;
+    int m, n, k_blocks; /* A K block is 128 bytes of a row. */
+    int head_left, head_mid, head_width;
+
+    /* A cluster is cluster_n x cluster_m x split blocks, in that order. Each plane of cluster_n x cluster_m covers
+     * neighbouring tiles and shares their operands by multicast; the planes split K. */
+    int cluster_n, cluster_m, split;
+    int a_box_rows, b_box_rows;
+    int stages;
+    int ring_offset, scratch_offset; /* In shared memory. They are equal if scratch reuses the ring's. */
+    int staging_pieces;              /* How many pieces of its tile a warpgroup can stage at once. */
+    int store_by_tma;
+    int b_streams;       /* B is read once, so it should leave L2 first. */
+    int prefetch_blocks; /* K blocks of B to fetch into L2 while earlier kernels still run. */
+    int start_next_early;
+
+    int n_tiles; /* Counted in clusters' tiles, like m_tiles and band. */
+    int m_tiles;
+    int band; /* Tiles are walked down `band` rows, then across, so that the running ones share operands in L2. */
+    int batches;
+    int reduced_blocks; /* Not 0: the K blocks of all batches, which `batches` partial sums divide among them. */
+    int row_layout, alignment, zero_padding;
+    const int *layout;
+    const RowRun *runs; /* ROWS_BY_RUNS: layout[0] of them. */
+    const TensorMap *group_maps;
+} GemmParams;
+
+/* Adds up the partial sums of a batch-reduced product. */
+typedef struct {
+    const float *partials; /* [count, m, n] */
+    OutputView c, d;
+    int m, n, count, unused;
+} SumParams;
+
+/* Turns a group id for each row into runs. */
+typedef struct {
+    const int *ids;
+    int *run_count;
+    RowRun *runs;
+    int m, groups, alignment, unused;
+} FindRunsParams;
+
+/* Makes tensor maps for the [M, K_g] and [N, K_g] blocks of each group. */
+typedef struct {
+    TensorMap maps[2]; /* A and B, as if one group had all of K. */
+    const char *data[2];
+    const int *sizes;
+    TensorMap *group_maps; /* [groups, 2] */
+    int rows[2], k_blocks;
+    int unused[5];
+} GroupMapsParams;

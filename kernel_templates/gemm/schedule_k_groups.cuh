@@ -1,0 +1,34 @@
+// Schedule for weight gradients: each group has a whole D, and its own slice of K.
+#pragma once
+#include "gemm/k_slices.cuh"
+#include "gemm/tile_order.cuh"
+#include "ptx/tensor_map.cuh"
+
+struct Schedule {
+    static constexpr bool READS_MEMORY = true, PADS = false;
+    static constexpr int BLOCKS_PER_128 = ELEMENT_BYTES;
+    const GemmParams &p;
+    const ClusterPlace &place;
+    KSlices slices = {p.layout, p.k_blocks / BLOCKS_PER_128};
+
+    __forceinline__ Tile tile(u32 index) {
+        Tile tile{};
+        const u32 per_group = p.m_tiles * p.n_tiles;
+        if (index >= per_group * p.batches)
+            return tile;
+        tile.d_batch = index / per_group;
+        place_tile(tile, p, place, index - tile.d_batch * per_group, p.m_tiles, p.m, TILE_M);
+        tile.k_count = slices.seek(tile.d_batch) * BLOCKS_PER_128;
+        tile.k_first = slices.first * BLOCKS_PER_128;
+        return tile;
+    }
+
+    __forceinline__ const TensorMap *maps(const Tile &tile) const {
+        if (!p.group_maps)
+            return &p.a_map;
+        const TensorMap *own = p.group_maps + 2 * tile.d_batch;
+        acquire_tensor_map(own);
+        acquire_tensor_map(own + 1);
+        return own;
+    }
+};

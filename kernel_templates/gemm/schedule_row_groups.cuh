@@ -1,0 +1,60 @@
+// Schedule for groups of rows, each with its own B, whose sizes are in GPU memory.
+#pragma once
+#include "gemm/tile_order.cuh"
+#include "ptx/scan.cuh"
+
+// The warp holds 32 groups at a time, one in each lane, and moves on as tile indices grow.
+struct Schedule {
+    static constexpr bool READS_MEMORY = true, PADS = true;
+    const GemmParams &p;
+    const ClusterPlace &place;
+    RowRun run = {};
+    u32 tiles_end = 0; // Tiles up to and including this lane's run.
+    int next_run = 0;
+
+    __forceinline__ int run_count() const { return p.row_layout == ROWS_BY_RUNS ? p.layout[0] : p.batches; }
+    __forceinline__ int read_row(int index) const { return clamp(p.layout[index], 0, p.m); }
+    __forceinline__ int aligned(int row) const { return min(ceil_div(row, p.alignment) * p.alignment, p.m); }
+    __forceinline__ u32 m_tiles(int rows) const { return u32(ceil_div(rows, TILE_M) + p.cluster_m - 1) / p.cluster_m; }
+
+    // Ends never fall, so groups cannot overlap whatever the memory holds.
+    __forceinline__ RowRun read_run(int index, bool exists) const {
+        if (p.row_layout == ROWS_BY_RUNS)
+            return exists ? p.runs[index] : RowRun{};
+        const bool offsets = p.row_layout == ROWS_BY_OFFSETS;
+        const int stored = exists ? read_row(index + offsets) : 0;
+        if (p.row_layout == ROWS_MASKED)
+            return {0, stored, index};
+        const int floor = next_run > 0 ? __shfl_sync(ALL_LANES, run.end, 31) : offsets ? read_row(0) : 0;
+        const int end = running_max(max(stored, floor)), previous = __shfl_up_sync(ALL_LANES, end, 1);
+        return {min(aligned(lane_index() == 0 ? floor : previous), end), end, index};
+    }
+
+    __forceinline__ Tile tile(u32 index) {
+        Tile tile{};
+        for (u32 passed; index >= (passed = __shfl_sync(ALL_LANES, tiles_end, 31)); next_run += 32) {
+            const int runs = run_count();
+            if (next_run >= runs)
+                return tile;
+            run = read_run(next_run + lane_index(), next_run + lane_index() < runs);
+            tiles_end = passed + running_sum(m_tiles(run.end - run.start) * p.n_tiles);
+        }
+        const int lane = __popc(__ballot_sync(ALL_LANES, tiles_end <= index));
+        const int start = __shfl_sync(ALL_LANES, run.start, lane), end = __shfl_sync(ALL_LANES, run.end, lane);
+        const u32 height = m_tiles(end - start), first = __shfl_sync(ALL_LANES, tiles_end, lane) - height * p.n_tiles;
+
+        // Where narrower tiles cost less, a group's rows are spread evenly and not left as a short tail.
+        constexpr int GRAIN = SWAPPED ? WIDTH_STEP : TILE_M;
+        const int step = GRAIN == TILE_M ? TILE_M : ceil_div(end - start, GRAIN * height * p.cluster_m) * GRAIN;
+        place_tile(tile, p, place, index - first, height, end - start, step);
+        tile.row += start;
+        if (p.zero_padding && tile.rows > 0 && tile.row + tile.rows == end)
+            tile.padding_rows = aligned(end) - end;
+        tile.b_batch = __shfl_sync(ALL_LANES, run.group, lane);
+        tile.a_batch = tile.d_batch = p.row_layout == ROWS_MASKED ? tile.b_batch : 0;
+        tile.k_count = p.k_blocks;
+        return tile;
+    }
+
+    __forceinline__ const TensorMap *maps(const Tile &) const { return &p.a_map; }
+};

@@ -1,0 +1,40 @@
+// D = C + the partial sums of a batch-reduced product, added in a fixed order.
+#include "gemm/output.cuh"
+
+static_assert(PARAM_BYTES == sizeof(SumParams));
+
+// There are few elements and many partial sums, so LANES_PER_QUAD lanes share each four elements. Lanes that read the
+// same partial sum are neighbours, and fill whole sectors.
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ SumParams p) {
+    constexpr int QUADS_PER_WARP = 32 / LANES_PER_QUAD;
+    const i64 quads = i64{p.m} * p.n / 4, warp = (i64{blockIdx.x} * THREADS + threadIdx.x) / 32;
+    const i64 quad = warp * QUADS_PER_WARP + lane_index() % QUADS_PER_WARP;
+    const int share = lane_index() / QUADS_PER_WARP, row = quad * 4 / p.n, column = quad * 4 % p.n;
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+
+    float4 sum = {};
+    if (quad < quads)
+#pragma unroll 8
+        for (int index = share; index < p.count; index += LANES_PER_QUAD) {
+            const float4 part = ((const float4 *)p.partials)[index * quads + quad];
+            sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
+        }
+    if (HAS_C && quad < quads && share == LANES_PER_QUAD - 1) {
+        const char *c = element_at(p.c, 0, row, column);
+        const float2 low = load_pair(c), high = load_pair(c + 2 * OUTPUT_BYTES);
+        sum.x += low.x, sum.y += low.y, sum.z += high.x, sum.w += high.y;
+    }
+#pragma unroll
+    for (int distance = QUADS_PER_WARP; distance < 32; distance *= 2) {
+        sum.x += __shfl_xor_sync(ALL_LANES, sum.x, distance);
+        sum.y += __shfl_xor_sync(ALL_LANES, sum.y, distance);
+        sum.z += __shfl_xor_sync(ALL_LANES, sum.z, distance);
+        sum.w += __shfl_xor_sync(ALL_LANES, sum.w, distance);
+    }
+    if (quad < quads && share == LANES_PER_QUAD - 1) {
+        char *d = element_at(p.d, 0, row, column);
+        store_pair(d, {sum.x, sum.y});
+        store_pair(d + 2 * OUTPUT_BYTES, {sum.z, sum.w});
+    }
+}

@@ -1,0 +1,55 @@
+// A tile of D, and how warps share it.
+//
+// wgmma multiplies 64 rows of an operand X by any multiple of 8 rows of an operand Y. X is A, unless SWAPPED: with few
+// tokens, B takes the 64-row side. A warpgroup owns X_PASSES x 64 rows of X and all of Y. A warp's results come in
+// units of 16 X rows by 8 Y rows, of which lane l holds (l / 4, l % 4 * 2), its Y neighbour, and the same 8 X rows on.
+#pragma once
+#include "gemm/params.h"
+#include "ptx/basics.cuh"
+
+constexpr int ROW_BYTES = 128;
+constexpr int MATH_WARPS = 4 * WARPGROUPS;
+constexpr int X_ROWS = SWAPPED ? TILE_N : TILE_M, Y_ROWS = SWAPPED ? TILE_M : TILE_N;
+constexpr int X_PASSES = X_ROWS / (64 * WARPGROUPS), Y_UNITS = Y_ROWS / 8;
+
+// A stage holds one K block of the tile's rows of A, then of B.
+constexpr int B_OFFSET = TILE_M * ROW_BYTES;
+constexpr int X_OFFSET = SWAPPED ? B_OFFSET : 0, Y_OFFSET = SWAPPED ? 0 : B_OFFSET;
+
+static_assert(X_PASSES * 64 * WARPGROUPS == X_ROWS && Y_ROWS % MMA_WIDTH == 0);
+static_assert(OPERAND_BYTES == (TILE_M + TILE_N) * ROW_BYTES && PARAM_BYTES == sizeof(GemmParams));
+
+struct alignas(16) Tile {
+    int row, rows;       // In A and D. At the edge of a cluster's tile there may be none.
+    int column, columns; // In D, and so rows of B. Likewise.
+    int a_batch, b_batch, d_batch;
+    int padding_rows; // After `rows`, to be set to zero.
+    int k_first, k_count;
+    bool exists;
+
+    __forceinline__ int x_count() const { return SWAPPED ? columns : rows; }
+    __forceinline__ int y_count() const { return SWAPPED ? rows : columns; }
+};
+
+struct MathWarp {
+    int warpgroup, quarter;
+
+    __forceinline__ int index() const { return 4 * warpgroup + quarter; }
+    __forceinline__ int warpgroup_x(int pass) const { return (warpgroup * X_PASSES + pass) * 64; }
+    __forceinline__ int lane_x(int pass) const { return warpgroup_x(pass) + quarter * 16 + lane_index() / 4; }
+    __forceinline__ int lane_y(int unit) const { return unit * 8 + lane_index() % 4 * 2; }
+};
+
+struct Accumulator {
+    float values[X_PASSES][4 * Y_UNITS] = {};
+
+    __forceinline__ float4 unit(int pass, int index) const {
+        const float *at = values[pass] + 4 * index;
+        return {at[0], at[1], at[2], at[3]};
+    }
+
+    __forceinline__ void add_to_unit(int pass, int index, float4 addend) {
+        float *at = values[pass] + 4 * index;
+        at[0] += addend.x, at[1] += addend.y, at[2] += addend.z, at[3] += addend.w;
+    }
+};

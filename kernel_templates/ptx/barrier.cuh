@@ -1,0 +1,73 @@
+// mbarriers, and the other ways in which warps wait for each other.
+#pragma once
+#include "ptx/basics.cuh"
+
+constexpr int BARRIER_BYTES = 8;
+
+// True in one lane of a converged warp, always the same.
+__forceinline__ bool elect_one() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+__forceinline__ void barrier_init(u32 barrier, u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// After this and a block or cluster barrier, TMA and peers may use the barriers that this thread initialized.
+__forceinline__ void publish_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__forceinline__ void barrier_arrive(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__forceinline__ void barrier_arrive_at_peer(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__forceinline__ void barrier_arrive_expecting(u32 barrier, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Returns once the phase of this parity is complete. On a new barrier, parity 1 returns at once.
+__forceinline__ void barrier_wait(u32 barrier, u32 parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+        :
+        : "r"(barrier), "r"(parity)
+        : "memory");
+}
+
+// The same for a barrier that counts bytes stored by peers.
+__forceinline__ void barrier_wait_for_peers(u32 barrier, u32 parity) {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
+                 "@!done bra again; }"
+                 :
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+}
+
+// A position in a ring of barriers.
+struct RingCursor {
+    u32 slot = 0, parity = 0;
+
+    __forceinline__ void advance(u32 slots) {
+        if (++slot == slots) {
+            slot = 0;
+            parity ^= 1;
+        }
+    }
+};
+
+// Barrier 0 belongs to __syncthreads.
+__forceinline__ void sync_warpgroup(int warpgroup) {
+    asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
+}
+
+// Orders nothing but publish_barriers.
+__forceinline__ void sync_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}

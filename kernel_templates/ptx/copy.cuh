@@ -1,0 +1,73 @@
+// Asynchronous copies between global and shared memory: TMA boxes and single words.
+#pragma once
+#include "ptx/basics.cuh"
+
+// Encodings of createpolicy.fractional with a fraction of 1.
+constexpr u64 L2_EVICT_NORMAL = 0x1000000000000000, L2_EVICT_FIRST = 0x12f0000000000000;
+
+struct Coordinates {
+    int inner, outer, batch;
+};
+
+__forceinline__ void prefetch_tensor_map(const void *map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+__forceinline__ void load_box(u32 to, const void *map, Coordinates at, u32 barrier, u64 l2_policy) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 :
+                 : "r"(to), "l"(map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(barrier), "l"(l2_policy)
+                 : "memory");
+}
+
+// Writes the box, and counts it on the barrier, at the same places in every block of the mask.
+__forceinline__ void multicast_box(u32 to, const void *map, Coordinates at, u32 barrier, u16 ranks, u64 l2_policy) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+                 :
+                 : "r"(to), "l"(map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(barrier), "h"(ranks),
+                   "l"(l2_policy)
+                 : "memory");
+}
+
+__forceinline__ void prefetch_box_to_l2(const void *map, Coordinates at) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+                 :
+                 : "l"(map), "r"(at.inner), "r"(at.outer), "r"(at.batch)
+                 : "memory");
+}
+
+__forceinline__ void prefetch_to_l2(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__forceinline__ void store_box(const void *map, Coordinates at, u32 from) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 :
+                 : "l"(map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(from)
+                 : "memory");
+}
+
+__forceinline__ void commit_box_stores() {
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns once all but this thread's latest PENDING groups of stores have read their shared memory.
+template <int PENDING>
+__forceinline__ void wait_for_box_stores() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+__forceinline__ void copy_word(u32 to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+// One arrival on the barrier, once this thread's words have landed.
+__forceinline__ void arrive_after_words(u32 barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+__forceinline__ void wait_for_words() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}

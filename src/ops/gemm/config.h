@@ -1,0 +1,70 @@
+/* One way to run a GEMM, and the resources that follow from it. */
+#pragma once
+
+#include "ops/gemm/problem.h"
+
+enum { GEMM_ROW_BYTES = 128 /* Of a K block. */ };
+
+/* The part of a config that is compiled in. kernel_templates/gemm/tile.cuh explains the terms. */
+typedef struct {
+    int32_t m, n;
+    int32_t warpgroups;
+    int32_t swapped;
+    int32_t x_in_registers;
+} gemm_tile;
+
+typedef enum {
+    SCRATCH_IN_RING, /* Only if no block gets a second tile. */
+    SCRATCH_ONE_PIECE,
+    SCRATCH_WHOLE_TILE
+} gemm_scratch;
+
+typedef struct {
+    gemm_tile tile;
+    int32_t stages;
+    int32_t cluster_m, cluster_n; /* Blocks that share B and A by multicast. Powers of two. */
+    int32_t split;                /* Blocks of a cluster that share a tile's K. */
+    int32_t partials;             /* Batch-reduced only: sums that go through the workspace, if more than 1. */
+    int32_t blocks;               /* In the grid. */
+    int32_t scratch;              /* gemm_scratch: where results are staged, or split sums meet. */
+    int32_t band;
+    int32_t store_by_tma, b_streams, prefetch_blocks, start_next_early;
+} gemm_config;
+
+_Static_assert(sizeof(gemm_config) <= sizeof(op_config), "a GEMM's config fits");
+
+extern const char *const gemm_config_names[];
+
+/* What a tile's kernel needs. */
+typedef struct {
+    int x_passes, y_rows, mma_width, width_step;
+    int threads, blocks_per_sm;
+    int math_registers, service_registers;  /* 0: warps keep what they were launched with. */
+    int operand_bytes, scale_bytes;         /* In a stage. */
+    int pieces, piece_bytes, strip_columns; /* Of a warpgroup's results. No pieces: they are not staged. */
+    bool can_split;
+} gemm_kernel;
+
+typedef struct {
+    int ring_offset, scratch_offset, staging_pieces, total_bytes;
+} gemm_shared_layout;
+
+gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile);
+gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_config *config);
+/* The most stages, up to `wanted`, with which `resident` blocks share an SM. 0 if none fit. */
+int gemm_fit_stages(const gemm_kernel *kernel, const gemm_config *config, const device_info *device, int resident,
+                    int64_t wanted);
+
+int64_t gemm_k_blocks(const gemm_problem *gemm);
+/* The K blocks of all batches of a batch-reduced product. */
+int64_t gemm_reduced_blocks(const gemm_problem *gemm);
+/* Tiles of a whole cluster along M, in one batch or the largest possible group, and along N. */
+int64_t gemm_m_tiles(const gemm_problem *gemm, const gemm_config *config);
+int64_t gemm_n_tiles(const gemm_problem *gemm, const gemm_config *config);
+
+static inline int gemm_cluster_size(const gemm_config *config) {
+    return config->cluster_m * config->cluster_n * config->split;
+}
+
+/* Under `partials`, the main kernel writes FP32 sums to the workspace and a second one finishes D. */
+gemm_problem gemm_main_problem(const gemm_problem *gemm, int partials);

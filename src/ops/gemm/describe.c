@@ -1,0 +1,273 @@
+/* From the GEMM functions' argument structs to problems. */
+#include "base/arith.h"
+#include "base/error.h"
+#include "dgjit/gemm.h"
+#include "ops/gemm/planner.h"
+#include "ops/tensor.h"
+
+#include <inttypes.h>
+
+enum { TMA_ALIGNMENT = 16 };
+
+static const char *const names[] = {"a", "a_scale", "b", "b_scale", "c", "d", "layout", NULL};
+
+/* The arguments by address slot, and which of them have a leading dimension of `batches`. */
+typedef struct {
+    const dg_tensor *tensors[GEMM_LAYOUT + 1];
+    bool a_batched, b_batched, d_batched;
+    gemm_problem *gemm;
+} operands;
+
+/* The tensor's last two dimensions are `rows` and `columns`, after one of `batches` if it is batched. */
+static dg_status expect_shape(const operands *in, int slot, bool batched, int64_t rows, const char *rows_meaning,
+                              int64_t columns, const char *columns_meaning) {
+    const dg_tensor *tensor = in->tensors[slot];
+    if (batched)
+        TRY(tensor_expect_extent(names[slot], tensor, 0, in->gemm->batches, "b.shape[0], or the groups in d"));
+    TRY(tensor_expect_extent(names[slot], tensor, batched, rows, rows_meaning));
+    return tensor_expect_extent(names[slot], tensor, batched + 1, columns, columns_meaning);
+}
+
+static dg_status expect_absent(const operands *in, int slot, const char *reason) {
+    const dg_tensor *tensor = in->tensors[slot];
+    if (tensor_present(tensor))
+        return FAIL(DG_INVALID, "%s is given (%s): must be left out, as %s", names[slot], dtype_name(tensor->dtype),
+                    reason);
+    return DG_OK;
+}
+
+static dg_status read_strides(const operands *in, int slot, bool batched, int unit_dim, matrix_strides *strides) {
+    const dg_tensor *tensor = in->tensors[slot];
+    TRY(tensor_expect_strides(names[slot], tensor, batched + unit_dim, TMA_ALIGNMENT));
+    strides->outer = tensor_stride(tensor, batched + 1 - unit_dim, TMA_ALIGNMENT);
+    strides->batch = batched ? tensor_stride(tensor, 0, TMA_ALIGNMENT) : TMA_ALIGNMENT;
+    return DG_OK;
+}
+
+static dg_status read_operand(const operands *in, int slot, bool batched, bool may_be_mn_major, int64_t *major,
+                              matrix_strides *strides) {
+    const dg_tensor *tensor = in->tensors[slot];
+    /* A single column is MN-major if its rows are adjacent, and a single row if its columns are not. */
+    const bool k_is_unit = tensor_stride(tensor, batched + 1, 1) == 1 && tensor->shape[batched + 1] != 1;
+    const bool mn_major = !k_is_unit && tensor_stride(tensor, batched, 1) == 1;
+    *major = mn_major && may_be_mn_major && in->gemm->type == DG_BF16 ? MAJOR_MN : MAJOR_K;
+    return read_strides(in, slot, batched, *major == MAJOR_K, strides);
+}
+
+static dg_status read_scale(const operands *in, int slot, bool batched, int64_t rows, const char *rows_meaning,
+                            scale_strides *strides) {
+    const dg_tensor *tensor = in->tensors[slot];
+    TRY(tensor_expect(names[slot], tensor, DTYPE_BIT(DG_FP32), batched + 2));
+    TRY(expect_shape(in, slot, batched, rows, rows_meaning, ceil_div(in->gemm->k, GEMM_SCALE_BLOCK), "ceil(K / 128)"));
+    *strides = (scale_strides){tensor_stride(tensor, batched, 0), tensor_stride(tensor, batched + 1, 0),
+                               batched ? tensor_stride(tensor, 0, 0) : 0};
+    return DG_OK;
+}
+
+static dg_status read_scales(const operands *in) {
+    gemm_problem *gemm = in->gemm;
+    if (gemm->type == DG_BF16) {
+        TRY(expect_absent(in, GEMM_A_SCALE, "BF16 has no scales"));
+        return expect_absent(in, GEMM_B_SCALE, "BF16 has no scales");
+    }
+    TRY(read_scale(in, GEMM_A_SCALE, in->a_batched, gemm->m, "M", &gemm->a_scale));
+    const bool either = !gemm_groups_rows(gemm) && gemm->kind != GEMM_ALONG_K;
+    if (either)
+        gemm->b_scale_per_row = gemm->n > 1 && in->tensors[GEMM_B_SCALE]->shape[in->b_batched] == gemm->n;
+    if (gemm->b_scale_per_row)
+        return read_scale(in, GEMM_B_SCALE, in->b_batched, gemm->n, "N", &gemm->b_scale);
+    return read_scale(in, GEMM_B_SCALE, in->b_batched, ceil_div(gemm->n, GEMM_SCALE_BLOCK),
+                      either ? "ceil(N / 128), or else N" : "ceil(N / 128)", &gemm->b_scale);
+}
+
+static dg_status read_output(const operands *in, int slot, uint32_t dtypes, matrix_strides *strides) {
+    const gemm_problem *gemm = in->gemm;
+    TRY(tensor_expect(names[slot], in->tensors[slot], dtypes, in->d_batched + 2));
+    TRY(expect_shape(in, slot, in->d_batched, gemm->m, "M", gemm_output_columns(gemm),
+                     gemm->head_mid ? "N and the head gaps" : "N"));
+    return read_strides(in, slot, in->d_batched, 1, strides);
+}
+
+static dg_status read_outputs(const operands *in, uint32_t dtypes) {
+    gemm_problem *gemm = in->gemm;
+    /* Before D's strides, which a bad N also spoils. */
+    if (gemm->n % 8 != 0)
+        return FAIL(DG_INVALID, "N = %" PRId64 ": must be a multiple of 8", gemm->n);
+    TRY(read_output(in, GEMM_D, dtypes, &gemm->d));
+    TRY(tensor_expect_no_overlap("d", in->tensors[GEMM_D]));
+    gemm->out = in->tensors[GEMM_D]->dtype;
+    gemm->has_c = tensor_present(in->tensors[GEMM_C]);
+    return gemm->has_c ? read_output(in, GEMM_C, DTYPE_BIT(gemm->out), &gemm->c) : DG_OK;
+}
+
+/* A [M, K] and B [N, K], their scales, C and D. */
+static dg_status read_matrices(const operands *in) {
+    gemm_problem *gemm = in->gemm;
+    const dg_tensor *a = in->tensors[GEMM_A], *b = in->tensors[GEMM_B];
+    const bool reduces = gemm->kind == GEMM_BATCH_REDUCE;
+    TRY(tensor_expect("a", a, DTYPE_BIT(DG_BF16) | (reduces ? 0 : DTYPE_BIT(DG_E4M3)), in->a_batched + 2));
+    TRY(tensor_expect("b", b, DTYPE_BIT(a->dtype), in->b_batched + 2));
+    gemm->type = a->dtype;
+    gemm->batches = in->b_batched ? b->shape[0] : 1;
+    gemm->m = a->shape[in->a_batched];
+    gemm->k = a->shape[in->a_batched + 1];
+    gemm->n = b->shape[in->b_batched];
+    TRY(expect_shape(in, GEMM_A, in->a_batched, gemm->m, "M", gemm->k, "K"));
+    TRY(expect_shape(in, GEMM_B, in->b_batched, gemm->n, "N", gemm->k, "K, from a"));
+    TRY(read_operand(in, GEMM_A, in->a_batched, !reduces && !gemm_groups_rows(gemm), &gemm->a_major, &gemm->a));
+    TRY(read_operand(in, GEMM_B, in->b_batched, !reduces, &gemm->b_major, &gemm->b));
+    TRY(read_scales(in));
+    return read_outputs(in, DTYPE_BIT(DG_BF16) | DTYPE_BIT(DG_FP32));
+}
+
+static dg_status read_addresses(const operands *in, bool check, op_call *call) {
+    if (tensor_empty(in->tensors[GEMM_D]))
+        return DG_OK;
+    for (int slot = 0; slot <= GEMM_LAYOUT; slot++) {
+        const dg_tensor *tensor = in->tensors[slot];
+        if (!tensor || tensor->dtype == DG_NONE || tensor_empty(tensor))
+            continue;
+        const bool words = slot == GEMM_A_SCALE || slot == GEMM_B_SCALE || slot == GEMM_LAYOUT;
+        if (check)
+            TRY(tensor_expect_address(names[slot], tensor, words ? 4 : TMA_ALIGNMENT));
+        call->addresses[slot] = tensor->data;
+    }
+    return DG_OK;
+}
+
+static dg_status expect_known(uint32_t flags, uint32_t known_flags, int32_t reserved) {
+    if (flags & ~known_flags)
+        return FAIL(DG_UNSUPPORTED, "flags = 0x%x: this version knows only the bits 0x%x", flags, known_flags);
+    return reserved ? FAIL(DG_INVALID, "reserved = %d: must be 0", reserved) : DG_OK;
+}
+
+static dg_status describe_product(const dg_gemm_args *args, gemm_kind kind, bool check_addresses, op_call *call) {
+    gemm_problem *gemm = (gemm_problem *)&call->problem;
+    const operands in = {{&args->a, &args->a_scale, &args->b, &args->b_scale, &args->c, &args->d},
+                         .a_batched = kind != GEMM_DENSE,
+                         .b_batched = kind != GEMM_DENSE,
+                         .d_batched = kind == GEMM_BATCHED,
+                         .gemm = gemm};
+    TRY(expect_known(args->flags, 0, args->reserved));
+    const int32_t any_head = args->head_left | args->head_mid | args->head_right;
+    if (any_head < 0 || (any_head && kind != GEMM_DENSE))
+        return FAIL(DG_INVALID, "head_left, head_mid, head_right = %d, %d, %d: %s", args->head_left, args->head_mid,
+                    args->head_right, any_head < 0 ? "must not be negative" : "only dg_gemm writes head gaps");
+    gemm->kind = kind;
+    gemm->head_left = args->head_left;
+    gemm->head_mid = args->head_mid;
+    gemm->head_right = args->head_right;
+    TRY(read_matrices(&in));
+    return read_addresses(&in, check_addresses, call);
+}
+
+static dg_status describe_dense(const void *args, bool check_addresses, op_call *call) {
+    TRY(describe_product(args, GEMM_DENSE, check_addresses, call));
+    call->op = as_gemm(&call->problem)->type == DG_E4M3 ? &fp8_dense_op : &bf16_dense_op;
+    return DG_OK;
+}
+
+static dg_status describe_batch_reduce(const void *args, bool check_addresses, op_call *call) {
+    call->op = &bmk_bnk_mn_op;
+    return describe_product(args, GEMM_BATCH_REDUCE, check_addresses, call);
+}
+
+static dg_status describe_batched(const void *args, bool check_addresses, op_call *call) {
+    TRY(describe_product(args, GEMM_BATCHED, check_addresses, call));
+    const gemm_problem *gemm = as_gemm(&call->problem);
+    call->op = gemm->a_major == MAJOR_K && gemm->b_major == MAJOR_MN ? &bhd_hdr_bhr_op : &bhr_hdr_bhd_op;
+    return DG_OK;
+}
+
+static dg_status read_row_groups(const operands *in, const dg_grouped_gemm_args *args) {
+    gemm_problem *gemm = in->gemm;
+    TRY(expect_absent(in, GEMM_C, "only groups along K add C"));
+    TRY(read_matrices(in));
+    if (args->expected_m < 0)
+        return FAIL(DG_INVALID, "expected_m = %d: must not be negative", args->expected_m);
+    const bool masked = gemm->kind == GEMM_MASKED;
+    const int64_t guess = masked ? gemm->m : ceil_div(gemm->m, max64(gemm->batches, 1));
+    gemm->group_rows = args->expected_m ? min64(args->expected_m, gemm->m) : guess;
+    if (!masked) {
+        gemm->layout = args->grouping;
+        gemm->alignment = args->alignment ? args->alignment : GEMM_DEFAULT_ALIGNMENT;
+        gemm->keep_padding = (args->flags & DG_GROUPED_KEEP_PADDING) != 0;
+    }
+    return DG_OK;
+}
+
+static dg_status read_k_groups(const operands *in) {
+    gemm_problem *gemm = in->gemm;
+    const dg_tensor *a = in->tensors[GEMM_A], *b = in->tensors[GEMM_B], *d = in->tensors[GEMM_D];
+    const bool flat = a->dtype == DG_E4M3;
+    TRY(tensor_expect("a", a, DTYPE_BIT(DG_BF16) | DTYPE_BIT(DG_E4M3), flat ? 1 : 2));
+    TRY(tensor_expect("b", b, DTYPE_BIT(a->dtype), a->ndim));
+    TRY(tensor_expect("d", d, DTYPE_BIT(DG_FP32), 3));
+    gemm->type = a->dtype;
+    gemm->batches = d->shape[0];
+    gemm->m = d->shape[1];
+    gemm->n = d->shape[2];
+    if (flat) {
+        TRY(tensor_expect("a_scale", in->tensors[GEMM_A_SCALE], DTYPE_BIT(DG_FP32), 2));
+        gemm->k =
+            min64(in->tensors[GEMM_A_SCALE]->shape[1], TENSOR_MAX_EXTENT / GEMM_SCALE_BLOCK + 1) * GEMM_SCALE_BLOCK;
+        TRY(tensor_expect_extent("a", a, 0, gemm->m * gemm->k, "M, from d, times K, from a_scale"));
+        TRY(tensor_expect_extent("b", b, 0, gemm->n * gemm->k, "N, from d, times K, from a_scale"));
+        TRY(tensor_expect_strides("a", a, 0, 1));
+        TRY(tensor_expect_strides("b", b, 0, 1));
+        gemm->a = gemm->b = (matrix_strides){gemm->k, TMA_ALIGNMENT};
+        gemm->b_scale_per_row = 1;
+    } else {
+        gemm->k = a->shape[0];
+        gemm->a_major = gemm->b_major = MAJOR_MN;
+        TRY(expect_shape(in, GEMM_A, false, gemm->k, "K", gemm->m, "M, from d"));
+        TRY(expect_shape(in, GEMM_B, false, gemm->k, "K, from a", gemm->n, "N, from d"));
+        TRY(read_strides(in, GEMM_A, false, 1, &gemm->a));
+        TRY(read_strides(in, GEMM_B, false, 1, &gemm->b));
+    }
+    TRY(read_scales(in));
+    return read_outputs(in, DTYPE_BIT(DG_FP32));
+}
+
+static dg_status describe_grouped(const void *untyped, bool check_addresses, op_call *call) {
+    const dg_grouped_gemm_args *args = untyped;
+    const int32_t grouping = args->grouping;
+    const bool masked = grouping == DG_GROUP_MASKED, along_k = grouping == DG_GROUP_ALONG_K;
+    gemm_problem *gemm = (gemm_problem *)&call->problem;
+    const operands in = {{&args->a, &args->a_scale, &args->b, &args->b_scale, &args->c, &args->d, &args->layout},
+                         .a_batched = masked,
+                         .b_batched = !along_k,
+                         .d_batched = masked || along_k,
+                         .gemm = gemm};
+    TRY(expect_known(args->flags, DG_GROUPED_KEEP_PADDING, args->reserved));
+    if (grouping < DG_GROUP_BY_IDS || grouping > DG_GROUP_ALONG_K)
+        return FAIL(DG_INVALID, "grouping = %d: must be one of the DG_GROUP_ values, 0 to 4", grouping);
+    gemm->kind = along_k ? GEMM_ALONG_K : masked ? GEMM_MASKED : GEMM_CONTIGUOUS;
+    TRY(along_k ? read_k_groups(&in) : read_row_groups(&in, args));
+
+    TRY(tensor_expect("layout", &args->layout, DTYPE_BIT(DG_INT32), 1));
+    if (grouping == DG_GROUP_BY_IDS)
+        TRY(tensor_expect_extent("layout", &args->layout, 0, gemm->m, "M"));
+    else if (grouping == DG_GROUP_BY_OFFSETS)
+        TRY(tensor_expect_extent("layout", &args->layout, 0, gemm->batches + 1, "G + 1"));
+    else
+        TRY(tensor_expect_extent("layout", &args->layout, 0, gemm->batches, "G"));
+    TRY(tensor_expect_strides("layout", &args->layout, 0, 1));
+
+    const bool fp8 = gemm->type == DG_E4M3;
+    if (along_k)
+        call->op = fp8 ? &fp8_k_grouped_op : &bf16_k_grouped_op;
+    else if (masked)
+        call->op = fp8 ? &fp8_masked_op : &bf16_masked_op;
+    else
+        call->op = fp8 ? &fp8_contiguous_op : &bf16_contiguous_op;
+    return read_addresses(&in, check_addresses, call);
+}
+
+const op_function gemm_function = {DG_FN_GEMM, "dg_gemm", sizeof(dg_gemm_args), names, describe_dense};
+const op_function batch_reduce_gemm_function = {DG_FN_BATCH_REDUCE_GEMM, "dg_batch_reduce_gemm", sizeof(dg_gemm_args),
+                                                names, describe_batch_reduce};
+const op_function batched_gemm_function = {DG_FN_BATCHED_GEMM, "dg_batched_gemm", sizeof(dg_gemm_args), names,
+                                           describe_batched};
+const op_function grouped_gemm_function = {DG_FN_GROUPED_GEMM, "dg_grouped_gemm", sizeof(dg_grouped_gemm_args), names,
+                                           describe_grouped};

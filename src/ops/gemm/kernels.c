@@ -1,0 +1,58 @@
+#include "ops/gemm/kernels.h"
+
+#include "ops/tensor.h"
+
+static void add_mmas(plan_step *step, const gemm_problem *gemm, const gemm_tile *tile, const gemm_kernel *kernel) {
+    const bool a_transposed = gemm->a_major == MAJOR_MN, b_transposed = gemm->b_major == MAJOR_MN;
+    kernel_mma mma = {.dtype = (int16_t)gemm->type,
+                      .a_in_registers = tile->x_in_registers,
+                      .a_transposed = tile->swapped ? b_transposed : a_transposed,
+                      .b_transposed = tile->swapped ? a_transposed : b_transposed};
+    for (int width = kernel->width_step; mma.width < kernel->mma_width; width += kernel->width_step) {
+        mma.width = (int16_t)(width < kernel->mma_width ? width : kernel->mma_width);
+        step_add_mma(step, mma);
+    }
+}
+
+plan_step *gemm_add_pipeline_step(op_plan *plan, const gemm_problem *gemm, const gemm_tile *tile,
+                                  const gemm_kernel *kernel) {
+    const bool fp8 = gemm->type == DG_E4M3, row_groups = gemm_groups_rows(gemm), k_groups = gemm->kind == GEMM_ALONG_K;
+    plan_step *step = plan_add_step(plan, "dg_%s_%s_%dx%d%s", fp8 ? "fp8" : "bf16",
+                                    row_groups ? "grouped"
+                                    : k_groups ? "k_grouped"
+                                               : "gemm",
+                                    tile->m, tile->n, tile->swapped ? "_swapped" : "");
+    step->threads = (uint32_t)kernel->threads;
+    step_add_template(step, row_groups ? "gemm/schedule_row_groups.cuh"
+                            : k_groups ? "gemm/schedule_k_groups.cuh"
+                                       : "gemm/schedule_uniform.cuh");
+    step_add_template(step, fp8 ? "gemm/math_fp8.cuh" : "gemm/math_bf16.cuh");
+    step_add_template(step, "gemm/epilogue_store.cuh");
+    step_add_template(step, "gemm/pipeline.cuh");
+    add_mmas(step, gemm, tile, kernel);
+
+    step_add_constant(step, "ELEMENT_BYTES", dtype_bytes(gemm->type));
+    step_add_constant(step, "OUTPUT_BYTES", dtype_bytes(gemm->out));
+    step_add_constant(step, "A_MN_MAJOR", gemm->a_major == MAJOR_MN);
+    step_add_constant(step, "B_MN_MAJOR", gemm->b_major == MAJOR_MN);
+    step_add_constant(step, "B_SCALE_ROWS", gemm->b_scale_per_row ? 1 : GEMM_SCALE_BLOCK);
+    step_add_constant(step, "HAS_C", gemm->has_c);
+    step_add_constant(step, "HEAD_GAPS", gemm->head_mid != 0);
+    step_add_constant(step, "TILE_M", tile->m);
+    step_add_constant(step, "TILE_N", tile->n);
+    step_add_constant(step, "WARPGROUPS", tile->warpgroups);
+    step_add_constant(step, "SWAPPED", tile->swapped);
+    step_add_constant(step, "X_IN_REGISTERS", tile->x_in_registers);
+    step_add_constant(step, "MMA_WIDTH", kernel->mma_width);
+    step_add_constant(step, "WIDTH_STEP", kernel->width_step);
+    step_add_constant(step, "CAN_SPLIT", kernel->can_split);
+    step_add_constant(step, "STAGED", kernel->pieces > 0);
+    step_add_constant(step, "STRIP_COLUMNS", kernel->strip_columns);
+    step_add_constant(step, "BLOCKS_PER_SM", kernel->blocks_per_sm);
+    step_add_constant(step, "MATH_REGISTERS", kernel->math_registers);
+    step_add_constant(step, "SERVICE_REGISTERS", kernel->service_registers);
+    step_add_constant(step, "OPERAND_BYTES", kernel->operand_bytes);
+    step_add_constant(step, "SCALE_BYTES", kernel->scale_bytes);
+    step_add_constant(step, "STAGING_PIECE_BYTES", kernel->piece_bytes);
+    return step;
+}

@@ -1,0 +1,224 @@
+/* From a GEMM's config to its launches. */
+#include "base/arith.h"
+#include "dgjit/gemm.h"
+#include "gemm/params.h"
+#include "ops/gemm/kernels.h"
+#include "ops/gemm/planner.h"
+#include "ops/tensor.h"
+
+enum {
+    MN_MAJOR_BOX_ROWS = 64,
+    RAGGED_BOX_ROWS = 64,
+    STORE_BOX_ROWS = 16,
+    FIND_RUNS_THREADS = 512,
+    SUM_THREADS = 256,
+    SUM_LANES_PER_QUAD = 4
+};
+
+static int64_t a_batches(const gemm_problem *gemm) {
+    return gemm->kind == GEMM_CONTIGUOUS || gemm->kind == GEMM_ALONG_K ? 1 : gemm->batches;
+}
+
+static tensor_map_layout map_layout(int64_t dtype, const int64_t extent[3], matrix_strides strides, int box_inner,
+                                    int box_outer) {
+    const int bytes = dtype_bytes(dtype);
+    return (tensor_map_layout){.dtype = (int32_t)dtype,
+                               .rank = 3,
+                               .swizzle_bytes = box_inner * bytes,
+                               .l2_promotion_bytes = 256,
+                               .extent = {(uint64_t)extent[0], (uint64_t)extent[1], (uint64_t)extent[2]},
+                               .stride_bytes = {0, (uint64_t)(strides.outer * bytes),
+                                                (uint64_t)((extent[2] > 1 ? strides.batch : 16) * bytes)},
+                               .box = {(uint32_t)box_inner, (uint32_t)box_outer, 1}};
+}
+
+static tensor_map_layout operand_layout(const gemm_problem *gemm, int slot, int box_rows) {
+    const bool is_a = slot == GEMM_A;
+    const int64_t rows = is_a ? gemm->m : gemm->n,
+                  batches = is_a || gemm->kind == GEMM_ALONG_K ? a_batches(gemm) : gemm->batches;
+    const int block_k = GEMM_ROW_BYTES / dtype_bytes(gemm->type);
+    const matrix_strides strides = is_a ? gemm->a : gemm->b;
+    if ((is_a ? gemm->a_major : gemm->b_major) == MAJOR_MN)
+        return map_layout(gemm->type, (int64_t[]){rows, gemm->k, batches}, strides, box_rows, block_k);
+    return map_layout(gemm->type, (int64_t[]){gemm->k, rows, batches}, strides, block_k, box_rows);
+}
+
+/* Each block that shares the operand loads its part. Smaller boxes spare a short tile the rows that it lacks. */
+static int a_box_rows(const gemm_problem *gemm, const gemm_config *config) {
+    const int part = config->tile.m / config->cluster_n;
+    if (gemm->a_major == MAJOR_MN)
+        return MN_MAJOR_BOX_ROWS;
+    if (gemm->m < part)
+        return (int)gemm->m;
+    if (gemm_groups_rows(gemm) && part % 32 == 0)
+        return part > RAGGED_BOX_ROWS && !config->tile.swapped ? RAGGED_BOX_ROWS : 32;
+    return part;
+}
+
+static int b_box_rows(const gemm_problem *gemm, const gemm_config *config) {
+    return gemm->b_major == MAJOR_MN ? MN_MAJOR_BOX_ROWS : config->tile.n / config->cluster_m;
+}
+
+static OutputView output_view(matrix_strides strides) {
+    return (OutputView){.row_stride = strides.outer, .batch_stride = strides.batch};
+}
+
+static ScaleView scale_view(scale_strides strides) {
+    return (ScaleView){.row_stride = strides.row, .k_stride = strides.k_block, .batch_stride = strides.batch};
+}
+
+static int row_layout(const gemm_problem *gemm) {
+    if (gemm->kind == GEMM_MASKED)
+        return ROWS_MASKED;
+    return gemm->layout == DG_GROUP_BY_IDS           ? ROWS_BY_RUNS
+           : gemm->layout == DG_GROUP_BY_PREFIX_SUMS ? ROWS_BY_PREFIX_SUMS
+                                                     : ROWS_BY_OFFSETS;
+}
+
+static GemmParams pipeline_params(const gemm_problem *gemm, const gemm_config *config, const gemm_kernel *kernel) {
+    const gemm_shared_layout shared = gemm_lay_out_shared(kernel, config);
+    const bool reduces = gemm->kind == GEMM_BATCH_REDUCE;
+    const bool aligned_groups = gemm->kind == GEMM_CONTIGUOUS && gemm->layout != DG_GROUP_BY_OFFSETS;
+    const bool gaps_between_strips =
+        gemm->head_mid == 0 || (gemm->head_left | gemm->head_right) % kernel->strip_columns == 0;
+    return (GemmParams){.a_scale = scale_view(gemm->a_scale),
+                        .b_scale = scale_view(gemm->b_scale),
+                        .c = output_view(gemm->c),
+                        .d = output_view(gemm->d),
+                        .m = (int)gemm->m,
+                        .n = (int)gemm->n,
+                        .k_blocks = reduces && gemm->batches == 0 ? 0 : (int)gemm_k_blocks(gemm),
+                        .head_left = (int)gemm->head_left,
+                        .head_mid = (int)gemm->head_mid,
+                        .head_width = (int)(gemm->head_left + gemm->head_right),
+                        .cluster_n = config->cluster_n,
+                        .cluster_m = config->cluster_m,
+                        .split = config->split,
+                        .a_box_rows = a_box_rows(gemm, config),
+                        .b_box_rows = b_box_rows(gemm, config),
+                        .stages = config->stages,
+                        .ring_offset = shared.ring_offset,
+                        .scratch_offset = shared.scratch_offset,
+                        .staging_pieces = shared.staging_pieces,
+                        .store_by_tma = config->store_by_tma && kernel->pieces > 0 && gaps_between_strips,
+                        .b_streams = config->b_streams,
+                        .prefetch_blocks = config->prefetch_blocks,
+                        .start_next_early = config->start_next_early,
+                        .n_tiles = (int)gemm_n_tiles(gemm, config),
+                        .m_tiles = (int)gemm_m_tiles(gemm, config),
+                        .band = (int)min64(config->band, gemm_m_tiles(gemm, config)),
+                        .batches = reduces ? config->partials : (int)gemm->batches,
+                        .reduced_blocks = reduces ? (int)gemm_reduced_blocks(gemm) : 0,
+                        .row_layout = row_layout(gemm),
+                        .alignment = aligned_groups ? (int)gemm->alignment : 1,
+                        .zero_padding = aligned_groups && !gemm->keep_padding};
+}
+
+static plan_step *add_pipeline(op_plan *plan, const gemm_problem *gemm, const gemm_config *config, int d_slot) {
+    const gemm_kernel kernel = gemm_kernel_for(gemm, &config->tile);
+    const GemmParams params = pipeline_params(gemm, config, &kernel);
+    plan_step *step = gemm_add_pipeline_step(plan, gemm, &config->tile, &kernel);
+    step->grid[0] = (uint32_t)config->blocks;
+    step->cluster = (uint32_t)gemm_cluster_size(config);
+    step->shared_bytes = (uint32_t)gemm_lay_out_shared(&kernel, config).total_bytes;
+    step_set_params(step, &params, sizeof params);
+
+    if (params.k_blocks > 0) {
+        const tensor_map_layout a = operand_layout(gemm, GEMM_A, params.a_box_rows);
+        const tensor_map_layout b = operand_layout(gemm, GEMM_B, params.b_box_rows);
+        step_bind_map(step, offsetof(GemmParams, a_map), GEMM_A, 0, &a);
+        step_bind_map(step, offsetof(GemmParams, b_map), GEMM_B, 0, &b);
+    }
+    if (params.store_by_tma) {
+        const int64_t extent[] = {gemm_output_columns(gemm), gemm->m,
+                                  gemm->kind == GEMM_BATCH_REDUCE ? 1 : a_batches(gemm)};
+        const tensor_map_layout d = map_layout(gemm->out, extent, gemm->d, kernel.strip_columns, STORE_BOX_ROWS);
+        step_bind_map(step, offsetof(GemmParams, d_map), d_slot, 0, &d);
+    }
+    step_bind_address(step, offsetof(GemmParams, a_scale.data), GEMM_A_SCALE, 0);
+    step_bind_address(step, offsetof(GemmParams, b_scale.data), GEMM_B_SCALE, 0);
+    step_bind_address(step, offsetof(GemmParams, c.data), GEMM_C, 0);
+    step_bind_address(step, offsetof(GemmParams, d.data), d_slot, 0);
+    return step;
+}
+
+static void plan_with_partials(op_plan *plan, const gemm_problem *gemm, const gemm_config *config) {
+    const gemm_problem main = gemm_main_problem(gemm, config->partials);
+    plan_reserve_workspace(plan, (uint64_t)(config->partials * gemm->m * gemm->n) * sizeof(float));
+    add_pipeline(plan, &main, config, SLOT_WORKSPACE);
+
+    const SumParams params = {.c = output_view(gemm->c),
+                              .d = output_view(gemm->d),
+                              .m = (int)gemm->m,
+                              .n = (int)gemm->n,
+                              .count = config->partials};
+    plan_step *step = plan_add_step(plan, "dg_sum_partials");
+    step->threads = SUM_THREADS;
+    step->grid[0] = (uint32_t)ceil_div(gemm->m * gemm->n / 4 * SUM_LANES_PER_QUAD, SUM_THREADS);
+    step_add_template(step, "gemm/sum_partials.cuh");
+    step_add_constant(step, "OUTPUT_BYTES", dtype_bytes(gemm->out));
+    step_add_constant(step, "HAS_C", gemm->has_c);
+    step_add_constant(step, "THREADS", SUM_THREADS);
+    step_add_constant(step, "LANES_PER_QUAD", SUM_LANES_PER_QUAD);
+    step_set_params(step, &params, sizeof params);
+    step_bind_address(step, offsetof(SumParams, partials), SLOT_WORKSPACE, 0);
+    step_bind_address(step, offsetof(SumParams, c.data), GEMM_C, 0);
+    step_bind_address(step, offsetof(SumParams, d.data), GEMM_D, 0);
+}
+
+static void plan_with_runs(op_plan *plan, const gemm_problem *gemm, const gemm_config *config) {
+    const uint64_t count_at = plan_reserve_workspace(plan, sizeof(int));
+    const uint64_t runs_at =
+        plan_reserve_workspace(plan, (uint64_t)ceil_div(gemm->m, gemm->alignment) * sizeof(RowRun));
+    const FindRunsParams params = {.m = (int)gemm->m, .groups = (int)gemm->batches, .alignment = (int)gemm->alignment};
+    plan_step *step = plan_add_step(plan, "dg_find_runs");
+    step->threads = FIND_RUNS_THREADS;
+    step_add_template(step, "gemm/find_runs.cuh");
+    step_add_constant(step, "THREADS", FIND_RUNS_THREADS);
+    step_set_params(step, &params, sizeof params);
+    step_bind_address(step, offsetof(FindRunsParams, ids), GEMM_LAYOUT, 0);
+    step_bind_address(step, offsetof(FindRunsParams, run_count), SLOT_WORKSPACE, count_at);
+    step_bind_address(step, offsetof(FindRunsParams, runs), SLOT_WORKSPACE, runs_at);
+
+    step = add_pipeline(plan, gemm, config, GEMM_D);
+    step_bind_address(step, offsetof(GemmParams, layout), SLOT_WORKSPACE, count_at);
+    step_bind_address(step, offsetof(GemmParams, runs), SLOT_WORKSPACE, runs_at);
+}
+
+static void plan_with_group_maps(op_plan *plan, const gemm_problem *gemm, const gemm_config *config) {
+    plan_reserve_workspace(plan, (uint64_t)gemm->batches * 2 * sizeof(TensorMap));
+    const GroupMapsParams params = {.rows = {(int)gemm->m, (int)gemm->n}, .k_blocks = (int)gemm_k_blocks(gemm)};
+    const tensor_map_layout a = operand_layout(gemm, GEMM_A, a_box_rows(gemm, config));
+    const tensor_map_layout b = operand_layout(gemm, GEMM_B, b_box_rows(gemm, config));
+    plan_step *step = plan_add_step(plan, "dg_group_maps");
+    step->threads = 32;
+    step->grid[0] = (uint32_t)gemm->batches;
+    step_add_template(step, "gemm/group_maps.cuh");
+    step_set_params(step, &params, sizeof params);
+    step_bind_map(step, offsetof(GroupMapsParams, maps[0]), GEMM_A, 0, &a);
+    step_bind_map(step, offsetof(GroupMapsParams, maps[1]), GEMM_B, 0, &b);
+    step_bind_address(step, offsetof(GroupMapsParams, data[0]), GEMM_A, 0);
+    step_bind_address(step, offsetof(GroupMapsParams, data[1]), GEMM_B, 0);
+    step_bind_address(step, offsetof(GroupMapsParams, sizes), GEMM_LAYOUT, 0);
+    step_bind_address(step, offsetof(GroupMapsParams, group_maps), SLOT_WORKSPACE, 0);
+
+    step = add_pipeline(plan, gemm, config, GEMM_D);
+    step_bind_address(step, offsetof(GemmParams, layout), GEMM_LAYOUT, 0);
+    step_bind_address(step, offsetof(GemmParams, group_maps), SLOT_WORKSPACE, 0);
+}
+
+void gemm_plan(const op_problem *problem, const device_info *device, const op_config *untyped, op_plan *plan) {
+    (void)device;
+    const gemm_problem *gemm = as_gemm(problem);
+    const gemm_config *config = (const gemm_config *)untyped;
+    if (gemm->m == 0 || gemm->n == 0 || (gemm->batches == 0 && gemm->kind != GEMM_BATCH_REDUCE))
+        return;
+    if (config->partials > 1)
+        plan_with_partials(plan, gemm, config);
+    else if (gemm->kind == GEMM_CONTIGUOUS && gemm->layout == DG_GROUP_BY_IDS)
+        plan_with_runs(plan, gemm, config);
+    else if (gemm->kind == GEMM_ALONG_K && gemm->type == DG_E4M3 && gemm->k > 0)
+        plan_with_group_maps(plan, gemm, config);
+    else
+        step_bind_address(add_pipeline(plan, gemm, config, GEMM_D), offsetof(GemmParams, layout), GEMM_LAYOUT, 0);
+}

@@ -1,0 +1,10 @@
+/* The steps of op_definition that all GEMM operators share. */
+#pragma once
+
+#include "ops/gemm/problem.h"
+
+enum { GEMM_MAX_GROUPS = 1 << 16, GEMM_DEFAULT_ALIGNMENT = 128, GEMM_MAX_ALIGNMENT = 256 };
+
+dg_status gemm_check(const op_problem *problem, const device_info *device);
+void gemm_candidates(const op_problem *problem, const device_info *device, config_sink *sink);
+void gemm_plan(const op_problem *problem, const device_info *device, const op_config *config, op_plan *plan);

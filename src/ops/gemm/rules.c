@@ -1,0 +1,65 @@
+/* The rules on a GEMM's sizes and options, whether it came from arguments or from text. */
+#include "base/arith.h"
+#include "base/error.h"
+#include "ops/gemm/config.h"
+#include "ops/gemm/planner.h"
+#include "ops/tensor.h"
+
+#include <inttypes.h>
+
+static dg_status expect_multiple(const char *name, int64_t value, int64_t multiple) {
+    if (value % multiple != 0)
+        return FAIL(DG_INVALID, "%s = %" PRId64 ": must be a multiple of %" PRId64, name, value, multiple);
+    return DG_OK;
+}
+
+static dg_status check_heads(const gemm_problem *gemm) {
+    const int64_t head = gemm->head_left + gemm->head_right;
+    TRY(expect_multiple("head_left", gemm->head_left, 8));
+    TRY(expect_multiple("head_mid", gemm->head_mid, 8));
+    TRY(expect_multiple("head_right", gemm->head_right, 8));
+    if (head == 0 && gemm->head_mid != 0)
+        return FAIL(DG_INVALID, "head_mid = %" PRId64 ": needs head_left or head_right", gemm->head_mid);
+    if (head != 0 && gemm->n % head != 0)
+        return FAIL(DG_INVALID, "N = %" PRId64 ": must be a multiple of head_left + head_right, %" PRId64, gemm->n,
+                    head);
+    if (gemm_output_columns(gemm) > TENSOR_MAX_EXTENT)
+        return FAIL(DG_INVALID, "head_mid = %" PRId64 ": D may have at most 2^30 columns", gemm->head_mid);
+    return DG_OK;
+}
+
+/* Kernels count tiles and K blocks in 32 bits. No GPU has the memory to reach these limits. */
+static dg_status check_counts(const gemm_problem *gemm) {
+    const double row_tiles = (double)ceil_div(gemm->m, 8), batches = (double)gemm->batches;
+    const double all_row_tiles = gemm->kind == GEMM_CONTIGUOUS     ? row_tiles + batches
+                                 : gemm->kind == GEMM_BATCH_REDUCE ? row_tiles
+                                                                   : row_tiles * batches;
+    if (all_row_tiles * (double)ceil_div(gemm->n, 16) > (double)TENSOR_MAX_EXTENT)
+        return FAIL(DG_INVALID, "M = %" PRId64 ", N = %" PRId64 ": D may have at most 2^30 blocks of 8 x 16", gemm->m,
+                    gemm->n);
+    if (gemm->kind == GEMM_BATCH_REDUCE && gemm_reduced_blocks(gemm) > TENSOR_MAX_EXTENT)
+        return FAIL(DG_INVALID, "S = %" PRId64 ", K = %" PRId64 ": S x ceil(K / 64) may be at most 2^30", gemm->batches,
+                    gemm->k);
+    return DG_OK;
+}
+
+dg_status gemm_check(const op_problem *problem, const device_info *device) {
+    const gemm_problem *gemm = as_gemm(problem);
+    TRY(expect_multiple("N", gemm->n, 8));
+    if (gemm->kind == GEMM_ALONG_K)
+        TRY(expect_multiple("K", gemm->k, GEMM_SCALE_BLOCK));
+    else if (gemm->a_major == MAJOR_K || gemm->b_major == MAJOR_K)
+        TRY(expect_multiple("K", gemm->k, 16 / dtype_bytes(gemm->type)));
+    if (gemm->kind == GEMM_CONTIGUOUS)
+        TRY(expect_multiple("alignment", gemm->alignment, 16));
+    if (gemm->type == DG_E4M3 && (gemm->a_major != MAJOR_K || gemm->b_major != MAJOR_K))
+        return FAIL(DG_INVALID, "%s_major = mn: E4M3 operands must be K-major", gemm->a_major != MAJOR_K ? "a" : "b");
+    if (gemm->type == DG_BF16 && gemm->b_scale_per_row)
+        return FAIL(DG_INVALID, "b_scale = row: BF16 operands have no scales");
+    TRY(check_heads(gemm));
+    TRY(check_counts(gemm));
+    if (device->capability != 90)
+        return FAIL(DG_UNSUPPORTED, "%s has compute capability %d.%d: GEMMs need 9.0", device->name,
+                    device->capability / 10, device->capability % 10);
+    return DG_OK;
+}
