@@ -23,6 +23,10 @@ foreach(source IN LISTS host_tests)
   add_test_program(${name} ${source} host)
 endforeach()
 
+target_link_options(test_cache_faults PRIVATE
+                    LINKER:--wrap=open,--wrap=write,--wrap=fsync,--wrap=close,--wrap=rename,--wrap=fcntl)
+add_subdirectory(stubs)
+
 file(GLOB gpu_support_sources CONFIGURE_DEPENDS gpu/support/*.c)
 if(gpu_support_sources)
   add_library(gpu_test_support STATIC ${gpu_support_sources})

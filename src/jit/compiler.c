@@ -139,9 +139,6 @@ static dg_status run_nvrtc(request *job, nvrtc_output *output) {
 static dg_status compile_and_store(void *context) {
     request *job = context;
     const jit_settings *settings = job->compiler->settings;
-    /* Before compiling, as the source matters most when that fails. */
-    if (settings->dump_ptx || settings->dump_sass)
-        dump(job, ".cu", job->source, strlen(job->source));
     nvrtc_output output = {0};
     const dg_status status = run_nvrtc(job, &output);
     if (status != DG_OK) {
@@ -202,6 +199,9 @@ static dg_status serve(request *job) {
     jit_cubin *result = job->result;
     const double start = clock_seconds();
     TRY(choose_options_and_key(job));
+    /* First, as the source matters most when it does not compile. */
+    if ((settings->dump_ptx || settings->dump_sass) && lacks_dump(job, ".cu"))
+        dump(job, ".cu", job->source, strlen(job->source));
     TRY(find_or_compile(job));
     result->seconds = clock_seconds() - start;
     if (settings->debug)
