@@ -17,7 +17,7 @@ typedef struct {
 
 /* One call with its tensors. They live in the GPU's arena, so the trial ends with the next gpu_reset. */
 typedef struct {
-    gpu *gpu;
+    gpu_rig *gpu;
     const workload *workload;
     op_call call; /* As parsed: no addresses. */
     trial_options options;
@@ -34,20 +34,22 @@ typedef struct {
     /* Where calls run: at first the GPU's stream, with a workspace that fits. Tests may change both. */
     dg_context *context;
     dg_queue queue;
-} trial;
+    char *workspace_buffer; /* The queue's workspace is its end. */
+    size_t workspace_capacity;
+} op_trial;
 
 typedef struct {
     bool wrong;
     double error;     /* Relative L2, where a result may differ from its reference. */
     char reason[400]; /* The first fault. */
-} verdict;
+} trial_verdict;
 
 /* Another implementation of the same call. `launch` queues it on the GPU's stream, and can be captured. */
 typedef struct {
     const char *name;
     dg_status (*launch)(void *state, int copy);
     void *state;
-} peer;
+} trial_peer;
 
 struct workload {
     const char *const *operators; /* Ends with null. */
@@ -55,15 +57,16 @@ struct workload {
     void (*bench_cases)(text *lines);
     void (*check_cases)(text *lines);
     /* Allocates and fills the tensors. The call has passed op_check. */
-    dg_status (*create)(trial *trial);
+    dg_status (*create)(op_trial *trial);
     /* The argument struct of trial.function, with the given copy of the rotating input. Valid until the next use. */
-    const void *(*arguments)(trial *trial, int copy);
+    const void *(*arguments)(op_trial *trial, int copy);
     /* Comes before each verified run: poisons the outputs again, or restores those that the call also reads. */
-    void (*reset)(trial *trial);
-    /* Compares a run on copy 0 with the reference. A trial may be verified many times. The caller checks guard bands. */
-    void (*verify)(trial *trial, verdict *verdict);
+    void (*reset)(op_trial *trial);
+    /* Compares a run on copy 0 with the reference. A trial may be verified many times. The caller checks guard bands.
+     */
+    void (*verify)(op_trial *trial, trial_verdict *verdict);
     /* Optional. Returns how many peers serve this call. Says in `notes`, a line each, why a library is missing. */
-    int (*peers)(trial *trial, peer peers[TRIAL_MAX_PEERS], text *notes);
+    int (*peers)(op_trial *trial, trial_peer peers[TRIAL_MAX_PEERS], text *notes);
 };
 
 /* Ends with null, and comes from harness/list.h. */
@@ -73,10 +76,12 @@ const workload *workload_find(const char *operator_name);
 
 /* For `create`, after it queued the filling of the call's large input, `first`. A timed trial gets enough copies of it
  * that they come from HBM; any other has only `first`. Sets `copies[0..trial->copies)`. */
-void trial_rotate(trial *trial, void *first, size_t bytes, void *copies[TRIAL_MAX_COPIES]);
+void trial_rotate(op_trial *trial, void *first, size_t bytes, void *copies[TRIAL_MAX_COPIES]);
+/* After trial_rotate: as many copies of a further input that rotates with it, such as its scales. */
+void trial_rotate_along(op_trial *trial, void *first, size_t bytes, void *copies[TRIAL_MAX_COPIES]);
 
 /* Marks the result wrong. The first reason is kept. */
-__attribute__((format(printf, 2, 3))) void verdict_fail(verdict *verdict, const char *format, ...);
+__attribute__((format(printf, 2, 3))) void verdict_fail(trial_verdict *verdict, const char *format, ...);
 
 /* A tensor whose last dimension has stride 1, with no gaps: PACKED_TENSOR(data, DG_BF16, rows, columns). */
 dg_tensor packed_tensor(void *data, int dtype, int ndim, const int64_t *shape);

@@ -1,0 +1,32 @@
+/* Which configs of a call to run. */
+#pragma once
+
+#include "ops/operator.h"
+
+typedef struct {
+    bool sweep;         /* Every candidate, and not only the planner's pick. */
+    const char *values; /* Null, or "name=value ...": replaces values of the pick, or narrows a sweep. */
+} config_request;
+
+typedef struct {
+    op_config config;
+    double cost; /* As the planner predicts it. NaN for a config that is not one of its candidates. */
+    bool picked; /* What a plain call runs. */
+} config_choice;
+
+typedef struct {
+    config_choice *choices;
+    int count;
+} config_list;
+
+/* In the planner's order. A failure leaves nothing to free. */
+dg_status configs_select(const op_call *call, const device_info *device, config_request request, config_list *list);
+void configs_free(config_list *list);
+
+/* What trial_launch takes. The pick is not forced, so that it takes the path of a user's call. */
+static inline const op_config *config_to_force(const config_choice *choice) {
+    return choice->picked ? NULL : &choice->config;
+}
+
+/* Adds the kernels of the requested configs. */
+dg_status configs_add_kernels(const op_call *call, const device_info *device, config_request request, kernel_set *set);

@@ -1,0 +1,175 @@
+/* The layouts and values of a GEMM trial's tensors. */
+#include "base/arith.h"
+#include "harness/gemm/state.h"
+#include "ops/tensor.h"
+
+#include <math.h>
+
+enum { ALIGN_BYTES = 16, SEED_STEP = 1 << 24 };
+#define FP8_DEVIATION 128.0f
+
+typedef struct {
+    bool transposed;  /* Rows have stride 1. */
+    bool interleaved; /* As in [b, h, r] seen as [h, b, r]: a row of every matrix comes before the next row. */
+    bool unaligned;   /* Lines need not start at multiples of 16 bytes. */
+} arrangement;
+
+static void allocate(op_trial *trial, int slot, int64_t dtype, int64_t matrices, int64_t rows, int64_t columns,
+                     arrangement how) {
+    gemm_trial *state = trial->state;
+    const int element_bytes = dtype_bytes(dtype);
+    const int64_t unit = how.unaligned ? 1 : ALIGN_BYTES / element_bytes;
+    /* Each tensor has its own gap, so that mixing up two strides shows. */
+    const int64_t gap = state->variation.strided ? (1 + slot) * unit : 0;
+    const int along = how.transposed ? 1 : 2, across = 3 - along;
+
+    dg_tensor view = {.dtype = (int32_t)dtype, .ndim = 3, .shape = {matrices, rows, columns}};
+    const int64_t line = round_up(view.shape[along], unit) + gap;
+    if ((double)matrices * (double)line * (double)view.shape[across] > (double)TENSOR_MAX_SPAN) {
+        gpu_note(trial->gpu, FAIL(DG_OUT_OF_MEMORY, "a tensor of %lld x %lld x %lld elements fits on no GPU",
+                                  (long long)matrices, (long long)rows, (long long)columns));
+        return;
+    }
+    view.stride[along] = 1;
+    view.stride[across] = how.interleaved ? matrices * line + gap : line;
+    view.stride[0] = how.interleaved ? line : view.shape[across] * line + gap;
+
+    gemm_tensor *tensor = &state->tensors[slot];
+    *tensor = (gemm_tensor){.view = view};
+    if (tensor_empty(&view))
+        return;
+    const int64_t last = (matrices - 1) * view.stride[0] + (rows - 1) * view.stride[1] + (columns - 1) * view.stride[2];
+    const size_t lead_bytes = state->variation.strided ? ALIGN_BYTES : 0;
+    tensor->buffer.bytes = lead_bytes + (size_t)(last + 1) * (size_t)element_bytes;
+    tensor->buffer.start = gpu_alloc(trial->gpu, tensor->buffer.bytes);
+    if (tensor->buffer.start)
+        tensor->view.data = (char *)tensor->buffer.start + lead_bytes;
+}
+
+static void allocate_operand(op_trial *trial, int slot, int64_t matrices, int64_t rows, arrangement how) {
+    const gemm_problem *problem = &((gemm_trial *)trial->state)->problem;
+    if (problem->kind == GEMM_ALONG_K && problem->type == DG_E4M3)
+        allocate(trial, slot, problem->type, 1, 1, rows * problem->k, (arrangement){0});
+    else
+        allocate(trial, slot, problem->type, matrices, rows, problem->k, how);
+}
+
+/* C's buffer is then the twin of D's, gaps included, so that one copy restores D. */
+static void allocate_c_like_d(op_trial *trial) {
+    gemm_trial *state = trial->state;
+    const gemm_tensor *d = &state->tensors[GEMM_D];
+    gemm_tensor *c = &state->tensors[GEMM_C];
+    *c = *d;
+    c->buffer.start = d->buffer.start ? gpu_alloc(trial->gpu, d->buffer.bytes) : NULL;
+    if (c->buffer.start)
+        c->view.data = (char *)c->buffer.start + ((char *)d->view.data - (char *)d->buffer.start);
+}
+
+void gemm_allocate(op_trial *trial) {
+    const gemm_trial *state = trial->state;
+    const gemm_problem *problem = &state->problem;
+    const int64_t kind = problem->kind, m = problem->m, n = problem->n;
+    const bool batched = kind == GEMM_BATCHED, along_k = kind == GEMM_ALONG_K;
+    const int64_t b_count = kind == GEMM_DENSE || along_k ? 1 : problem->batches;
+    const int64_t a_count = kind == GEMM_CONTIGUOUS ? 1 : b_count;
+    const int64_t d_count = batched || along_k || kind == GEMM_MASKED ? problem->batches : 1;
+
+    const bool a_transposed = along_k || problem->a_major == MAJOR_MN;
+    allocate_operand(trial, GEMM_A, a_count, m,
+                     (arrangement){.transposed = a_transposed, .interleaved = batched && !a_transposed});
+    allocate_operand(trial, GEMM_B, b_count, n, (arrangement){.transposed = along_k || problem->b_major == MAJOR_MN});
+    if (problem->type == DG_E4M3) {
+        const int64_t k_blocks = ceil_div(problem->k, GEMM_SCALE_BLOCK);
+        const bool per_row = along_k || problem->b_scale_per_row;
+        const bool flip_a = state->variation.flip_a_scale, flip_b = state->variation.flip_b_scale;
+        allocate(trial, GEMM_A_SCALE, DG_FP32, a_count, m, k_blocks,
+                 (arrangement){.transposed = !flip_a, .unaligned = flip_a});
+        allocate(trial, GEMM_B_SCALE, DG_FP32, b_count, per_row ? n : ceil_div(n, GEMM_SCALE_BLOCK), k_blocks,
+                 (arrangement){.transposed = per_row != flip_b, .unaligned = !per_row || flip_b});
+    }
+
+    const arrangement output = {.interleaved = batched};
+    allocate(trial, GEMM_D, problem->out, d_count, m, gemm_output_columns(problem), output);
+    if (state->c_is_d)
+        allocate_c_like_d(trial);
+    else if (problem->has_c)
+        allocate(trial, GEMM_C, problem->out, d_count, m, gemm_output_columns(problem), output);
+    if (gemm_has_layout(problem))
+        allocate(trial, GEMM_LAYOUT, DG_INT32, 1, 1, gemm_layout_length(problem), (arrangement){0});
+}
+
+void *tensor_element(const dg_tensor *view, int64_t matrix, int64_t row, int64_t column) {
+    const int64_t offset = matrix * view->stride[0] + row * view->stride[1] + column * view->stride[2];
+    return view->data ? (char *)view->data + offset * dtype_bytes(view->dtype) : NULL;
+}
+
+/* At most `count` indices of one dimension. */
+static dg_tensor narrow(dg_tensor view, int dim, int64_t first, int64_t count) {
+    int64_t corner[3] = {0};
+    corner[dim] = max64(first, 0);
+    view.shape[dim] = max64(0, min64(count, view.shape[dim] - corner[dim]));
+    view.data = tensor_element(&view, corner[0], corner[1], corner[2]);
+    return view;
+}
+
+/* Scales undo FP8_DEVIATION, so that both types have values of about 1. */
+static void fill_input(op_trial *trial, int slot, dg_tensor view, int64_t part) {
+    if (!view.data)
+        return;
+    const gemm_trial *state = trial->state;
+    const gemm_values kind = state->variation.values;
+    const uint64_t seed = (trial->options.seed * GEMM_SLOTS + (uint64_t)slot) * SEED_STEP + (uint64_t)part;
+    fill_values values = {kind == VALUES_POSITIVE ? FILL_POSITIVE_NORMAL : FILL_NORMAL, 1, 0, seed};
+    if (slot == GEMM_A_SCALE || slot == GEMM_B_SCALE)
+        values = (fill_values){FILL_UNIFORM, 1 / FP8_DEVIATION, 0.5f / FP8_DEVIATION, seed};
+    else if (slot == GEMM_C)
+        values.scale = sqrtf((float)max64(state->problem.k, 1));
+    else if (view.dtype == DG_E4M3)
+        values.scale = FP8_DEVIATION;
+    gpu_fill(trial->gpu, &view, values);
+    if (kind != VALUES_WITH_ZEROS || slot == GEMM_C)
+        return;
+
+    const dg_tensor zeroed = slot == GEMM_A         ? narrow(view, 1, 0, 1)
+                             : slot == GEMM_A_SCALE ? narrow(view, 1, view.shape[1] - 1, 1)
+                             : slot == GEMM_B       ? narrow(view, 2, 0, GEMM_SCALE_BLOCK)
+                                                    : narrow(view, 2, view.shape[2] - 1, 1);
+    gpu_fill(trial->gpu, &zeroed, (fill_values){.kind = FILL_UNIFORM});
+}
+
+void gemm_fill_fixed_inputs(op_trial *trial) {
+    const gemm_trial *state = trial->state;
+    for (int slot = GEMM_A; slot <= GEMM_C; ++slot)
+        fill_input(trial, slot, state->tensors[slot].view, 0);
+}
+
+static void refill_used(op_trial *trial, int slot) {
+    const gemm_trial *state = trial->state;
+    const gemm_tensor *tensor = &state->tensors[slot];
+    if (!tensor->view.data)
+        return;
+    if (state->variation.finite_padding || state->undefined)
+        fill_input(trial, slot, tensor->view, 0);
+    else
+        gpu_set_bytes(trial->gpu, tensor->buffer.start, POISON_BYTE, tensor->buffer.bytes);
+    for (int64_t i = 0; i < state->part_count; ++i) {
+        const gemm_part *part = &state->parts[i];
+        dg_tensor used = narrow(tensor->view, 0, part->a_matrix, 1);
+        if (state->problem.kind == GEMM_ALONG_K) {
+            /* A column is one k, a block of scales, or a byte of a flat array: groups take their share of them. */
+            const int64_t columns_per_block = used.shape[2] / (state->problem.k / GEMM_SCALE_BLOCK);
+            used = narrow(used, 2, part->first_k / GEMM_SCALE_BLOCK * columns_per_block,
+                          part->k / GEMM_SCALE_BLOCK * columns_per_block);
+        } else {
+            used = narrow(used, 1, part->first_row, part->rows);
+        }
+        fill_input(trial, slot, used, i + 1);
+    }
+}
+
+void gemm_fill_grouped_inputs(op_trial *trial) {
+    const gemm_trial *state = trial->state;
+    const int last = state->problem.kind == GEMM_ALONG_K ? GEMM_B_SCALE : GEMM_A_SCALE;
+    for (int slot = GEMM_A; slot <= last; ++slot)
+        refill_used(trial, slot);
+}

@@ -1,0 +1,41 @@
+/* What tests can vary in a GEMM trial beyond the call's text. */
+#pragma once
+
+#include "harness/workload.h"
+
+typedef enum {
+    C_USUAL, /* An FP32 D is added to in place; a BF16 one has a separate C. */
+    C_SEPARATE,
+    C_IS_D
+} c_placement;
+
+typedef enum {
+    VALUES_NORMAL,
+    VALUES_POSITIVE,  /* No error cancels. */
+    VALUES_WITH_ZEROS /* A row and a block of zeros, and scales of 0. */
+} gemm_values;
+
+/* For trial_options.variation. All zeros is what check and bench use. */
+typedef struct {
+    bool strided;        /* Gaps follow every row and matrix, and addresses are only 16-byte aligned. */
+    bool flip_a_scale;   /* Row-major. */
+    bool flip_b_scale;   /* Block scales column-major, row scales row-major. */
+    bool finite_padding; /* Padding rows and their scales hold numbers, not poison. */
+    bool no_expected_m;
+    c_placement c;
+    gemm_values values;
+} gemm_variation;
+
+/* Both give a grouped trial new groups, in the same tensors, with new values in A. A size counts rows, or K. */
+void gemm_set_group_sizes(op_trial *trial, const int32_t *sizes);
+/* The layout may break the rules. Where the result is then undefined, only writes outside D's rows are wrong. */
+void gemm_set_layout(op_trial *trial, const int32_t *layout);
+
+/* The memory under a tensor, with its gaps. */
+typedef struct {
+    void *start;
+    size_t bytes;
+} gemm_buffer;
+
+/* `slot` is GEMM_A, GEMM_D or another of their kind. */
+gemm_buffer gemm_buffer_of(const op_trial *trial, int slot);

@@ -1,0 +1,97 @@
+/* Parameters of the harness's kernels. Both C and NVRTC read this file, so it includes nothing. */
+#ifndef HARNESS_PARAMS_H
+#define HARNESS_PARAMS_H
+
+enum { HARNESS_THREADS = 256, HARNESS_RUN = 1024 /* Elements of a row that a warp takes at a time. */ };
+
+typedef enum { ELEMENT_FP32, ELEMENT_BF16, ELEMENT_FP16, ELEMENT_E4M3 } element_type;
+
+typedef enum {
+    FILL_NORMAL,          /* offset + scale * normal */
+    FILL_POSITIVE_NORMAL, /* offset + scale * |normal| */
+    FILL_UNIFORM,         /* offset + scale * a value in [0, 1) */
+    FILL_POISON
+} fill_kind;
+
+typedef struct {
+    int kind;
+    float scale, offset;
+    unsigned long long seed;
+} fill_values;
+
+typedef struct {
+    void *to;
+    long long shape[3], stride[3];
+    int type;
+    fill_values values;
+} fill_params;
+
+typedef struct {
+    unsigned long long count;
+    unsigned long long first_complement; /* ~offset of the first, so that all zeros is the starting state. */
+} byte_differences;
+
+typedef struct {
+    const unsigned char *a, *b; /* A null `b` stands for poison. */
+    long long bytes;
+    byte_differences *result;
+} difference_params;
+
+/* One side of a product. Strides count elements. */
+typedef struct {
+    const void *data;
+    const float *scale; /* Null, or one for each 128 of K and each `rows_per_scale` rows. */
+    long long row_stride, k_stride, scale_row_stride, scale_k_stride, rows_per_scale;
+} reference_operand;
+
+/* Adds A B^T to the reference from row `first_sample` on. Of A's rows, every `sample_step`-th and the last count. */
+typedef struct {
+    reference_operand a, b;
+    long long rows, k, first_sample;
+} reference_piece;
+
+typedef struct {
+    const reference_piece *pieces;
+    long long piece_count, n, sample_step;
+    double *product;  /* [samples, N] */
+    float *magnitude; /* The same sums over |a| |b|. */
+    int type;
+} reference_params;
+
+enum { REFERENCE_TILE = 64 };
+
+typedef enum { SPAN_PRODUCT, SPAN_ZEROS, SPAN_ANYTHING } span_kind;
+
+/* Consecutive rows of one matrix of D that the call must write. */
+typedef struct {
+    long long matrix, first_row, rows, first_sample;
+    int kind;
+} output_span;
+
+typedef struct {
+    double squared_error, squared_reference;
+    double squared_rounding; /* The error that rounding the reference to D's type would leave. */
+    unsigned long long wrong;
+    /* The corners of the box around all wrong elements. Minima are complemented, so that they start from zero. */
+    unsigned int min_complement[3], max[3];
+    /* One of them. */
+    long long matrix, row, column;
+    double value, expected, bound;
+} comparison;
+
+typedef struct {
+    const output_span *spans;
+    long long span_count, n, sample_step;
+    void *d;       /* A copy of D. Each element that was judged is set back to what it held before the call. */
+    const void *c; /* May be null. */
+    long long d_stride[2], c_stride[2]; /* Of matrices and rows. */
+    long long head_left, head_mid, head_right;
+    const double *product;
+    const float *magnitude;
+    /* An element may be off by the sum of these shares of its magnitude, its product and its result. */
+    double magnitude_share, product_share, result_share;
+    comparison *result;
+    int type, c_was_in_d;
+} compare_params;
+
+#endif

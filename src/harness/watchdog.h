@@ -1,0 +1,6 @@
+/* A kernel that never ends blocks its process for good. The watchdog says what was running, and exits with 1. */
+#pragma once
+
+/* Replaces any earlier watch. 0 seconds sets no limit. It uses SIGALRM. */
+__attribute__((format(printf, 2, 3))) void watchdog_start(int seconds, const char *format, ...);
+void watchdog_stop(void);
