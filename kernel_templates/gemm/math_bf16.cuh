@@ -14,15 +14,14 @@ struct Math {
 
     template <int WIDTH>
     static __forceinline__ void consume(const Stage &stage, MathWarp warp, Accumulator &sum) {
-        const u64 x = matrix_descriptor(stage.operands + X_OFFSET + warp.warpgroup_x(0) * ROW_BYTES);
-        const u64 y = matrix_descriptor(stage.operands + Y_OFFSET);
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < 4; step++)
 #pragma unroll
             for (int pass = 0; pass < X_PASSES; pass++)
-                Wgmma<WIDTH>::issue(sum.values[pass], advance_descriptor(x, pass * 64 * ROW_BYTES + step * X_STEP),
-                                    advance_descriptor(y, step * Y_STEP), true);
+                Wgmma<WIDTH>::issue(sum.values[pass],
+                                    stage.descriptor(X_OFFSET + warp.warpgroup_x(pass) * ROW_BYTES + step * X_STEP),
+                                    stage.descriptor(Y_OFFSET + step * Y_STEP), true);
         wgmma_commit();
         wgmma_wait();
 #pragma unroll

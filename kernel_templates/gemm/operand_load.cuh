@@ -1,85 +1,83 @@
-// Loads a tile's rows of A and B, one K block at a time.
+// Loads a tile's rows of A or of B, one K block at a time. Each operand has a warp of its own, because with narrow
+// tiles the time to issue a stage bounds the kernel.
 #pragma once
 #include "gemm/ring.cuh"
 #include "ptx/copy.cuh"
 
+enum Operand { OPERAND_A, OPERAND_B };
+
 // Only boxes that hold valid rows are loaded. The rest of a stage keeps old bytes, which reach only results that are
 // never stored. Blocks that share the operand take turns at its boxes.
-template <bool MN_MAJOR>
+template <Operand OPERAND>
 struct OperandLoad {
+    static constexpr bool IS_A = OPERAND == OPERAND_A, MN_MAJOR = IS_A ? A_MN_MAJOR : B_MN_MAJOR;
+    static constexpr int BLOCK_K = ROW_BYTES / ELEMENT_BYTES;
+    const GemmParams &p;
     const TensorMap *map;
-    int first_row, rows, box_rows;
-    int turn, sharers;
-    u32 ranks;
+    const int box_rows = IS_A ? p.a_box_rows : p.b_box_rows, sharers = IS_A ? p.cluster_n : p.cluster_m;
+    int first_row, own_row, rows, batch, k, k_count;
+    u32 ranks, bytes;
 
-    __forceinline__ u32 bytes() const { return ceil_div(rows, box_rows) * box_rows * ROW_BYTES; }
+    __forceinline__ OperandLoad(const GemmParams &p, const ClusterPlace &place, const TensorMap *map, const Tile &tile)
+        : p(p), map(map), first_row(uniform(IS_A ? tile.row : tile.column)),
+          own_row((IS_A ? place.n : place.m) * box_rows), rows(uniform(IS_A ? tile.rows : tile.columns)),
+          batch(uniform(IS_A ? tile.a_batch : tile.b_batch)), k(uniform(tile.k_first) * BLOCK_K),
+          k_count(uniform(tile.k_count)), bytes(uniform((rows + box_rows - 1u) / box_rows * box_rows * ROW_BYTES)) {
+        const u32 row_ranks = (1 << p.cluster_n) - 1, plane_ranks = (1 << place.plane_size) - 1;
+        ranks = uniform(IS_A ? row_ranks << (place.plane_first + place.m * p.cluster_n)
+                             : plane_ranks / row_ranks << (place.plane_first + place.n));
+    }
+
+    __forceinline__ Coordinates box_at(int row) const {
+        return MN_MAJOR ? Coordinates{first_row + row, k, batch} : Coordinates{k, first_row + row, batch};
+    }
+
+    // A batch-reduced product, which is always BF16, walks on into the next batch.
+    __forceinline__ void advance() {
+        k += BLOCK_K;
+        if (ELEMENT_BYTES == 2 && k == p.k_blocks * BLOCK_K)
+            k = 0, batch++;
+    }
 
     template <class Visit>
-    __forceinline__ void for_each_box(int k_block, int batch, Visit visit) const {
-        const int k = k_block * (ROW_BYTES / ELEMENT_BYTES);
+    __forceinline__ void for_each_box(Visit visit) const {
 #pragma unroll 1
-        for (int row = turn * box_rows; row < rows; row += sharers * box_rows)
-            visit(row * ROW_BYTES,
-                  MN_MAJOR ? Coordinates{first_row + row, k, batch} : Coordinates{k, first_row + row, batch});
+        for (int row = own_row; row < rows; row += sharers * box_rows)
+            visit(row);
     }
 
-    __forceinline__ void load(u32 to, int k_block, int batch, u32 barrier, u64 l2_policy) const {
-        for_each_box(k_block, batch, [&](u32 offset, Coordinates at) {
-            if (sharers == 1)
-                load_box(to + offset, map, at, barrier, l2_policy);
-            else
-                multicast_box(to + offset, map, at, barrier, ranks, l2_policy);
-        });
-    }
-};
-
-struct TileLoad {
-    const GemmParams &p;
-    OperandLoad<A_MN_MAJOR> a;
-    OperandLoad<B_MN_MAJOR> b;
-    u32 bytes;
-    int k_block, a_batch, b_batch;
-
-    // `maps` are A's and B's.
-    __forceinline__ TileLoad(const GemmParams &p, const ClusterPlace &place, const TensorMap *maps, const Tile &tile)
-        : p(p), k_block(tile.k_first), a_batch(tile.a_batch), b_batch(tile.b_batch) {
-        const u32 row_ranks = (1 << p.cluster_n) - 1, plane_ranks = (1 << place.plane_size) - 1;
-        a = {maps,
-             tile.row,
-             tile.rows,
-             p.a_box_rows,
-             place.n,
-             p.cluster_n,
-             row_ranks << (place.plane_first + place.m * p.cluster_n)};
-        b = {maps + 1,
-             tile.column,
-             tile.columns,
-             p.b_box_rows,
-             place.m,
-             p.cluster_m,
-             plane_ranks / row_ranks << (place.plane_first + place.n)};
-        bytes = a.bytes() + b.bytes();
-    }
-
-    // A batch-reduced product walks on into the next batch.
-    __forceinline__ void advance() {
-        if (++k_block == p.k_blocks)
-            k_block = 0, a_batch++, b_batch++;
-    }
-
-    __forceinline__ void load_next(const Stage &stage) {
-        if (elect_one()) {
-            barrier_arrive_expecting(stage.full(), bytes);
-            b.load(stage.operands + B_OFFSET, k_block, b_batch, stage.full(),
-                   p.b_streams ? L2_EVICT_FIRST : L2_EVICT_NORMAL);
-            a.load(stage.operands, k_block, a_batch, stage.full(), L2_EVICT_NORMAL);
+    template <class Issue>
+    __forceinline__ void fill_stages(StageWriter &stages, Issue issue) {
+#pragma unroll 1
+        for (int left = k_count; left > 0; left--, advance()) {
+            const Stage stage = stages.acquire();
+            if (elect_one()) {
+                barrier_arrive_expecting(stage.full(), bytes);
+                issue(stage.operands() + (IS_A ? 0 : B_OFFSET), stage.full());
+            }
         }
-        advance();
     }
 
-    __forceinline__ void prefetch_next() {
-        if (elect_one())
-            b.for_each_box(k_block, b_batch, [&](u32, Coordinates at) { prefetch_box_to_l2(b.map, at); });
-        advance();
+    __forceinline__ void load(StageWriter &stages) {
+        const u64 policy = !IS_A && p.b_streams ? L2_EVICT_FIRST : L2_EVICT_NORMAL;
+        if (sharers > 1)
+            fill_stages(stages, [&](u32 to, u32 full) {
+                for_each_box(
+                    [&](int row) { multicast_box(to + row * ROW_BYTES, map, box_at(row), full, ranks, policy); });
+            });
+        else if (bytes == box_rows * ROW_BYTES)
+            fill_stages(stages, [&](u32 to, u32 full) { load_box(to, map, box_at(0), full, policy); });
+        else
+            fill_stages(stages, [&](u32 to, u32 full) {
+                for_each_box([&](int row) { load_box(to + row * ROW_BYTES, map, box_at(row), full, policy); });
+            });
+    }
+
+    __forceinline__ void prefetch(int blocks) const {
+        OperandLoad ahead = *this;
+#pragma unroll 1
+        for (int left = min(blocks, k_count); left > 0; left--, ahead.advance())
+            if (elect_one())
+                ahead.for_each_box([&](int row) { prefetch_box_to_l2(map, ahead.box_at(row)); });
     }
 };

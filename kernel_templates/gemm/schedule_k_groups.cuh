@@ -23,12 +23,11 @@ struct Schedule {
         return tile;
     }
 
-    __forceinline__ const TensorMap *maps(const Tile &tile) const {
+    static __forceinline__ const TensorMap *map(const GemmParams &p, const Tile &tile, int operand) {
         if (!p.group_maps)
-            return &p.a_map;
-        const TensorMap *own = p.group_maps + 2 * tile.d_batch;
+            return &p.a_map + operand;
+        const TensorMap *own = p.group_maps + 2 * uniform(tile.d_batch) + operand;
         acquire_tensor_map(own);
-        acquire_tensor_map(own + 1);
         return own;
     }
 };

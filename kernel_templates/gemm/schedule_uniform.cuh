@@ -34,5 +34,7 @@ struct Schedule {
         return tile;
     }
 
-    __forceinline__ const TensorMap *maps(const Tile &) const { return &p.a_map; }
+    static __forceinline__ const TensorMap *map(const GemmParams &p, const Tile &, int operand) {
+        return &p.a_map + operand;
+    }
 };

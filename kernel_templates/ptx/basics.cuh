@@ -32,6 +32,11 @@ __forceinline__ int uniform(int value) {
     return __shfl_sync(ALL_LANES, value, 0);
 }
 
+// Keeps a lane's value in a register where the compiler would work it out again inside a loop.
+__forceinline__ u32 computed_once(u32 value) {
+    return __shfl_sync(ALL_LANES, value, lane_index());
+}
+
 __forceinline__ u32 pack_bf16(float low, float high) {
     u32 packed;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));

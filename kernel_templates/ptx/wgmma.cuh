@@ -4,12 +4,13 @@
 
 // A matrix of 128-byte swizzled rows in shared memory. Atoms of 8 rows are 1024 bytes apart. If it is MN-major, rows
 // run along K, and blocks of 64 along M or N are 8192 bytes apart.
-__forceinline__ u64 matrix_descriptor(u32 address) {
-    return (address & 0x3ffff) >> 4 | u64{8192 >> 4} << 16 | u64{1024 >> 4} << 32 | u64{1} << 62;
+// The low word of its descriptor; adding 1 to it moves 16 bytes on.
+__forceinline__ u32 descriptor_start(u32 address) {
+    return (address & 0x3ffff) >> 4 | 8192 >> 4 << 16;
 }
 
-__forceinline__ u64 advance_descriptor(u64 descriptor, u32 bytes) {
-    return descriptor >> 32 << 32 | (u32(descriptor) + (bytes >> 4));
+__forceinline__ u64 matrix_descriptor(u32 start) {
+    return start | u64{1024 >> 4} << 32 | u64{1} << 62;
 }
 
 // Stops the compiler from moving uses of registers across the instructions that hand them to wgmma and back.
