@@ -19,8 +19,8 @@ dg_status call_parse(const char *line, call_range *range);
 call_range call_range_of(const op_call *call);
 /* The range's call with `rows` rows. */
 op_call call_with_rows(const call_range *range, int64_t rows);
-/* Whether both have the same operator and fields, rows aside. */
-bool call_same_but_rows(const call_range *a, const call_range *b);
+/* Orders by operator and fields, rows aside, as strcmp does. */
+int call_compare_but_rows(const call_range *a, const call_range *b);
 /* op_check, at both ends of the range. The error starts with the call's text. */
 dg_status call_check(const call_range *range, const device_info *device);
 
@@ -37,7 +37,6 @@ typedef struct {
 } call_builder;
 
 dg_status call_begin(call_builder *builder, const char *op_name);
-/* A null `value` only checks the key. */
 dg_status call_set(call_builder *builder, const char *key, const char *value);
 dg_status call_finish(call_builder *builder, call_range *range);
 

@@ -1,0 +1,29 @@
+/* Manifests: {"version": 1, "calls": [{"op": "fp8_dense", "m": "1..8192", "n": 4096, "k": 7168}]}. */
+#pragma once
+
+#include "manifest/call.h"
+#include "manifest/json.h"
+
+enum { MANIFEST_VERSION = 1, MANIFEST_MAX_CALLS = 65536 };
+
+/* Start from {0}. */
+typedef struct {
+    call_range *calls;
+    int count, capacity;
+    text description; /* Of the last file read that had one. */
+} manifest;
+
+dg_status manifest_add(manifest *list, const call_range *range);
+/* These append a file's calls, or none after a failure. Given a device, each call must also pass call_check, so that
+ * the error can give its line. */
+dg_status manifest_add_json(manifest *list, const json_file *file, const device_info *device);
+dg_status manifest_add_file(manifest *list, const char *path, const device_info *device);
+
+/* ceil(log2(rows)), and -1 for no rows. Row counts of one class need the same kernels. */
+int row_class(int64_t rows);
+/* Sorts the calls, and joins those that differ only in rows wherever the rows between them add no class. */
+void manifest_merge(manifest *list);
+
+/* Appends the file's text, with a call on each line. */
+void manifest_format(const manifest *list, text *out);
+void manifest_free(manifest *list);
