@@ -1,6 +1,7 @@
 /* What the commands of dgjit share: their description, options and ways to fail. */
 #pragma once
 
+#include "base/text.h"
 #include "dgjit/core.h"
 #include "ops/device.h"
 
@@ -9,6 +10,8 @@
 
 enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2 };
 enum { COMMAND_MAX_OPTIONS = 16 };
+
+#define DEVICE_OPTION_HELP "h100, h200 or a profile file, in place of the first GPU"
 
 typedef struct {
     const char *name;       /* "jobs", for --jobs N and --jobs=N. */
@@ -40,7 +43,7 @@ struct cli_command {
 /* Each is defined in the file of its name. */
 extern const cli_command info_command, plan_command, warmup_command, cache_command, check_command, bench_command;
 
-/* Parses the words after the command's name and runs it, or prints its help. Returns the exit status. */
+/* Parses `words`, whose first is the command's name, and runs it or prints its help. Returns the exit status. */
 int cli_run(const cli_command *command, int count, char **words);
 
 /* Sets `value` if the option at index `option` was given. DG_INVALID unless it is a whole number from min to max. */
@@ -52,5 +55,10 @@ int cli_exit_status(dg_status status);
 /* Prints the message and where to find help, and returns EXIT_BAD_INPUT. */
 __attribute__((format(printf, 2, 3))) int cli_usage_error(const cli_args *args, const char *format, ...);
 
+/* Writes `output` to stdout, unless memory ran out while it was built, and frees it. */
+dg_status cli_print(text *output);
+
+/* Starts the driver. */
+dg_status cli_read_gpu(int ordinal, device_info *device);
 /* The profile named by --device or, if that is null, the first GPU. */
 dg_status cli_find_device(const char *profile, device_info *device);

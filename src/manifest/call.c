@@ -216,8 +216,7 @@ op_call call_with_rows(const call_range *range, int64_t rows) {
     op_call call = {.op = range->call.op};
     for (const op_field *field = call.op->fields; field->name; field++)
         *field_integer(&call.problem, field) = field->counts_rows ? rows : get_integer(&range->call.problem, field);
-    if (call.op->derive)
-        call.op->derive(&call.problem);
+    call.op->derive(&call.problem);
     return call;
 }
 
@@ -238,6 +237,15 @@ int call_compare_but_rows(const call_range *a, const call_range *b) {
             return left < right ? -1 : 1;
     }
     return 0;
+}
+
+void call_join_rows(call_range *range, const call_range *other) {
+    if (other->min_rows < range->min_rows)
+        range->min_rows = other->min_rows;
+    if (other->max_rows > range->max_rows) {
+        range->max_rows = other->max_rows;
+        range->call = other->call;
+    }
 }
 
 dg_status call_check(const call_range *range, const device_info *device) {

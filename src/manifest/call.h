@@ -21,6 +21,8 @@ call_range call_range_of(const op_call *call);
 op_call call_with_rows(const call_range *range, int64_t rows);
 /* Orders by operator and fields, rows aside, as strcmp does. */
 int call_compare_but_rows(const call_range *a, const call_range *b);
+/* Widens `range` to the rows of `other`, which differs only in rows. */
+void call_join_rows(call_range *range, const call_range *other);
 /* op_check, at both ends of the range. The error starts with the call's text. */
 dg_status call_check(const call_range *range, const device_info *device);
 

@@ -97,7 +97,7 @@ dg_status manifest_add_file(manifest *list, const char *path, const device_info 
     return status;
 }
 
-int row_class(int64_t rows) {
+static int row_class(int64_t rows) {
     if (rows <= 1)
         return rows == 1 ? 0 : -1;
     return 64 - __builtin_clzll((uint64_t)rows - 1);
@@ -118,10 +118,22 @@ void manifest_merge(manifest *list) {
         const call_range next = list->calls[i];
         if (call_compare_but_rows(last, &next) != 0 || row_class(next.min_rows) > row_class(last->max_rows) + 1)
             *++last = next;
-        else if (next.max_rows > last->max_rows)
-            *last = (call_range){next.call, last->min_rows, next.max_rows};
+        else
+            call_join_rows(last, &next);
     }
     list->count = (int)(last - list->calls) + 1;
+}
+
+static int compare_classes(const void *wanted, const void *listed) {
+    const call_range *a = wanted, *b = listed;
+    const int order = call_compare_but_rows(a, b);
+    if (order)
+        return order;
+    return row_class(a->min_rows) < row_class(b->min_rows) ? -1 : row_class(a->max_rows) > row_class(b->max_rows);
+}
+
+call_range *manifest_find_classes(const manifest *list, const call_range *range) {
+    return list->count ? bsearch(range, list->calls, (size_t)list->count, sizeof *range, compare_classes) : NULL;
 }
 
 static bool add_field(cJSON *object, const call_range *range, const op_field *field) {

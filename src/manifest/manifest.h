@@ -19,10 +19,11 @@ dg_status manifest_add(manifest *list, const call_range *range);
 dg_status manifest_add_json(manifest *list, const json_file *file, const device_info *device);
 dg_status manifest_add_file(manifest *list, const char *path, const device_info *device);
 
-/* ceil(log2(rows)), and -1 for no rows. Row counts of one class need the same kernels. */
-int row_class(int64_t rows);
-/* Sorts the calls, and joins those that differ only in rows wherever the rows between them add no class. */
+/* Row counts with the same ceil(log2(rows)) are a class, and need the same kernels. This sorts the calls, and joins
+ * those that differ only in rows wherever the rows between them add no class. */
 void manifest_merge(manifest *list);
+/* In a merged list, the call that differs from `range` only in rows and has all of its classes, or null. */
+call_range *manifest_find_classes(const manifest *list, const call_range *range);
 
 /* Appends the file's text, with a call on each line. */
 void manifest_format(const manifest *list, text *out);

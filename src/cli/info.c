@@ -1,0 +1,151 @@
+#include "base/error.h"
+#include "cli/cache_folder.h"
+#include "cli/command.h"
+#include "cli/units.h"
+#include "jit/device_profile.h"
+#include "jit/nvrtc.h"
+#include "runtime/driver.h"
+
+#include <errno.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { OPTION_PROFILE };
+enum { HOPPER = 90, LABEL_WIDTH = 9 };
+
+/* Each line goes under the text of the label above it. */
+static void print_indented(const char *lines) {
+    while (*lines) {
+        const size_t length = strcspn(lines, "\n");
+        printf("%*s%.*s\n", LABEL_WIDTH, "", (int)length, lines);
+        lines += length + (lines[length] == '\n');
+    }
+}
+
+static void print_missing(const char *label, const char *advice) {
+    printf("%-*snot found\n", LABEL_WIDTH, label);
+    print_indented(error_text());
+    print_indented(advice);
+}
+
+static void print_gpu(int ordinal) {
+    char label[32];
+    snprintf(label, sizeof label, "GPU %d:", ordinal);
+    device_info device;
+    if (cli_read_gpu(ordinal, &device) != DG_OK) {
+        print_missing(label, "");
+        return;
+    }
+    printf("%-*s%s, compute capability %d.%d, %d SMs, %d MiB of L2, %d GB/s\n", LABEL_WIDTH, label, device.name,
+           device.capability / 10, device.capability % 10, device.sm_count, device.l2_bytes >> 20,
+           device.memory_gb_per_s);
+    if (device.capability != HOPPER)
+        print_indented("The GEMMs need a Hopper GPU, such as an H100, and are unsupported on this one.");
+}
+
+/* Returns the driver's version, or 0. */
+static int print_driver_and_gpus(void) {
+    const cuda_driver *driver = NULL;
+    if (driver_open(&driver) != DG_OK) {
+        print_missing("Driver:", "To run kernels, install the NVIDIA driver, or start the container with --gpus.");
+        printf("%-*snot found\n", LABEL_WIDTH, "GPU:");
+        print_indented("plan and warmup need none if given --device h100.");
+        return 0;
+    }
+    const int version = driver->version;
+    printf("%-*sCUDA %d.%d\n", LABEL_WIDTH, "Driver:", cuda_major(version), cuda_minor(version));
+    int count = 0;
+    if (driver_start(&driver) != DG_OK || DRIVER_CALL(driver, cuDeviceGetCount, &count) != DG_OK)
+        print_missing("GPU:", "Check nvidia-smi and CUDA_VISIBLE_DEVICES. plan and warmup work with --device h100.");
+    for (int ordinal = 0; ordinal < count; ordinal++)
+        print_gpu(ordinal);
+    return version;
+}
+
+static void print_nvrtc(const jit_settings *settings, int driver_version) {
+    nvrtc_library *nvrtc = NULL;
+    if (nvrtc_open(settings, driver_version, &nvrtc) == DG_OK) {
+        printf("%-*s%d.%d, %s\n", LABEL_WIDTH, "NVRTC:", cuda_major(nvrtc_version(nvrtc)),
+               cuda_minor(nvrtc_version(nvrtc)), nvrtc_path(nvrtc));
+        nvrtc_close(nvrtc);
+    } else {
+        print_missing("NVRTC:", "Only cached kernels will run. Install the CUDA toolkit, or set DG_JIT_NVRTC_LIBRARY.");
+    }
+    if (settings->no_compile)
+        print_indented("DG_JIT_NO_COMPILE is set, so a cache miss is an error.");
+}
+
+/* A folder that does not exist yet is writable if its nearest existing parent is. */
+static bool can_write(const char *folder) {
+    char *copy = strdup(folder);
+    char *path = copy;
+    while (path && access(path, F_OK) != 0 && errno == ENOENT && strlen(path) > 1)
+        path = dirname(path);
+    const bool writable = path && access(path, W_OK | X_OK) == 0;
+    free(copy);
+    return writable;
+}
+
+static void print_cache_folder(const char *path, bool takes_writes) {
+    printf("%-*s%s", LABEL_WIDTH, "Cache:", path);
+    cache_folder folder;
+    if (cache_folder_scan(path, &folder) != DG_OK) {
+        printf("\n");
+        print_indented(error_text());
+        print_indented("Set DG_JIT_CACHE_DIR to a folder that can be read.");
+        return;
+    }
+    int kernels = 0;
+    for (int i = 0; i < folder.count; i++)
+        kernels += folder.files[i].kind == CACHE_FILE_ENTRY;
+    if (folder.exists)
+        printf(", %d kernel%s, %s\n", kernels, plural(kernels), size_in_units(folder.bytes).text);
+    else
+        printf(", not created yet\n");
+    if (takes_writes && !can_write(path))
+        print_indented("Read-only, so new kernels are not kept. Put a writable folder first in DG_JIT_CACHE_DIR.");
+    else if (takes_writes && kernels == 0)
+        print_indented("It fills as kernels are first called, or ahead of time with dgjit warmup.");
+    cache_folder_free(&folder);
+}
+
+static dg_status print_profile(void) {
+    device_info device;
+    TRY(cli_read_gpu(0, &device));
+    text profile = {0};
+    device_profile_format(&device, &profile);
+    return cli_print(&profile);
+}
+
+static int run(const cli_args *args) {
+    if (args->word_count > 0)
+        return cli_usage_error(args, "unexpected '%s'", args->words[0]);
+    if (args->values[OPTION_PROFILE])
+        return cli_exit_status(print_profile());
+    jit_settings settings;
+    const dg_status status = settings_read(NULL, &settings);
+    if (status != DG_OK)
+        return cli_exit_status(status);
+
+    printf("%-*s%s\n", LABEL_WIDTH, "dgjit:", DGJIT_VERSION);
+    print_nvrtc(&settings, print_driver_and_gpus());
+    for (int i = 0; i < settings.cache_dir_count; i++)
+        print_cache_folder(settings.cache_dirs[i], i == 0);
+    if (settings.cache_dir_count == 0) {
+        printf("%-*snot found\n", LABEL_WIDTH, "Cache:");
+        print_indented("There is no home folder, so kernels are not kept. Set DG_JIT_CACHE_DIR.");
+    }
+    settings_free(&settings);
+    return EXIT_DONE;
+}
+
+const cli_command info_command = {
+    .name = "info",
+    .usage = "[--profile]",
+    .summary = "Show the driver, GPUs, NVRTC and cache, and what to do about a missing one.",
+    .options = (const cli_option[]){{"profile", 0, NULL, "Print the first GPU as a profile file for --device"}, {0}},
+    .run = run,
+};
