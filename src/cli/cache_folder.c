@@ -114,6 +114,5 @@ entry_state cache_file_inspect(const cache_file *file, cache_entry *entry, const
 }
 
 bool cache_entry_outdated(entry_state state, const cache_entry *entry) {
-    (void)entry;
-    return state == ENTRY_OTHER_FORMAT;
+    return state == ENTRY_OTHER_FORMAT || (state == ENTRY_INTACT && entry->library_version < DGJIT_VERSION_NUMBER);
 }

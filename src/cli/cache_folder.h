@@ -39,5 +39,5 @@ void cache_folder_free(cache_folder *folder);
 
 /* cache_entry_read that keeps no cubin, and does not count as a use of the entry. */
 entry_state cache_file_inspect(const cache_file *file, cache_entry *entry, const char **problem);
-/* Whether cache_file_inspect found a sound entry that another release of dgjit wrote. */
+/* Whether cache_file_inspect found a sound entry from an older release of dgjit, or in another format. */
 bool cache_entry_outdated(entry_state state, const cache_entry *entry);

@@ -4,9 +4,6 @@
 
 #include <string.h>
 
-#pragma weak check_command
-#pragma weak bench_command
-
 static const cli_command *const COMMANDS[] = {
     &info_command, &plan_command, &warmup_command, &cache_command, &check_command, &bench_command, NULL};
 
