@@ -1,0 +1,13 @@
+add_library(fake_driver SHARED fake_driver.c fake_tensor_map.c)
+set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 C_VISIBILITY_PRESET default)
+target_include_directories(fake_driver PRIVATE .. ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(fake_driver SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
+
+# An object library, so that its embedded_templates is found before the library's.
+add_library(toy_operator OBJECT toy_operator.c)
+target_link_libraries(toy_operator PRIVATE test_support)
+
+# A program that links to the fake gets it from dlopen("libcuda.so.1") too, even beside a real driver.
+foreach(test IN ITEMS calls contexts threads user_jit)
+  target_link_libraries(test_runtime_${test} PRIVATE toy_operator fake_driver)
+endforeach()
