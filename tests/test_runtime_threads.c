@@ -1,4 +1,5 @@
 /* Many threads in one dg_context, on the fake driver. Also runs under ThreadSanitizer. */
+#include "dgjit/jit.h"
 #include "fake_driver/toy_operator.h"
 #include "runtime/memo.h"
 #include "support/scratch.h"

@@ -8,6 +8,11 @@ add_library(toy_operator OBJECT toy_operator.c)
 target_link_libraries(toy_operator PRIVATE test_support)
 
 # A program that links to the fake gets it from dlopen("libcuda.so.1") too, even beside a real driver.
-foreach(test IN ITEMS calls contexts threads user_jit)
+foreach(test IN ITEMS calls contexts threads user_jit warm_call)
   target_link_libraries(test_runtime_${test} PRIVATE toy_operator fake_driver)
+endforeach()
+target_link_libraries(test_runtime_exports PRIVATE fake_driver)
+
+foreach(function IN ITEMS malloc calloc realloc getenv vsnprintf source_from_spec)
+  target_link_options(test_runtime_warm_call PRIVATE LINKER:--wrap=${function})
 endforeach()
