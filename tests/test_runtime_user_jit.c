@@ -97,7 +97,7 @@ static void bad_sources_are_refused(void **state) {
     REFUSED(args.source = NULL, DG_INVALID, "null");
     REFUSED(args.entry = NULL, DG_INVALID, "null");
     REFUSED(args.entry = "../mine", DG_INVALID, "identifier");
-    REFUSED(args.entry = "min", DG_INVALID, "no extern \"C\" __global__ function of that name");
+    REFUSED(args.entry = "min", DG_COMPILE_FAILED, "extern \"C\" __global__ void min`");
     REFUSED(args.source = "\n\nnot code", DG_COMPILE_FAILED, "(3)");
     REFUSED(args.constant_count = -1, DG_INVALID, "constant_count = -1");
     REFUSED(args.constant_count = 1025, DG_INVALID, "constant_count = 1025");

@@ -3,11 +3,9 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/parallel.h"
-#include "jit/source.h"
 #include "runtime/gpu_state.h"
 #include "runtime/user_kernel.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
@@ -76,19 +74,7 @@ static dg_status load_cubin(const gpu_state *gpu, kernel_slot *slot, const jit_c
     return DG_OK;
 }
 
-/* Looks for the function's ELF section, so that a wrong name is caught without a GPU too. */
-static dg_status expect_entry(const jit_cubin *cubin, const char *name) {
-    char section[sizeof ".text." + SOURCE_MAX_NAME_LENGTH];
-    snprintf(section, sizeof section, ".text.%s", name);
-    if (memmem(cubin->data, cubin->bytes, section, strlen(section) + 1) == NULL)
-        return FAIL(DG_INVALID, "entry = \"%s\": the source has no extern \"C\" __global__ function of that name",
-                    name);
-    return DG_OK;
-}
-
 static dg_status use_cubin(const gpu_state *gpu, kernel_slot *slot, const jit_cubin *cubin) {
-    if (slot->user_kernel != NULL)
-        TRY(expect_entry(cubin, slot->kernel.name));
     if (gpu->driver != NULL)
         return load_cubin(gpu, slot, cubin);
     if (cubin->path.length == 0)
