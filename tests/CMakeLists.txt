@@ -14,18 +14,38 @@ function(add_test_program target source label)
   set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name})
   target_link_libraries(${target} PRIVATE ${ARGN} test_support)
   add_test(NAME ${target} COMMAND ${target} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
-  set_tests_properties(${target} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 1800)
+  set_tests_properties(${target} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 1800
+                                            ENVIRONMENT DG_JIT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
 endfunction()
+
+# What the sanitized builds need.
+add_custom_target(host_tests)
+add_custom_target(thread_tests)
 
 file(GLOB host_tests CONFIGURE_DEPENDS test_*.c)
 foreach(source IN LISTS host_tests)
   cmake_path(GET source STEM name)
   add_test_program(${name} ${source} host)
+  add_dependencies(host_tests ${name})
+  if(name MATCHES thread)
+    set_property(TEST ${name} APPEND PROPERTY LABELS threads)
+    add_dependencies(thread_tests ${name})
+  endif()
 endforeach()
+
+# Its time goes to NVRTC, which sanitizers cannot look into. It is the longest test, so it starts first.
+set_tests_properties(test_kernel_variants PROPERTIES LABELS kernels COST 1000)
 
 target_link_options(test_cache_faults PRIVATE
                     LINKER:--wrap=open,--wrap=write,--wrap=fsync,--wrap=close,--wrap=rename,--wrap=fcntl)
 add_subdirectory(stubs)
+
+if(DGJIT_INSTALL)
+  foreach(case IN ITEMS symbols install tarball fetch_content)
+    add_test(NAME package_${case} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/package/check" ${case} "${PROJECT_BINARY_DIR}")
+    set_tests_properties(package_${case} PROPERTIES LABELS package)
+  endforeach()
+endif()
 
 file(GLOB gpu_support_sources CONFIGURE_DEPENDS gpu/support/*.c)
 if(gpu_support_sources)
