@@ -2,7 +2,7 @@
 #include "base/arith.h"
 #include "dgjit/jit.h"
 #include "harness/gpu.h"
-#include "runtime/driver.h"
+#include "runtime/gpu_state.h"
 #include "support/scratch.h"
 #include "support/test.h"
 
@@ -49,7 +49,7 @@ static const char template_text[] =
 static struct { TEST_FUNCTIONS(DRIVER_MEMBER) } cuda;
 #define assert_cuda(...) assert_ok(DRIVER_CALL(&cuda, __VA_ARGS__))
 
-static gpu *card;
+static gpu_rig *card;
 static dg_context *context;
 static float input[ROWS][ROW_STRIDE];
 static void *in, *out;
@@ -117,8 +117,22 @@ static void one_kernel_serves_every_cluster_size(void **state) {
         }
 }
 
+/* Writes through memory from the pool that operators use when they get no workspace. */
+static dg_status run_through_pool(gpu_state *gpu, void *stream) {
+    const size_t bytes = sizeof(float[PADDED_ROWS][BOX_COLUMNS]);
+    void *result = out;
+    CUdeviceptr borrowed = 0;
+    TRY(gpu_state_allocate(gpu, bytes, stream, &borrowed));
+    out = (void *)borrowed;
+    const dg_status status = run(2, 2, &(dg_queue){sizeof(dg_queue), .stream = stream});
+    gpu_copy(card, result, out, bytes);
+    out = result;
+    TRY(driver_status(gpu_state_release(gpu, borrowed, stream), "cuMemFreeAsync"));
+    return status;
+}
+
 static void *run_on_thread(void *status) {
-    *(dg_status *)status = run(2, 2, &(dg_queue){sizeof(dg_queue), .stream = gpu_stream(card)});
+    *(dg_status *)status = with_gpu_state(context, gpu_stream(card), run_through_pool, gpu_stream(card));
     if (*(dg_status *)status != DG_OK)
         fprintf(stderr, "%s\n", dg_last_error());
     return NULL;
@@ -146,6 +160,14 @@ static void first_call_in_a_capture_on_a_new_small_thread(void **state) {
     }
     assert_cuda(cuGraphExecDestroy, executable);
     assert_cuda(cuGraphDestroy, graph);
+    assert_ok(with_gpu_state(context, NULL, run_through_pool, gpu_stream(card)));
+    assert_output(2);
+}
+
+static dg_status use_pool(gpu_state *gpu, void *stream) {
+    CUdeviceptr borrowed = 0;
+    TRY(gpu_state_allocate(gpu, 256, stream, &borrowed));
+    return driver_status(gpu_state_release(gpu, borrowed, stream), "cuMemFreeAsync");
 }
 
 static void other_cuda_contexts_come_and_go(void **state) {
@@ -158,6 +180,7 @@ static void other_cuda_contexts_come_and_go(void **state) {
         assert_ok(dg_kernel_get(context, &source, &launch.kernel));
         assert_cuda(cuCtxCreate, &other, NULL, 0, 0, 0);
         assert_ok(dg_launch(context, &launch, NULL));
+        assert_ok(with_gpu_state(context, NULL, use_pool, NULL));
         assert_ok(driver_status(cuda.cuCtxSynchronize(), "cuCtxSynchronize"));
         assert_cuda(cuCtxDestroy, other);
         assert_ok(run(1, 2, &(dg_queue){sizeof(dg_queue), .stream = gpu_stream(card)}));
