@@ -1,2 +1,6 @@
 /* Every workload. The includer defines WORKLOAD(its `const workload`). */
 WORKLOAD(gemm_workload)
+WORKLOAD(gate_workload)
+WORKLOAD(kv_store_workload)
+WORKLOAD(quantize_workload)
+WORKLOAD(transform_scales_workload)

@@ -1,0 +1,61 @@
+// Global loads and stores of 1 to 16 bytes. Being volatile, they stay behind the wait for the previous kernel.
+#pragma once
+
+#include "ptx/basics.cuh"
+
+// Loads of under 4 bytes are zero-extended. STREAM marks data that is read once, which the caches then evict first.
+template <int BYTES, bool STREAM = false>
+inline void load_global(const void *from, u32 *to) {
+    if constexpr (BYTES == 16 && STREAM)
+        asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "l"(from)
+                     : "memory");
+    else if constexpr (BYTES == 16)
+        asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "l"(from)
+                     : "memory");
+    else if constexpr (BYTES == 8)
+        asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from) : "memory");
+    else if constexpr (BYTES == 4)
+        asm volatile("ld.global.b32 %0, [%1];" : "=r"(to[0]) : "l"(from) : "memory");
+    else if constexpr (BYTES == 2)
+        asm volatile("ld.global.u16 %0, [%1];" : "=r"(to[0]) : "l"(from) : "memory");
+    else
+        asm volatile("ld.global.u8 %0, [%1];" : "=r"(to[0]) : "l"(from) : "memory");
+}
+
+template <int BYTES = 4>
+inline u32 load_global(const void *from) {
+    u32 word;
+    load_global<BYTES>(from, &word);
+    return word;
+}
+
+// Stores of under 4 bytes take the low bytes.
+template <int BYTES>
+inline void store_global(void *to, const u32 *from) {
+    if constexpr (BYTES == 16)
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(from[0]), "r"(from[1]), "r"(from[2]),
+                     "r"(from[3])
+                     : "memory");
+    else if constexpr (BYTES == 8)
+        asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(from[0]), "r"(from[1]) : "memory");
+    else if constexpr (BYTES == 4)
+        asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(from[0]) : "memory");
+    else if constexpr (BYTES == 2)
+        asm volatile("st.global.b16 [%0], %1;" ::"l"(to), "r"(from[0]) : "memory");
+    else
+        asm volatile("st.global.b8 [%0], %1;" ::"l"(to), "r"(from[0]) : "memory");
+}
+
+template <int BYTES = 4>
+inline void store_global(void *to, u32 word) {
+    store_global<BYTES>(to, &word);
+}
+
+// L2 is coherent, so this may come before the wait for the previous kernel.
+inline void prefetch_line(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}

@@ -1,0 +1,46 @@
+// Activation functions, within a few ulp over the whole FP32 range. NaN gives NaN.
+#pragma once
+
+#include "ptx/scalar_math.cuh"
+
+// e^-x, for 0 <= x <= 2^127.
+inline float exp_of_minus(float x) {
+    constexpr float LOG2_E = 1.44269502F, LN2_HIGH = 0.693147182F, LN2_LOW = -1.90465421e-9F;
+    const float exponent = __fmul_rn(x, -LOG2_E);
+    const float power = exp2_approx(exponent);
+    // Rounding the exponent costs about x / 2 ulp, which one Taylor term wins back.
+    const float missed = fmaf(exponent, -LN2_LOW, fmaf(exponent, -LN2_HIGH, -x));
+    return fmaf(power, missed, power);
+}
+
+inline float bounded_magnitude(float x) {
+    return min_or_nan(fabsf(x), 0x1p127F);
+}
+
+inline float sigmoid(float x) {
+    const float tail = exp_of_minus(bounded_magnitude(x));
+    const float upper = reciprocal_approx(1.0F + tail);
+    return x < 0 ? __fmul_rn(tail, upper) : upper;
+}
+
+// log(1 + t) / t for 0 <= t <= 1: a Chebyshev interpolant, off by 4e-8 at most.
+inline float log1p_ratio(float t) {
+    constexpr float COEFFICIENTS[] = {-0.0296371263F, 0.0785077959F, -0.136949748F, 0.191262752F,
+                                      -0.248503193F,  0.333205074F,  -0.499996156F, 1.0F};
+    float sum = 0.00525780953F;
+#pragma unroll
+    for (const float coefficient : COEFFICIENTS)
+        sum = fmaf(sum, t, coefficient);
+    return sum;
+}
+
+// With t = e^-|x|, softplus(x) is max(x, 0) + log(1 + t). Below 0, sqrt(t) stays outside the root, so the result
+// lasts to x = -207 where t alone ends at -104.
+inline float sqrt_softplus(float x) {
+    const float size = bounded_magnitude(x);
+    const float root_of_t = exp_of_minus(0.5F * size);
+    const float t = root_of_t * root_of_t;
+    const float ratio = log1p_ratio(t);
+    const float root = sqrt_approx(x < 0 ? ratio : fmaf(t, ratio, size));
+    return x < 0 ? __fmul_rn(root_of_t, root) : root;
+}

@@ -1,0 +1,51 @@
+/* The parameters of the per-token kernels, shared by their planners (C) and templates (CUDA).
+ * Strides count bytes, and pairs of them are for the group, then the row. */
+#pragma once
+
+/* As in dgjit/core.h, gate.h, kv_store.h and quantize.h, which device code cannot include. */
+enum { TYPE_NONE, TYPE_FP32, TYPE_BF16, TYPE_FP16, TYPE_E4M3, TYPE_E2M1X2, TYPE_UE8M0, TYPE_UE8M0X4 };
+enum { SCORE_SIGMOID, SCORE_SQRT_SOFTPLUS, SCORE_SOFTMAX };
+enum { FORMAT_FLASHMLA, FORMAT_INDEXER };
+enum { ROWS_DENSE, ROWS_MASKED, ROWS_PREFIX_SUMS };
+
+enum { TOKEN_MAX_THREADS = 512 };
+
+typedef struct {
+    const char *logits, *bias;
+    char *weights, *ids;
+    long long logits_stride, weights_stride, ids_stride;
+    unsigned tokens, renormalize;
+    float shared_divisor, output_factor;
+} gate_params;
+
+typedef struct {
+    const char *input, *indices;
+    char *cache;
+    long long input_stride, index_stride, page_stride;
+    unsigned long long slots;
+    unsigned tokens, page_shift;
+} kv_store_params;
+
+/* [groups, rows, blocks] scales of any type. For UE8M0X4, `block_stride` steps over four blocks. */
+typedef struct {
+    char *data;
+    long long group_stride, row_stride, block_stride;
+} scale_view;
+
+typedef struct {
+    const char *input, *row_weights, *layout;
+    char *output;
+    scale_view scales;
+    long long input_strides[2], output_strides[2], weight_strides[2], layout_stride;
+    unsigned rows, columns, row_blocks, layout_groups, alignment;
+    float limit;
+} quantize_params;
+
+enum { TILE_SIDE = 128, TILE_THREADS = 256 };
+
+typedef struct {
+    scale_view input, output;
+    unsigned rows, blocks, repeat, reserved;
+} transform_scales_params;
+
+enum { TRANSFORM_BLOCKS_PER_THREAD = 8 };

@@ -1,0 +1,137 @@
+// A run is the consecutive values of a row that one thread holds.
+#pragma once
+
+#include "ptx/global_memory.cuh"
+#include "ptx/scalar_math.cuh"
+#include "token/params.h"
+
+constexpr int type_bytes(int type) {
+    return type == TYPE_FP32 ? 4 : type == TYPE_BF16 || type == TYPE_FP16 ? 2 : 1;
+}
+
+// The widest access that divides `bytes`.
+constexpr int access_bytes(int bytes, int limit = 16) {
+    return (bytes & -bytes) < limit ? bytes & -bytes : limit;
+}
+
+inline bool is_aligned(const void *address, int bytes) {
+    return (reinterpret_cast<u64>(address) & (bytes - 1)) == 0;
+}
+
+// Values stay as they were loaded until they are read, so that several runs can be in flight.
+template <int TYPE, int COUNT, bool STREAM = false>
+struct InputRun {
+    static constexpr int VALUE_BYTES = type_bytes(TYPE);
+    static constexpr int BYTES = COUNT * VALUE_BYTES;
+    static constexpr int ACCESS = access_bytes(BYTES);
+    static constexpr int WORDS = (BYTES + 3) / 4;
+    u32 words[WORDS];
+
+    void load_aligned(const char *from) {
+        if constexpr (ACCESS < 4) {
+            load_each(from, COUNT);
+        } else {
+#pragma unroll
+            for (int offset = 0; offset < BYTES; offset += ACCESS)
+                load_global<ACCESS, STREAM>(from + offset, words + offset / 4);
+        }
+    }
+
+    static bool is_whole(const char *from, int available) {
+        return available >= COUNT && is_aligned(from, ACCESS);
+    }
+
+    // Values from `available` on are not read, and become 0.
+    void load(const char *from, int available) {
+        if (is_whole(from, available))
+            load_aligned(from);
+        else
+            load_each(from, available);
+    }
+
+    void load_each(const char *from, int available) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            const int offset = i * VALUE_BYTES;
+            const u32 bits = i < available ? load_global<VALUE_BYTES>(from + offset) : 0;
+            words[offset / 4] = offset % 4 == 0 ? bits : words[offset / 4] | bits << 16;
+        }
+    }
+
+    float operator[](int i) const {
+        if constexpr (TYPE == TYPE_FP32)
+            return __uint_as_float(words[i]);
+        else if constexpr (TYPE == TYPE_BF16)
+            return __uint_as_float(i % 2 ? words[i / 2] & 0xFFFF0000 : words[i / 2] << 16);
+        else
+            return fp16_to_float(words[i / 2] >> (i % 2 * 16));
+    }
+};
+
+// As two calls of `load`, after which ptxas would put off the second run's loads to save registers.
+template <typename First, typename Second>
+inline void load_together(First &first, const char *first_from, Second &second, const char *second_from,
+                          int available) {
+    if (First::is_whole(first_from, available) && Second::is_whole(second_from, available)) {
+        first.load_aligned(first_from);
+        second.load_aligned(second_from);
+    } else {
+        first.load_each(first_from, available);
+        second.load_each(second_from, available);
+    }
+    __syncwarp();
+}
+
+// The E2M1 code nearest to `value`: ties go toward zero, and neither -0 nor NaN has a sign.
+inline u32 e2m1_code(float value) {
+    const float size = fabsf(value);
+    const u32 code = (size > 0.25F) + (size > 0.75F) + (size > 1.25F) + (size > 1.75F) + (size > 2.5F) + (size > 3.5F) +
+                     (size > 5.0F);
+    return value < -0.25F ? code | 8 : code;
+}
+
+// COUNT values, an even number, converted to E4M3, E2M1X2 or BF16.
+template <int TYPE, int COUNT>
+struct OutputRun {
+    static constexpr int BITS = TYPE == TYPE_E2M1X2 ? 4 : 8 * type_bytes(TYPE);
+    static constexpr int BYTES = COUNT * BITS / 8;
+    u32 words[(BYTES + 3) / 4];
+
+    explicit OutputRun(const float (&values)[COUNT]) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i += 2) {
+            const u32 pair = TYPE == TYPE_E4M3   ? pack_e4m3(values[i], values[i + 1])
+                             : TYPE == TYPE_BF16 ? pack_bf16(values[i], values[i + 1])
+                                                 : e2m1_code(values[i]) | e2m1_code(values[i + 1]) << 4;
+            const int word = i * BITS / 32, shift = i * BITS % 32;
+            words[word] = shift == 0 ? pair : words[word] | pair << shift;
+        }
+    }
+
+    // `to` is a multiple of ALIGNMENT, which is at least 4, or of BYTES.
+    template <int ALIGNMENT = 16>
+    void store_aligned(char *to) const {
+        constexpr int ACCESS = access_bytes(BYTES, ALIGNMENT);
+#pragma unroll
+        for (int offset = 0; offset < BYTES; offset += ACCESS)
+            store_global<ACCESS>(to + offset, words + offset / 4);
+    }
+
+    // Values from `wanted` on are not written.
+    void store(char *to, int wanted) const {
+        if (wanted >= COUNT && is_aligned(to, access_bytes(BYTES)))
+            return store_aligned(to);
+#pragma unroll
+        for (int offset = 0; offset < BYTES; offset++)
+            if (offset * 8 / BITS < wanted)
+                store_global<1>(to + offset, words[offset / 4] >> (offset % 4 * 8));
+    }
+};
+
+inline void begin_kernel() {
+    if constexpr (TRIGGER == 0)
+        let_next_kernel_start();
+    wait_for_earlier_kernels();
+    if constexpr (TRIGGER == 1)
+        let_next_kernel_start();
+}

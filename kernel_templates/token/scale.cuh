@@ -1,0 +1,93 @@
+// Block scales: how they are found, encoded and stored.
+#pragma once
+
+#include "token/run.cuh"
+
+// Where every search for a block's largest magnitude starts. fmaxf then passes over NaN.
+constexpr float AMAX_FLOOR = 1e-4F;
+constexpr u32 UE8M0_INFINITE = 255;
+
+// Over each aligned group of LANES lanes. `amax` is positive, so its bits are in order too.
+template <int LANES>
+inline float max_over_lanes(float amax) {
+    if constexpr (LANES == 32)
+        return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(amax)));
+    else if constexpr (LANES > 1)
+        return max_over_lanes<LANES / 2>(fmaxf(amax, __shfl_xor_sync(ALL_LANES, amax, LANES / 2)));
+    else
+        return amax;
+}
+
+// 2^(byte - 127), but infinite for 255.
+inline float ue8m0_to_float(u32 byte) {
+    return __uint_as_float(byte == 0 ? 1 << 22 : byte << 23);
+}
+
+// The least byte that means as much as |value|; 255 for NaN.
+inline u32 ceil_to_ue8m0(float value) {
+    const u32 bits = __float_as_uint(value) & 0x7FFFFFFF;
+    return bits <= 1 << 22 ? 0 : min((bits + 0x7FFFFF) >> 23, UE8M0_INFINITE);
+}
+
+// The scale of a block of TYPE, which is E4M3 or E2M1X2.
+template <int TYPE, bool ROUND_UP>
+struct BlockScale {
+    float value, inverse;
+
+    explicit BlockScale(float amax) {
+        constexpr bool E4M3 = TYPE == TYPE_E4M3;
+        if constexpr (ROUND_UP) {
+            // No division is needed: 448 is 1.75 * 2^8, 6 is 1.5 * 2^2, and amax's rounded quotient passes a power of
+            // two exactly when its significand passes theirs.
+            constexpr u32 CARRY = E4M3 ? 0x1FFFFF : 0x3FFFFF, SHIFT = E4M3 ? 8 : 2, INFINITE = UE8M0_INFINITE << 23;
+            const u32 bits = __float_as_uint(amax);
+            const u32 power = (bits + CARRY - (SHIFT << 23)) & INFINITE;
+            value = __uint_as_float(bits == INFINITE ? INFINITE : power);
+            inverse = bits == INFINITE ? 0x1p-128F : __uint_as_float((254 << 23) - power);
+        } else {
+            value = __fdiv_rn(amax, E4M3 ? 448.0F : 6.0F);
+            inverse = __frcp_rn(value);
+        }
+    }
+
+    u32 exponent() const { return __float_as_uint(value) >> 23; }
+};
+
+// The scale of a block that LANES lanes hold. Divides `values` by it.
+template <int TYPE, bool ROUND_UP, int LANES, int COUNT>
+inline BlockScale<TYPE, ROUND_UP> scale_block(float (&values)[COUNT]) {
+    float amax[2] = {AMAX_FLOOR, AMAX_FLOOR}; // Two chains halve the latency.
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        amax[i % 2] = fmaxf(amax[i % 2], fabsf(values[i]));
+    const BlockScale<TYPE, ROUND_UP> scale(max_over_lanes<LANES>(fmaxf(amax[0], amax[1])));
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        values[i] *= scale.inverse;
+    return scale;
+}
+
+template <int TYPE>
+inline char *scale_address(const scale_view &view, u32 group, u32 row, u32 block) {
+    char *const start = view.data + group * view.group_stride + row * view.row_stride;
+    if constexpr (TYPE == TYPE_UE8M0X4)
+        return start + block / 4 * view.block_stride + block % 4;
+    else
+        return start + block * view.block_stride;
+}
+
+// The last block of a row also clears the rest of its UE8M0X4 word.
+template <int TYPE, typename Scale>
+inline void store_scale(const scale_view &view, u32 group, u32 row, u32 block, u32 row_blocks, const Scale &scale) {
+    char *const to = scale_address<TYPE>(view, group, row, block);
+    if constexpr (TYPE == TYPE_FP32)
+        store_global(to, __float_as_uint(scale.value));
+    else
+        store_global<1>(to, scale.exponent());
+    if (TYPE == TYPE_UE8M0X4 && block + 1 == row_blocks) {
+#pragma unroll
+        for (u32 i = 1; i < 4; i++)
+            if (block % 4 + i < 4)
+                store_global<1>(to + i, 0U);
+    }
+}

@@ -1,0 +1,86 @@
+#include "ops/token/common.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+
+_Static_assert((int)TYPE_NONE == DG_NONE && (int)TYPE_FP32 == DG_FP32 && (int)TYPE_BF16 == DG_BF16 &&
+                   (int)TYPE_FP16 == DG_FP16 && (int)TYPE_E4M3 == DG_E4M3 && (int)TYPE_E2M1X2 == DG_E2M1X2 &&
+                   (int)TYPE_UE8M0 == DG_UE8M0 && (int)TYPE_UE8M0X4 == DG_UE8M0X4,
+               "templates number types as the API does");
+
+const field_choice float_type_choices[] = {{"bf16", DG_BF16}, {"fp16", DG_FP16}, {"fp32", DG_FP32}, {0}};
+const field_choice index_type_choices[] = {{"int32", DG_INT32}, {"int64", DG_INT64}, {0}};
+const field_choice scale_type_choices[] = {{"fp32", DG_FP32}, {"ue8m0", DG_UE8M0}, {"ue8m0x4", DG_UE8M0X4}, {0}};
+
+const char *const token_config_names[] = {"threads", "values", "trigger", "prefetch", "stream", NULL};
+
+void offer_launch(config_sink *sink, int threads, int values, int trigger, int prefetch, int stream, double cost) {
+    sink->add(sink, &(op_config){{threads, values, trigger, prefetch, stream}}, cost);
+}
+
+dg_status expect_known_options(uint32_t flags, uint32_t known, int32_t reserved) {
+    if (flags & ~known)
+        return FAIL(DG_UNSUPPORTED, "flags = 0x%x: this version knows only the bits 0x%x", flags, known);
+    if (reserved != 0)
+        return FAIL(DG_INVALID, "reserved = %d: must be 0", reserved);
+    return DG_OK;
+}
+
+dg_status expect_capability(const device_info *device) {
+    if (device->capability < 89)
+        return FAIL(DG_UNSUPPORTED, "%s has compute capability %d.%d: must be 8.9 or later", device->name,
+                    device->capability / 10, device->capability % 10);
+    return DG_OK;
+}
+
+int64_t stride_bytes(const dg_tensor *tensor, int dim) {
+    return dim < 0 ? 0 : tensor_stride(tensor, dim, 0) * dtype_bytes(tensor->dtype);
+}
+
+dg_status take_addresses(const char *const *names, const dg_tensor *const *tensors, bool check, op_call *call) {
+    for (int slot = 0; names[slot]; slot++) {
+        if (check && tensor_present(tensors[slot]))
+            TRY(tensor_expect_address(names[slot], tensors[slot], dtype_bytes(tensors[slot]->dtype)));
+        call->addresses[slot] = tensors[slot]->data;
+    }
+    return DG_OK;
+}
+
+dg_status expect_matrices(const char *name, const dg_tensor *output, const dg_tensor *input, int64_t rows,
+                          const char *rows_meaning, int64_t columns, const char *columns_meaning) {
+    if (input->ndim == 3)
+        TRY(tensor_expect_extent(name, output, 0, input->shape[0], "G, from input"));
+    TRY(tensor_expect_extent(name, output, output->ndim - 2, rows, rows_meaning));
+    TRY(tensor_expect_extent(name, output, output->ndim - 1, columns, columns_meaning));
+    return tensor_expect_no_overlap(name, output);
+}
+
+int64_t scale_columns(int64_t dtype, int64_t blocks) {
+    return dtype == DG_UE8M0X4 ? ceil_div(blocks, 4) : blocks;
+}
+
+scale_strides scale_strides_of(const dg_tensor *scales) {
+    const int last = scales->ndim - 1;
+    return (scale_strides){stride_bytes(scales, last - 2), stride_bytes(scales, last - 1), stride_bytes(scales, last)};
+}
+
+scale_strides row_major_scale_strides(int64_t dtype, int64_t rows, int64_t blocks) {
+    const int64_t row_bytes = scale_columns(dtype, blocks) * dtype_bytes(dtype);
+    return (scale_strides){rows * row_bytes, row_bytes, dtype_bytes(dtype)};
+}
+
+scale_view scale_view_with(scale_strides strides) {
+    return (scale_view){.group_stride = strides.group, .row_stride = strides.row, .block_stride = strides.block};
+}
+
+plan_step *add_token_step(op_plan *plan, const char *kernel_name, const char *template_path, const op_config *config,
+                          int64_t thread_count) {
+    plan_step *step = plan_add_step(plan, "dg_%s", kernel_name);
+    step_add_template(step, template_path);
+    step_add_constant(step, "TRIGGER", config->values[CONFIG_TRIGGER]);
+    step_add_constant(step, "PREFETCH", config->values[CONFIG_PREFETCH]);
+    step_add_constant(step, "STREAM", config->values[CONFIG_STREAM]);
+    step->threads = (uint32_t)config->values[CONFIG_THREADS];
+    step->grid[0] = (uint32_t)ceil_div(thread_count, step->threads);
+    return step;
+}

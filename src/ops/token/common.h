@@ -1,0 +1,55 @@
+/* What the planners of the per-token operators share. */
+#pragma once
+
+#include "ops/tensor.h"
+#include "ops/token/problems.h"
+#include "token/params.h"
+
+#define FLOAT_TYPES (DTYPE_BIT(DG_FP32) | DTYPE_BIT(DG_BF16) | DTYPE_BIT(DG_FP16))
+#define INDEX_TYPES (DTYPE_BIT(DG_INT32) | DTYPE_BIT(DG_INT64))
+#define SCALE_TYPES (DTYPE_BIT(DG_FP32) | DTYPE_BIT(DG_UE8M0) | DTYPE_BIT(DG_UE8M0X4))
+
+enum { MAX_GROUPS = 65535 /* The grid's y. */ };
+
+/* Fields of the struct that the including file names as `problem`. */
+#define FIELD_AT(key, member, sentence) .name = (key), .help = (sentence), .offset = offsetof(problem, member)
+#define TOKENS_FIELD(sentence)                                                                                         \
+    { FIELD_AT("tokens", tokens, sentence), .required = true, .counts_rows = true, .max = TENSOR_MAX_EXTENT }
+#define CHOICE_OF(list, preset) .kind = FIELD_CHOICE, .choices = (list), .fallback = (preset)
+
+extern const field_choice float_type_choices[], index_type_choices[], scale_type_choices[];
+
+/* The values of a config. */
+enum { CONFIG_THREADS, CONFIG_VALUES, CONFIG_TRIGGER, CONFIG_PREFETCH, CONFIG_STREAM };
+extern const char *const token_config_names[];
+
+/* Offers one launch. */
+void offer_launch(config_sink *sink, int threads, int values, int trigger, int prefetch, int stream, double cost);
+
+/* Refuses flags outside `known`, and a reserved member that is not 0. */
+dg_status expect_known_options(uint32_t flags, uint32_t known, int32_t reserved);
+dg_status expect_capability(const device_info *device);
+
+/* The stride in bytes. 0 where it is ignored, or where `dim` is -1: a leading dimension that the tensor lacks. */
+int64_t stride_bytes(const dg_tensor *tensor, int dim);
+/* Gives slot i the address of tensors[i]. With `check`, each must be there and aligned to its element. */
+dg_status take_addresses(const char *const *names, const dg_tensor *const *tensors, bool check, op_call *call);
+
+/* 3 for a tensor with a leading dimension, and otherwise 2, which the tensor is then checked against. */
+static inline int matrix_ndim(const dg_tensor *tensor) {
+    return tensor->ndim == 3 ? 3 : 2;
+}
+
+/* For an output: [rows, columns] after the leading dimension of `input`, if that has one, and no overlap. */
+dg_status expect_matrices(const char *name, const dg_tensor *output, const dg_tensor *input, int64_t rows,
+                          const char *rows_meaning, int64_t columns, const char *columns_meaning);
+
+/* The columns of a scale tensor with `blocks` scales in a row. */
+int64_t scale_columns(int64_t dtype, int64_t blocks);
+scale_strides scale_strides_of(const dg_tensor *scales);
+scale_strides row_major_scale_strides(int64_t dtype, int64_t rows, int64_t blocks);
+scale_view scale_view_with(scale_strides strides);
+
+/* Starts the one step of a plan. The caller adds constants, parameters and addresses. */
+plan_step *add_token_step(op_plan *plan, const char *kernel_name, const char *template_path, const op_config *config,
+                          int64_t thread_count);

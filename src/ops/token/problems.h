@@ -1,0 +1,44 @@
+/* The problems of the per-token operators. Strides count bytes. */
+#pragma once
+
+#include "ops/operator.h"
+
+typedef struct {
+    int64_t tokens, experts, topk, score;
+    int64_t logit_type, bias_type, id_type;
+    int64_t shared, groups, topk_groups; /* topk_groups is 0 for all. */
+    int64_t renormalize, scale_output;
+    double factor;
+    int64_t logits_stride, weights_stride, ids_stride;
+} gate_problem;
+
+typedef struct {
+    int64_t tokens, page_size, input_type, index_type;
+    int64_t format, pages;
+    int64_t input_stride, index_stride, page_stride;
+} kv_store_problem;
+
+typedef struct {
+    int64_t group, row, block;
+} scale_strides;
+
+/* Serves quantize and swiglu_quantize. */
+typedef struct {
+    int64_t tokens, columns; /* Of the output, in one group. */
+    int64_t groups;          /* The leading dimension or, with prefix sums, the layout's length. */
+    int64_t input_type, output_type, scale_type, block, power_of_two;
+    int64_t swiglu, weighted, rows, alignment;
+    double limit;
+    int64_t input_strides[2], output_strides[2], weight_strides[2], layout_stride;
+    scale_strides scale_strides;
+} quantize_problem;
+
+typedef struct {
+    int64_t tokens, blocks, groups, repeat, input_type, output_type;
+    scale_strides input_strides, output_strides;
+} transform_scales_problem;
+
+extern const op_definition moe_gate_op, kv_store_mla_op, kv_store_indexer_op, quantize_op, swiglu_quantize_op,
+    transform_scales_op;
+extern const op_function moe_gate_function, kv_store_function, quantize_function, swiglu_quantize_function,
+    transform_scales_function;

@@ -1,0 +1,185 @@
+/* The planner of quantize and swiglu_quantize. */
+#include "ops/token/quantize.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+_Static_assert((int)ROWS_DENSE == DG_ROWS_DENSE && (int)ROWS_MASKED == DG_ROWS_MASKED &&
+                   (int)ROWS_PREFIX_SUMS == DG_ROWS_PREFIX_SUMS,
+               "the template numbers row layouts as the API does");
+
+typedef quantize_problem problem;
+
+static const field_choice output_types[] = {{"e4m3", DG_E4M3}, {"e2m1", DG_E2M1X2}, {0}};
+static const field_choice all_blocks[] = {
+    {"1x128", DG_BLOCK_1X128}, {"1x32", DG_BLOCK_1X32}, {"128x1", DG_BLOCK_128X1}, {"128x128", DG_BLOCK_128X128}, {0}};
+static const field_choice row_blocks[] = {{"1x128", DG_BLOCK_1X128}, {"1x32", DG_BLOCK_1X32}, {0}};
+static const field_choice row_layouts[] = {
+    {"dense", DG_ROWS_DENSE}, {"masked", DG_ROWS_MASKED}, {"prefix_sums", DG_ROWS_PREFIX_SUMS}, {0}};
+
+// clang-format off
+#define SHARED_FIELDS(blocks)                                                                                          \
+    {FIELD_AT("type", input_type, "type of the input"), CHOICE_OF(float_type_choices, DG_BF16)},                       \
+    {FIELD_AT("out", output_type, "type of the output"), CHOICE_OF(output_types, DG_E4M3)},                            \
+    {FIELD_AT("block", block, "rows x columns that share a scale"), CHOICE_OF(blocks, DG_BLOCK_1X128)},                \
+    {FIELD_AT("scales", scale_type, "type of the scales"), CHOICE_OF(scale_type_choices, DG_FP32)},                    \
+    {FIELD_AT("power_of_two", power_of_two, "round FP32 scales up"), .kind = FIELD_FLAG, .max = 1},                    \
+    {FIELD_AT("groups", groups, "groups of rows"), .fallback = 1, .max = MAX_GROUPS}
+// clang-format on
+
+static const op_field quantize_fields[] = {
+    TOKENS_FIELD("rows in a group"),
+    {FIELD_AT("k", columns, "values in a row"), .required = true, .max = TENSOR_MAX_EXTENT},
+    SHARED_FIELDS(all_blocks),
+    {0}};
+
+static const op_field swiglu_fields[] = {
+    TOKENS_FIELD("rows in a group or, with prefix sums, in all"),
+    {FIELD_AT("inter", columns, "values in an output row"), .required = true, .max = TENSOR_MAX_EXTENT / 2},
+    SHARED_FIELDS(row_blocks),
+    {FIELD_AT("rows", rows, "which rows are in use"), CHOICE_OF(row_layouts, DG_ROWS_DENSE)},
+    {FIELD_AT("alignment", alignment, "where groups start, with prefix sums"), .fallback = DEFAULT_ROW_ALIGNMENT,
+     .min = 1, .max = TENSOR_MAX_EXTENT},
+    {FIELD_AT("row_weights", weighted, "each row has a weight"), .kind = FIELD_FLAG, .max = 1},
+    {FIELD_AT("limit", limit, "the clamp on gate and up"), .kind = FIELD_REAL, .real_fallback = INFINITY},
+    {0}};
+
+static void pack_strides(problem *quantize) {
+    const int64_t tokens = quantize->tokens, columns = quantize->columns;
+    quantize->input_strides[1] = (quantize->swiglu ? 2 : 1) * columns * dtype_bytes(quantize->input_type);
+    quantize->output_strides[1] = quantize->output_type == DG_E2M1X2 ? columns / 2 : columns;
+    quantize->weight_strides[1] = quantize->layout_stride = 4;
+    quantize->input_strides[0] = tokens * quantize->input_strides[1];
+    quantize->output_strides[0] = tokens * quantize->output_strides[1];
+    quantize->weight_strides[0] = tokens * quantize->weight_strides[1];
+    quantize->scale_strides =
+        row_major_scale_strides(quantize->scale_type, ceil_div(tokens, block_height(quantize->block)),
+                                ceil_div(columns, block_width(quantize->block)));
+}
+
+static void derive_quantize(op_problem *any) {
+    pack_strides((problem *)any);
+}
+
+static void derive_swiglu(op_problem *any) {
+    ((problem *)any)->swiglu = true;
+    pack_strides((problem *)any);
+}
+
+static bool is_tiled(const problem *quantize) {
+    return block_height(quantize->block) > 1;
+}
+
+/* The blocks of one row, or else the tiles, in a group. Kernels count them in 32 bits. */
+static int64_t unit_count(const problem *quantize) {
+    if (is_tiled(quantize))
+        return ceil_div(quantize->tokens, TILE_SIDE) * ceil_div(quantize->columns, TILE_SIDE);
+    return quantize->tokens * ceil_div(quantize->columns, block_width(quantize->block));
+}
+
+static dg_status check(const op_problem *any, const device_info *device) {
+    const problem *quantize = (const problem *)any;
+    if (is_tiled(quantize) && quantize->output_type == DG_E2M1X2)
+        return FAIL(DG_INVALID, "output.dtype = E2M1x2: needs a block of 1x128 or 1x32");
+    if (is_tiled(quantize) && quantize->scale_type == DG_UE8M0X4)
+        return FAIL(DG_INVALID, "scales.dtype = UE8M0x4: needs a block of 1x128 or 1x32");
+    if (quantize->output_type == DG_E2M1X2 && quantize->columns % 2 != 0)
+        return FAIL(DG_INVALID, "a row of %" PRId64 " values: must be even for E2M1x2 output", quantize->columns);
+    if (!(quantize->limit >= 0))
+        return FAIL(DG_INVALID, "limit = %g: must be 0 or more", quantize->limit);
+    if (unit_count(quantize) > INT32_MAX)
+        return FAIL(DG_INVALID, "%" PRId64 " rows of %" PRId64 " values: must hold under 2^31 blocks", quantize->tokens,
+                    quantize->columns);
+    return expect_capability(device);
+}
+
+static void candidates(const op_problem *any, const device_info *device, config_sink *sink) {
+    const problem *quantize = (const problem *)any;
+    (void)device;
+    if (is_tiled(quantize)) {
+        offer_launch(sink, TILE_THREADS, 8, 0, 0, 0, 0);
+        return;
+    }
+    for (int values = 8; values <= 16; values *= 2)
+        for (int threads = 256; threads <= 512; threads *= 2)
+            for (int prefetch = 0; prefetch < 2; prefetch++)
+                for (int stream = 0; stream < 2; stream++)
+                    offer_launch(sink, threads, values, 0, prefetch, stream, values != 16);
+}
+
+static plan_step *add_tiles_step(const problem *quantize, const op_config *config, op_plan *plan) {
+    return add_token_step(plan, "quantize_tiles", "token/quantize_tiles.cuh", config,
+                          unit_count(quantize) * TILE_THREADS);
+}
+
+static plan_step *add_rows_step(const problem *quantize, const device_info *device, const op_config *config,
+                                op_plan *plan) {
+    const int values = config->values[CONFIG_VALUES];
+    plan_step *step = add_token_step(plan, quantize->swiglu ? "swiglu_quantize" : "quantize", "token/quantize_rows.cuh",
+                                     config, unit_count(quantize) * block_width(quantize->block) / values);
+    step_add_constant(step, "OUTPUT_TYPE", quantize->output_type);
+    step_add_constant(step, "VALUES", values);
+    step_add_constant(step, "SWIGLU", quantize->swiglu);
+    step_add_constant(step, "WEIGHTED", quantize->weighted);
+    step_add_constant(step, "ROWS", quantize->rows);
+    if (quantize->rows == DG_ROWS_MASKED) {
+        /* About two waves of CTAs in all, but enough in a group that one crowded expert does not hold up the call. */
+        const int64_t ctas = max64(ceil_div(INT64_C(16) * device->sm_count, quantize->groups), 16);
+        step->grid[0] = (uint32_t)min64(step->grid[0], ctas);
+    }
+    return step;
+}
+
+static void make_plan(const op_problem *any, const device_info *device, const op_config *config, op_plan *plan) {
+    const problem *quantize = (const problem *)any;
+    if (unit_count(quantize) == 0 || quantize->groups == 0)
+        return;
+    plan_step *step =
+        is_tiled(quantize) ? add_tiles_step(quantize, config, plan) : add_rows_step(quantize, device, config, plan);
+    step->grid[1] = (uint32_t)leading_extent(quantize);
+    step_add_constant(step, "INPUT_TYPE", quantize->input_type);
+    step_add_constant(step, "SCALE_TYPE", quantize->scale_type);
+    step_add_constant(step, "POWER_OF_TWO", quantize->power_of_two || quantize->scale_type != DG_FP32);
+    step_add_constant(step, "BLOCK_VALUES", block_width(quantize->block));
+
+    const quantize_params params = {.scales = scale_view_with(quantize->scale_strides),
+                                    .input_strides = {quantize->input_strides[0], quantize->input_strides[1]},
+                                    .output_strides = {quantize->output_strides[0], quantize->output_strides[1]},
+                                    .weight_strides = {quantize->weight_strides[0], quantize->weight_strides[1]},
+                                    .layout_stride = quantize->layout_stride,
+                                    .rows = (unsigned)quantize->tokens,
+                                    .columns = (unsigned)quantize->columns,
+                                    .row_blocks = (unsigned)ceil_div(quantize->columns, block_width(quantize->block)),
+                                    .layout_groups = (unsigned)quantize->groups,
+                                    .alignment = (unsigned)quantize->alignment,
+                                    .limit = (float)quantize->limit};
+    step_set_params(step, &params, sizeof params);
+    step_bind_address(step, offsetof(quantize_params, input), SLOT_INPUT, 0);
+    step_bind_address(step, offsetof(quantize_params, output), SLOT_OUTPUT, 0);
+    step_bind_address(step, offsetof(quantize_params, scales.data), SLOT_SCALES, 0);
+    if (quantize->weighted)
+        step_bind_address(step, offsetof(quantize_params, row_weights), SLOT_ROW_WEIGHTS, 0);
+    if (quantize->rows != DG_ROWS_DENSE)
+        step_bind_address(step, offsetof(quantize_params, layout), SLOT_LAYOUT, 0);
+}
+
+const op_definition quantize_op = {.name = "quantize",
+                                   .summary = "Quantizes blocks to E4M3 or MXFP4",
+                                   .fields = quantize_fields,
+                                   .config_names = token_config_names,
+                                   .derive = derive_quantize,
+                                   .check = check,
+                                   .candidates = candidates,
+                                   .plan = make_plan};
+
+const op_definition swiglu_quantize_op = {.name = "swiglu_quantize",
+                                          .summary = "Applies SwiGLU, then quantizes blocks of each row",
+                                          .fields = swiglu_fields,
+                                          .config_names = token_config_names,
+                                          .derive = derive_swiglu,
+                                          .check = check,
+                                          .candidates = candidates,
+                                          .plan = make_plan};

@@ -1,0 +1,184 @@
+/* Bad arguments of the per-token functions are refused by name. */
+#include "support/test.h"
+
+#include "dgjit/dgjit.h"
+#include "harness/workload.h"
+#include "jit/device_profile.h"
+
+#include <math.h>
+
+static _Alignas(16) char somewhere[32];
+static op_plan plan;
+
+#define TENSOR(dtype, ...) PACKED_TENSOR(somewhere, dtype, __VA_ARGS__)
+
+static dg_status plan_call(dg_function function, const void *args) {
+    device_info device;
+    op_call call;
+    TRY(device_profile_load("h100", &device));
+    TRY(op_describe(op_find_function(function), args, true, &call));
+    return op_make_plan(&call, &device, NULL, NULL, &plan);
+}
+
+/* `good` and `args` are arguments of `function`. Each case applies its changes to a new copy of `good`. */
+#define OUTCOME(...) (args = good, __VA_ARGS__, plan_call(function, &args))
+#define REFUSED(words, ...) assert_fails(OUTCOME(__VA_ARGS__), DG_INVALID, words)
+#define ACCEPTED(steps, ...) (assert_ok(OUTCOME(__VA_ARGS__)), assert_int_equal(plan.step_count, steps))
+
+static void gate(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_MOE_GATE;
+    const dg_moe_gate_args good = {.size = sizeof good,
+                                   .logits = TENSOR(DG_FP32, 5, 64),
+                                   .bias = TENSOR(DG_BF16, 64),
+                                   .weights = TENSOR(DG_FP32, 5, 8),
+                                   .ids = TENSOR(DG_INT64, 5, 8)};
+    dg_moe_gate_args args;
+    ACCEPTED(1, args.logits.data = somewhere + 4, args.logits.stride[0] = 65);
+    ACCEPTED(1, args.bias = (dg_tensor){0}, args.routed_scaling_factor = NAN);
+    ACCEPTED(0, args.logits.shape[0] = args.weights.shape[0] = args.ids.shape[0] = 0,
+             args.logits.data = args.bias.data = args.weights.data = args.ids.data = NULL);
+    assert_fails(OUTCOME(args.flags = 4), DG_UNSUPPORTED, "flags = 0x4");
+    REFUSED("reserved = 1", args.reserved = 1);
+    REFUSED("logits.dtype = 3 (FP16)", args.logits.dtype = DG_FP16);
+    REFUSED("logits.stride[1] = 2", args.logits.stride[1] = 2);
+    REFUSED("logits.data is null", args.logits.data = NULL);
+    REFUSED("ids.data", args.ids.data = somewhere + 4);
+    REFUSED("bias.shape[0] = 63", args.bias.shape[0] = 63);
+    REFUSED("weights.shape[0] = 4", args.weights.shape[0] = 4);
+    REFUSED("weights.stride[0] = 7", args.weights.stride[0] = 7);
+    REFUSED("ids.shape[1] = 7", args.ids.shape[1] = 7);
+    REFUSED("experts = 1025", args.logits.shape[1] = args.bias.shape[0] = 1025);
+    REFUSED("topk = 33", args.weights = TENSOR(DG_FP32, 5, 33), args.ids = TENSOR(DG_INT32, 5, 33));
+    REFUSED("topk = 8", args.logits.shape[1] = args.bias.shape[0] = 7);
+    REFUSED("topk = 8", args.groups = 16, args.topk_groups = 1);
+    REFUSED("score = 3", args.score = 3);
+    REFUSED("groups = 3", args.groups = 3);
+    REFUSED("groups = -1", args.groups = -1);
+    REFUSED("topk_groups = 5", args.groups = 4, args.topk_groups = 5);
+    REFUSED("shared_experts = 8", args.shared_experts = 8, args.routed_scaling_factor = 1);
+    REFUSED("routed_scaling_factor = 0", args.shared_experts = 1);
+    REFUSED("routed_scaling_factor = inf", args.shared_experts = 1, args.routed_scaling_factor = INFINITY);
+    REFUSED("routed_scaling_factor = nan", args.shared_experts = 1, args.routed_scaling_factor = NAN);
+}
+
+static void kv_store(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_KV_STORE;
+    const dg_kv_store_args good = {.size = sizeof good,
+                                   .input = TENSOR(DG_BF16, 5, 512),
+                                   .indices = TENSOR(DG_INT32, 5),
+                                   .cache = TENSOR(DG_UINT8, 3, 37440),
+                                   .page_size = 64};
+    dg_kv_store_args args;
+    ACCEPTED(1, args.cache.stride[0] = 40000, args.indices.stride[0] = 3);
+    ACCEPTED(1, args.format = DG_KV_INDEXER, args.page_size = 1, args.input = TENSOR(DG_FP32, 5, 128),
+             args.cache = TENSOR(DG_UINT8, 3, 132), args.cache.data = somewhere + 4);
+    ACCEPTED(0, args.input.shape[0] = args.indices.shape[0] = 0, args.input.data = args.cache.data = NULL);
+    ACCEPTED(0, args.cache.shape[0] = 0, args.cache.data = NULL);
+    REFUSED("format = 2", args.format = 2);
+    REFUSED("page_size = 0", args.page_size = 0);
+    REFUSED("page_size = 48", args.page_size = 48);
+    REFUSED("page_size = 2097152", args.page_size = 1 << 21);
+    REFUSED("input.shape[1] = 512: must be 128", args.format = DG_KV_INDEXER);
+    REFUSED("input.stride[0] = 516", args.input.stride[0] = 516);
+    REFUSED("input.data", args.input.data = somewhere + 8);
+    REFUSED("indices.dtype", args.indices.dtype = DG_FP32);
+    REFUSED("indices.shape[0] = 4", args.indices.shape[0] = 4);
+    REFUSED("cache.shape[1] = 37440: must be 19008", args.page_size = 32);
+    REFUSED("cache.stride[0] = 576", args.cache.stride[0] = 576);
+    REFUSED("cache.data", args.cache.data = somewhere + 8);
+}
+
+static void page_bytes(void **state) {
+    (void)state;
+    assert_int_equal(dg_kv_page_bytes(DG_KV_FLASHMLA, 64), 37440);
+    assert_int_equal(dg_kv_page_bytes(DG_KV_FLASHMLA, 1), 1152);
+    assert_int_equal(dg_kv_page_bytes(DG_KV_INDEXER, 64), 8448);
+    assert_int_equal(dg_kv_page_bytes(DG_KV_INDEXER, 3), 0);
+    assert_int_equal(dg_kv_page_bytes(-1, 64), 0);
+}
+
+static void quantize(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_QUANTIZE;
+    const dg_quantize_args good = {.size = sizeof good,
+                                   .input = TENSOR(DG_BF16, 5, 300),
+                                   .output = TENSOR(DG_E4M3, 5, 300),
+                                   .scales = TENSOR(DG_FP32, 5, 3)};
+    dg_quantize_args args;
+    ACCEPTED(1, args.scales.stride[0] = 1, args.scales.stride[1] = 8);
+    ACCEPTED(1, args.block = DG_BLOCK_1X32, args.output = TENSOR(DG_E2M1X2, 5, 150), args.scales.dtype = DG_UE8M0X4);
+    ACCEPTED(0, args.input.shape[0] = args.output.shape[0] = args.scales.shape[0] = 0, args.input.data = NULL);
+    assert_fails(OUTCOME(args.flags = DG_SWIGLU_CLAMP), DG_UNSUPPORTED, "flags = 0x2");
+    REFUSED("block = 4", args.block = 4);
+    REFUSED("input.ndim = 1", args.input.ndim = 1);
+    REFUSED("input.dtype = 4", args.input.dtype = DG_E4M3);
+    REFUSED("output.shape[1] = 300: must be 150", args.output.dtype = DG_E2M1X2);
+    REFUSED("input.shape[1] = 299", args.input.shape[1] = 299, args.output.dtype = DG_E2M1X2);
+    REFUSED("output.stride[0] = 0", args.output.stride[0] = 0);
+    REFUSED("scales.shape[1] = 3: must be 10", args.block = DG_BLOCK_1X32);
+    REFUSED("scales.shape[0] = 5: must be 1", args.block = DG_BLOCK_128X128);
+    REFUSED("overlap", args.scales.stride[0] = 1);
+    REFUSED("scales.data is null", args.scales.data = NULL);
+    REFUSED("scales.dtype = UE8M0x4", args.block = DG_BLOCK_128X128, args.scales = TENSOR(DG_UE8M0X4, 1, 1));
+    REFUSED("output.dtype = E2M1x2", args.block = DG_BLOCK_128X1, args.output = TENSOR(DG_E2M1X2, 5, 150),
+            args.scales = TENSOR(DG_FP32, 1, 300));
+    REFUSED("output.shape[0] = 3", args.input = TENSOR(DG_BF16, 2, 5, 300), args.output = TENSOR(DG_E4M3, 3, 5, 300),
+            args.scales = TENSOR(DG_FP32, 2, 5, 3));
+    REFUSED("under 2^31 blocks", args.input = TENSOR(DG_BF16, 1 << 30, 256),
+            args.output = TENSOR(DG_E4M3, 1 << 30, 256), args.scales = TENSOR(DG_FP32, 1 << 30, 2));
+}
+
+static void swiglu_quantize(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_SWIGLU_QUANTIZE;
+    const dg_swiglu_quantize_args good = {.size = sizeof good,
+                                          .input = TENSOR(DG_BF16, 2, 5, 256),
+                                          .output = TENSOR(DG_E4M3, 2, 5, 128),
+                                          .scales = TENSOR(DG_FP32, 2, 5, 1),
+                                          .row_weights = TENSOR(DG_FP32, 2, 5),
+                                          .layout = TENSOR(DG_INT32, 2),
+                                          .rows = DG_ROWS_MASKED};
+    dg_swiglu_quantize_args args;
+    ACCEPTED(1, args.flags = DG_SWIGLU_CLAMP);
+    ACCEPTED(1, args.limit = -1);
+    REFUSED("limit = -1", args.flags = DG_SWIGLU_CLAMP, args.limit = -1);
+    REFUSED("limit = nan", args.flags = DG_SWIGLU_CLAMP, args.limit = NAN);
+    REFUSED("block = 3", args.block = DG_BLOCK_128X128);
+    REFUSED("rows = 3", args.rows = 3);
+    REFUSED("input.shape[2] = 255", args.input.shape[2] = 255);
+    REFUSED("input.ndim = 3", args.rows = DG_ROWS_PREFIX_SUMS);
+    REFUSED("layout is given", args.rows = DG_ROWS_DENSE);
+    REFUSED("layout.dtype", args.layout = (dg_tensor){0});
+    REFUSED("layout.shape[0] = 3", args.layout.shape[0] = 3);
+    REFUSED("layout.data is null", args.layout.data = NULL);
+    REFUSED("row_weights.shape[1] = 4", args.row_weights.shape[1] = 4);
+    REFUSED("alignment = -16", args.rows = DG_ROWS_PREFIX_SUMS, args.alignment = -16, args.row_weights = (dg_tensor){0},
+            args.input = TENSOR(DG_BF16, 5, 256), args.output = TENSOR(DG_E4M3, 5, 128),
+            args.scales = TENSOR(DG_FP32, 5, 1));
+}
+
+static void transform_scales(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_TRANSFORM_SCALES;
+    const dg_transform_scales_args good = {
+        .size = sizeof good, .input = TENSOR(DG_FP32, 5, 9), .output = TENSOR(DG_UE8M0X4, 5, 3)};
+    dg_transform_scales_args args;
+    ACCEPTED(1, args.repeat = 128, args.output.shape[0] = 513);
+    ACCEPTED(1, args.input = good.output, args.output = good.input);
+    ACCEPTED(0, args.input.shape[0] = args.output.shape[0] = 0, args.input.data = args.output.data = NULL);
+    REFUSED("repeat = -1", args.repeat = -1);
+    REFUSED("input.dtype = 2", args.input.dtype = DG_BF16);
+    REFUSED("input.shape[0] = 5: must be 3", args.repeat = 2);
+    REFUSED("input.shape[1] = 9: must be 1", args.input.dtype = DG_UE8M0X4, args.output.dtype = DG_UE8M0);
+    REFUSED("output.shape[1] = 3: must be 9", args.output.dtype = DG_FP32);
+    REFUSED("overlap", args.output.stride[1] = 0);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(gate),     cmocka_unit_test(kv_store),        cmocka_unit_test(page_bytes),
+        cmocka_unit_test(quantize), cmocka_unit_test(swiglu_quantize), cmocka_unit_test(transform_scales)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
