@@ -8,10 +8,11 @@
 
 static struct { int allocations, lookups, formats, fills; } counts;
 
+/* Exported, because the linker also wraps the references of the fake driver. */
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are lists
 #define COUNTED(counter, type, name, parameters, arguments)                                                            \
     type __real_##name parameters;                                                                                     \
-    type __wrap_##name parameters {                                                                                    \
+    DG_API type __wrap_##name parameters {                                                                             \
         counts.counter++;                                                                                              \
         return __real_##name arguments;                                                                                \
     }

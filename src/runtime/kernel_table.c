@@ -129,7 +129,7 @@ static kernel_slot *new_slot(const kernel_spec *spec, const dg_kernel *user_kern
 
 /* One of `spec` and `user_kernel` is null. */
 static dg_status find_slot(gpu_state *gpu, const kernel_spec *spec, const dg_kernel *user_kernel, kernel_slot **slot) {
-    const uint64_t hash = spec != NULL ? XXH3_64bits(spec->name, strlen(spec->name)) : user_kernel->hash;
+    const uint64_t hash = user_kernel != NULL ? user_kernel->hash : XXH3_64bits(spec->name, strlen(spec->name));
     _Atomic(kernel_slot *) *bucket = &gpu->kernels.buckets[hash % KERNEL_TABLE_BUCKETS];
     *slot = search(*bucket, spec, user_kernel);
     if (*slot != NULL)

@@ -163,7 +163,8 @@ CUresult cuLibraryLoadData(CUlibrary *library, const void *code, CUjit_option *j
         return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     if (fake_driver.load_result != CUDA_SUCCESS)
         return fake_driver.load_result;
-    *library = calloc(1, sizeof(fake_kernel));
+    fake_kernel *kernel = calloc(1, sizeof *kernel);
+    *library = (CUlibrary)kernel;
     tally(&fake_driver.loads, 1);
     return *library != NULL ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
