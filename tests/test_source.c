@@ -80,13 +80,16 @@ static void constants_keep_their_exact_values_and_types(void **state) {
                     (uint64_t)integers[i], i, integers[i] == (int32_t)integers[i] ? 4 : 8);
     }
     for (int i = 0; i < COUNT_OF(reals); i++) {
-        uint64_t bits = 0;
-        memcpy(&bits, &reals[i], sizeof bits);
         constants[count++] = (source_constant){.name = scratch_format("R%d", i), .kind = SOURCE_REAL, .real = reals[i]};
-        text_printf(&checks, "static_assert(__builtin_bit_cast(unsigned long long, R%d) == %" PRIu64 "ULL);\n", i,
-                    bits);
+        if (isnan(reals[i]))
+            text_printf(&checks, "static_assert(R%d != R%d);\n", i, i);
+        else if (isinf(reals[i]))
+            text_printf(&checks, "static_assert(%sR%d > %a);\n", reals[i] < 0 ? "-" : "", i, DBL_MAX);
+        else
+            text_printf(&checks, "static_assert(R%d == %a);\n", i, reals[i]);
     }
     assert_ok(source_from_template("mine", checks.data, constants, count, &source));
+    assert_contains(source.data, "R1 = -0.0");
     assert_ok(get_with_new_compiler(source.data, "mine", NULL));
     text_free(&checks);
     text_free(&source);

@@ -2,6 +2,7 @@
 
 #include "base/arith.h"
 #include "base/error.h"
+#include "jit/settings.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -16,7 +17,7 @@ static int start_cuobjdump(const char *cuda_home, const char *cubin_path, int ou
     text in_cuda_home = {0};
     if (cuda_home)
         text_printf(&in_cuda_home, "%s/bin/cuobjdump", cuda_home);
-    const char *const programs[] = {in_cuda_home.data, "cuobjdump", "/usr/local/cuda/bin/cuobjdump"};
+    const char *const programs[] = {in_cuda_home.data, "cuobjdump", DEFAULT_CUDA_HOME "/bin/cuobjdump"};
 
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);

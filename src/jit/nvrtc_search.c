@@ -7,6 +7,7 @@
 #include <glob.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 static const char *const library_names[] = {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"};
 
@@ -49,22 +50,27 @@ static bool search_python_prefix(const search *state, const char *prefix) {
     return search_folders(state, prefix, "lib/python3*/*-packages/nvidia/*/lib");
 }
 
-/* The folder above the one that holds the file, or null. The caller frees it. */
-static char *grandparent(const char *file) {
+/* The folder above the one that holds the file, or null. The caller frees it. A guess must not lead to a folder such
+ * as /tmp, where anyone could plant a library. */
+static char *guess_root(const char *file) {
     char *path = realpath(file, NULL);
     for (int level = 0; path && level < 2; level++) {
         char *slash = strrchr(path, '/');
         if (slash)
             *slash = '\0';
     }
-    return path;
+    struct stat folder;
+    if (path && stat(path, &folder) == 0 && !(folder.st_mode & S_IWOTH))
+        return path;
+    free(path);
+    return NULL;
 }
 
 static bool search_pip(const search *state, const jit_settings *settings) {
     /* Inside a wheel this library lies in site-packages/dgjit. The program may be PREFIX/bin/python. */
     Dl_info self;
-    char *packages = dladdr(library_names, &self) ? grandparent(self.dli_fname) : NULL;
-    char *program_prefix = grandparent("/proc/self/exe");
+    char *packages = dladdr(library_names, &self) ? guess_root(self.dli_fname) : NULL;
+    char *program_prefix = guess_root("/proc/self/exe");
     bool ended = search_folders(state, packages, "nvidia/*/lib");
     for (int i = 0; i < SETTINGS_PYTHON_PREFIXES && !ended; i++)
         ended = search_python_prefix(state, settings->python_prefixes[i]);
@@ -78,7 +84,8 @@ bool nvrtc_search(const jit_settings *settings, nvrtc_visitor *visit, void *cont
     if (settings->nvrtc_library)
         return visit(context, settings->nvrtc_library, 0);
     const search state = {visit, context};
+    const bool other_home = settings->cuda_home && strcmp(settings->cuda_home, DEFAULT_CUDA_HOME) != 0;
     return search_loader(&state, RTLD_NOLOAD) || search_loader(&state, 0) ||
-           search_toolkit(&state, settings->cuda_home) || search_toolkit(&state, "/usr/local/cuda") ||
+           (other_home && search_toolkit(&state, settings->cuda_home)) || search_toolkit(&state, DEFAULT_CUDA_HOME) ||
            search_pip(&state, settings);
 }

@@ -5,6 +5,7 @@
 
 #include <stdbool.h>
 
+#define DEFAULT_CUDA_HOME "/usr/local/cuda"
 enum { SETTINGS_MAX_CACHE_DIRS = 16, SETTINGS_PYTHON_PREFIXES = 3 };
 
 /* Strings are owned, and null where the variable is unset or empty. */

@@ -39,7 +39,8 @@ static void write_integer(const char *name, int64_t value, text *source) {
 }
 
 static void write_real(const char *name, double value, text *source) {
-    if (!isnormal(value)) {
+    /* Only where there is no literal, as early NVRTC 12 releases lack this builtin. */
+    if (!isfinite(value)) {
         uint64_t bits = 0;
         memcpy(&bits, &value, sizeof bits);
         text_printf(source, "constexpr double %s = __builtin_bit_cast(double, 0x%" PRIx64 "ULL);\n", name, bits);
@@ -52,7 +53,7 @@ static void write_real(const char *name, double value, text *source) {
         return;
     }
     const locale_t previous = uselocale(plain);
-    text_printf(source, "constexpr double %s = %.17g;\n", name, value);
+    text_printf(source, "constexpr double %s = %#.17g;\n", name, value);
     uselocale(previous);
     freelocale(plain);
 }
