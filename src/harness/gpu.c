@@ -12,14 +12,19 @@ static dg_status start(gpu_rig *gpu) {
     const driver_symbol symbols[] = {HARNESS_DRIVER_FUNCTIONS(RESOLVE)};
 #undef RESOLVE
     TRY(driver_resolve(symbols, COUNT_OF(symbols)));
-    TRY(DRIVER_CALL(gpu->driver, cuDeviceGet, &gpu->ordinal, 0));
+    CUcontext current = NULL;
+    TRY(DRIVER_CALL(gpu->driver, cuCtxGetCurrent, &current));
+    TRY(current ? DRIVER_CALL(gpu->driver, cuCtxGetDevice, &gpu->ordinal)
+                : DRIVER_CALL(gpu->driver, cuDeviceGet, &gpu->ordinal, 0));
     TRY(driver_read_device(gpu->driver, gpu->ordinal, &gpu->device));
     if (gpu->device.capability < OLDEST_CAPABILITY)
         return FAIL(DG_UNAVAILABLE, "%s has compute capability %d.%d: no operator runs below 8.9", gpu->device.name,
                     gpu->device.capability / 10, gpu->device.capability % 10);
     TRY(dg_context_create(NULL, &gpu->context));
-    TRY(DRIVER_CALL(gpu->driver, cuDevicePrimaryCtxRetain, &gpu->cuda_context, gpu->ordinal));
-    TRY(DRIVER_CALL(gpu->driver, cuCtxSetCurrent, gpu->cuda_context));
+    if (!current) {
+        TRY(DRIVER_CALL(gpu->driver, cuDevicePrimaryCtxRetain, &gpu->retained, gpu->ordinal));
+        TRY(DRIVER_CALL(gpu->driver, cuCtxSetCurrent, gpu->retained));
+    }
     TRY(DRIVER_CALL(&gpu->cuda, cuStreamCreate, &gpu->stream, CU_STREAM_NON_BLOCKING));
     TRY(DRIVER_CALL(&gpu->cuda, cuEventCreate, &gpu->start, CU_EVENT_DEFAULT));
     TRY(DRIVER_CALL(&gpu->cuda, cuEventCreate, &gpu->stop, CU_EVENT_DEFAULT));
@@ -57,8 +62,10 @@ void gpu_close(gpu_rig *gpu) {
     if (gpu->stop)
         gpu->cuda.cuEventDestroy(gpu->stop);
     dg_context_destroy(gpu->context);
-    if (gpu->cuda_context)
+    if (gpu->retained) {
+        gpu->driver->cuCtxSetCurrent(NULL);
         gpu->driver->cuDevicePrimaryCtxRelease(gpu->ordinal);
+    }
     free(gpu);
 }
 

@@ -15,7 +15,7 @@ enum { POISON_BYTE = 0xFF };
 
 typedef struct gpu_rig gpu_rig;
 
-/* DG_UNAVAILABLE without a driver or a GPU. Makes the first GPU's primary context current. */
+/* DG_UNAVAILABLE without a driver or a GPU. Uses the current CUDA context, or else the first GPU's primary one. */
 dg_status gpu_open(gpu_rig **opened);
 void gpu_close(gpu_rig *gpu);
 

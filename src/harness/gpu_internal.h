@@ -57,7 +57,7 @@ struct gpu_rig {
         HARNESS_DRIVER_FUNCTIONS(DRIVER_MEMBER)
     } cuda;
     CUdevice ordinal;
-    CUcontext cuda_context;
+    CUcontext retained; /* The primary context, unless another was current. */
     CUstream stream;
     CUevent start, stop;
     CUmodule module;
