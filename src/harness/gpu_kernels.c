@@ -37,7 +37,7 @@ dg_status harness_kernels_compile(jit_target target, jit_cubin *cubin) {
     dg_status status =
         source.failed ? FAIL(DG_OUT_OF_MEMORY, "out of host memory") : jit_compiler_create(&settings, &compiler);
     if (status == DG_OK) {
-        status = jit_get_cubin(compiler, text_string(&source), "harness", target, cubin);
+        status = jit_get_cubin(compiler, text_string(&source), entries[0], target, cubin);
         jit_compiler_destroy(compiler);
     }
     text_free(&source);
