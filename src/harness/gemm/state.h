@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     bool ready;
     compare_params params;
-    int64_t tallest_span;
+    int64_t tallest_span, elements;
     char *d_copy;
 } gemm_reference;
 

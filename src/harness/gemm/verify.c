@@ -111,9 +111,11 @@ static void compute_reference(gpu_rig *gpu, gemm_trial *state) {
     if (!lists.pieces || !lists.spans)
         return;
     list_parts(state, step, &lists);
-    int64_t tallest = 0;
-    for (int64_t i = 0; i < lists.span_count; ++i)
+    int64_t tallest = 0, rows = 0;
+    for (int64_t i = 0; i < lists.span_count; ++i) {
         tallest = max64(tallest, lists.spans[i].rows);
+        rows += lists.spans[i].rows;
+    }
 
     const size_t elements = (size_t)(lists.samples * problem->n);
     const reference_params product = {
@@ -151,6 +153,7 @@ static void compute_reference(gpu_rig *gpu, gemm_trial *state) {
                          .c_was_in_d = state->c_is_d};
     set_tolerances(problem, &reference->params);
     reference->tallest_span = tallest;
+    reference->elements = rows * problem->n;
     reference->ready = true;
 }
 
@@ -207,6 +210,9 @@ void gemm_verify(op_trial *trial, trial_verdict *result) {
                gpu_blocks_for(gpu, state->reference.tallest_span, params->n, params->span_count), params->span_count, 1,
                params);
     gpu_download(gpu, &found, params->result, sizeof found);
+    if ((int64_t)found.judged != state->reference.elements)
+        verdict_fail(result, "the check itself failed: it saw %.0f of %lld elements", found.judged,
+                     (long long)state->reference.elements);
     judge_values(&state->problem, &found, result);
     judge_the_rest(gpu, state, result);
 }

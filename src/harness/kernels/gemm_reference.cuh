@@ -105,6 +105,7 @@ struct Tally {
         add_over_warp(&total->squared_error, seen.squared_error);
         add_over_warp(&total->squared_reference, seen.squared_reference);
         add_over_warp(&total->squared_rounding, seen.squared_rounding);
+        add_over_warp(&total->judged, seen.judged);
         if (seen.wrong == 0)
             return;
         if (atomicAdd(&total->wrong, seen.wrong) == 0) {
@@ -133,6 +134,7 @@ __device__ void judge(const compare_params &p, const output_span &span, long lon
     const double value = load_element(p.d, at, p.type);
     const float c = p.c ? load_element(p.c, span.matrix * p.c_stride[0] + row * p.c_stride[1] + d_column, p.type) : 0;
     store_bits(p.d, at, p.type, p.c_was_in_d ? encode_element(c, p.type) : POISON_BITS);
+    tally.seen.judged += 1;
     if (span.kind == SPAN_ANYTHING)
         return;
 

@@ -71,6 +71,7 @@ typedef struct {
 typedef struct {
     double squared_error, squared_reference;
     double squared_rounding; /* The error that rounding the reference to D's type would leave. */
+    double judged; /* Elements. */
     unsigned long long wrong;
     /* The corners of the box around all wrong elements. Minima are complemented, so that they start from zero. */
     unsigned int min_complement[3], max[3];
