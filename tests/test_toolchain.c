@@ -152,6 +152,9 @@ IN_CHILD(compiling_needs_no_path_and_no_driver_and_survives_a_fork) {
         fail_test("no stub driver");
     expect_small_kernel(1, COMPILED);
     assert_int_equal(*start_attempts, 0);
+    /* A joined thread stays listed for a moment. */
+    for (int tries = 0; tries < 500 && count_files("/proc/self/task", "") > 1; tries++)
+        usleep(10000);
     assert_int_equal(count_files("/proc/self/task", ""), 1);
     child_run(compile_second_kernel, 0);
     expect_small_kernel(2, HIT);
