@@ -61,6 +61,21 @@ static void a_kernel_is_shared_and_follows_the_gpu(void **state) {
     assert_fails(dg_launch(toy_context, &args, NULL), DG_UNSUPPORTED, "clusters need compute capability 9.0");
 }
 
+/* compute-sanitizer counts a query past the last parameter as an error. */
+static void asks_only_for_parameters_that_exist(void **state) {
+    (void)state;
+    good_launch();
+    assert_int_equal(fake_driver.param_queries, 2);
+    const dg_kernel_args large = {sizeof large,
+                                  .source = "struct Large { char bytes[5000]; };\n"
+                                            "extern \"C\" __global__ void large_too(int, int, int) {}\n"
+                                            "extern \"C\" __global__ void large(Large) {}\n",
+                                  .entry = "large"};
+    dg_kernel *kernel = NULL;
+    assert_ok(dg_kernel_get(toy_context, &large, &kernel));
+    assert_int_equal(fake_driver.param_queries, 3);
+}
+
 static void a_profile_precompiles(void **state) {
     (void)state;
     toy_new_context(0, "h100");
@@ -206,9 +221,13 @@ static void bad_tensor_maps_are_refused(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        toy_test(launches_a_users_kernel),     toy_test(a_kernel_is_shared_and_follows_the_gpu),
-        toy_test(a_profile_precompiles),       toy_test(bad_sources_are_refused),
-        toy_test(bad_launches_are_refused),    toy_test(encodes_from_the_innermost_dimension),
+        toy_test(launches_a_users_kernel),
+        toy_test(a_kernel_is_shared_and_follows_the_gpu),
+        toy_test(asks_only_for_parameters_that_exist),
+        toy_test(a_profile_precompiles),
+        toy_test(bad_sources_are_refused),
+        toy_test(bad_launches_are_refused),
+        toy_test(encodes_from_the_innermost_dimension),
         toy_test(bad_tensor_maps_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

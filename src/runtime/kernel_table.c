@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/parallel.h"
+#include "runtime/cubin_params.h"
 #include "runtime/gpu_state.h"
 #include "runtime/user_kernel.h"
 
@@ -21,20 +22,24 @@ typedef struct kernel_slot {
     loaded_kernel kernel;
 } kernel_slot;
 
-static dg_status read_params(const cuda_driver *driver, loaded_kernel *kernel) {
+/* The driver tells the count only by refusing the next index, which compute-sanitizer reports as the program's error.
+ * So it is asked for no more than the cubin lists. */
+static dg_status read_params(const cuda_driver *driver, const jit_cubin *cubin, loaded_kernel *kernel) {
+    const int listed = cubin_param_count(cubin->data, kernel->name);
     size_t offset = 0;
     size_t bytes = 0;
-    kernel->param_count = 0;
-    /* The driver tells the count only by refusing the next index. */
-    while (driver->cuFuncGetParamInfo(kernel->function, (size_t)kernel->param_count, &offset, &bytes) == CUDA_SUCCESS) {
-        if (kernel->param_count == USER_KERNEL_MAX_PARAMS)
+    int count = 0;
+    while ((listed == 0 || count < listed) &&
+           driver->cuFuncGetParamInfo(kernel->function, (size_t)count, &offset, &bytes) == CUDA_SUCCESS) {
+        if (count == USER_KERNEL_MAX_PARAMS)
             return FAIL(DG_UNSUPPORTED, "it has more than %d parameters: pass a struct", USER_KERNEL_MAX_PARAMS);
-        kernel->param_bytes[kernel->param_count++] = (uint32_t)bytes;
+        kernel->param_bytes[count++] = (uint32_t)bytes;
     }
+    kernel->param_count = count;
     return DG_OK;
 }
 
-static dg_status find_function(const gpu_state *gpu, kernel_slot *slot) {
+static dg_status find_function(const gpu_state *gpu, kernel_slot *slot, const jit_cubin *cubin) {
     const cuda_driver *driver = gpu->driver;
     loaded_kernel *kernel = &slot->kernel;
     CUkernel handle = NULL;
@@ -52,7 +57,7 @@ static dg_status find_function(const gpu_state *gpu, kernel_slot *slot) {
     if (gpu->device.capability >= HOPPER_CAPABILITY)
         driver->cuFuncSetAttribute(kernel->function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
     kernel->param_count = -1;
-    return slot->user_kernel != NULL && driver->cuFuncGetParamInfo != NULL ? read_params(driver, kernel) : DG_OK;
+    return slot->user_kernel != NULL && driver->cuFuncGetParamInfo != NULL ? read_params(driver, cubin, kernel) : DG_OK;
 }
 
 static dg_status load_cubin(const gpu_state *gpu, kernel_slot *slot, const jit_cubin *cubin) {
@@ -62,7 +67,7 @@ static dg_status load_cubin(const gpu_state *gpu, kernel_slot *slot, const jit_c
     dg_status status =
         DRIVER_CALL(driver, cuLibraryLoadData, &slot->library, cubin->data, NULL, NULL, 0, NULL, NULL, 0);
     if (status == DG_OK) {
-        status = find_function(gpu, slot);
+        status = find_function(gpu, slot, cubin);
         if (status != DG_OK)
             driver->cuLibraryUnload(slot->library);
     }

@@ -223,6 +223,7 @@ CUresult cuFuncSetAttribute(CUfunction hfunc, CUfunction_attribute attrib, int v
 }
 
 CUresult cuFuncGetParamInfo(CUfunction func, size_t paramIndex, size_t *paramOffset, size_t *paramSize) {
+    tally(&fake_driver.param_queries, 1);
     *paramOffset = 0;
     *paramSize = fake_driver.param_bytes[paramIndex];
     return func != NULL && *paramSize != 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;

@@ -36,7 +36,7 @@ typedef struct {
     bool capturing; /* In global mode: set-up calls fail in a thread whose mode is not relaxed. */
 
     /* What happened. */
-    atomic_int calls, init_calls, loads, unloads, launches, encodes, allocations, frees, live_pools;
+    atomic_int calls, init_calls, loads, unloads, launches, encodes, allocations, frees, live_pools, param_queries;
 } fake_driver_state;
 
 extern fake_driver_state fake_driver;

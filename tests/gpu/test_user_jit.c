@@ -1,14 +1,11 @@
 /* The public JIT and the runtime's use of CUDA contexts, on a real driver. */
-#include "base/arith.h"
 #include "dgjit/jit.h"
-#include "harness/gpu.h"
+#include "gpu/support/gpu_test.h"
 #include "runtime/gpu_state.h"
 #include "support/scratch.h"
-#include "support/test.h"
 
 #include <pthread.h>
 #include <stdio.h>
-#include <string.h>
 
 enum { ROWS = 37, COLUMNS = 30, ROW_STRIDE = 36, BOX_ROWS = 8, BOX_COLUMNS = 32, BLOCKS = 16 };
 enum { PADDED_ROWS = BLOCKS * BOX_ROWS, SHARED_BYTES = 200 << 10 };
@@ -56,6 +53,11 @@ static void *in, *out;
 
 static int set_up(void **state) {
     const int failed = scratch_setup(state);
+#define RESOLVE(name, version) {#name, version, &cuda.name},
+    const driver_symbol symbols[] = {TEST_FUNCTIONS(RESOLVE)};
+#undef RESOLVE
+    assert_ok(driver_resolve(symbols, COUNT_OF(symbols)));
+    card = test_gpu();
     assert_ok(dg_context_create(NULL, &context));
     for (int row = 0; row < ROWS; row++)
         for (int column = 0; column < ROW_STRIDE; column++)
@@ -71,6 +73,12 @@ static int set_up(void **state) {
 static int tear_down(void **state) {
     dg_context_destroy(context);
     return scratch_teardown(state);
+}
+
+static void start(const char *name) {
+    test_announce("%s", name);
+    if (gpu_device(card)->capability != HOPPER_CAPABILITY)
+        skip();
 }
 
 static dg_status run(uint32_t cluster, int param_count, const dg_queue *queue) {
@@ -110,6 +118,7 @@ static void assert_output(uint32_t cluster) {
 
 static void one_kernel_serves_every_cluster_size(void **state) {
     (void)state;
+    start(__func__);
     for (uint32_t cluster = 1; cluster <= BLOCKS; cluster *= 2)
         for (uint32_t flags = 0; flags <= DG_QUEUE_PDL; flags++) {
             assert_ok(run(cluster, 2, &(dg_queue){sizeof(dg_queue), flags, .stream = gpu_stream(card)}));
@@ -140,6 +149,7 @@ static void *run_on_thread(void *status) {
 
 static void first_call_in_a_capture_on_a_new_small_thread(void **state) {
     (void)state;
+    start(__func__);
     pthread_attr_t attributes;
     pthread_t thread;
     dg_status status = DG_INVALID;
@@ -172,6 +182,7 @@ static dg_status use_pool(gpu_state *gpu, void *stream) {
 
 static void other_cuda_contexts_come_and_go(void **state) {
     (void)state;
+    start(__func__);
     for (int round = 0; round < 2; round++) {
         CUcontext other = NULL;
         dg_launch_args launch = {sizeof launch, .grid = {1}, .block = {1}};
@@ -190,6 +201,7 @@ static void other_cuda_contexts_come_and_go(void **state) {
 
 static void mistakes_are_named(void **state) {
     (void)state;
+    start(__func__);
     const cuda_driver *driver = NULL;
     assert_ok(driver_open(&driver));
     if (driver->cuFuncGetParamInfo != NULL)
@@ -205,19 +217,11 @@ static void mistakes_are_named(void **state) {
     free(in);
 }
 
-int main(void) {
-#define RESOLVE(name, version) {#name, version, &cuda.name},
-    const driver_symbol symbols[] = {TEST_FUNCTIONS(RESOLVE)};
-    if (gpu_open(&card) != DG_OK || driver_resolve(symbols, COUNT_OF(symbols)) != DG_OK)
-        return 77;
 #define jit_test(function) cmocka_unit_test_setup_teardown(function, set_up, tear_down)
-    const struct CMUnitTest tests[] = {
-        jit_test(first_call_in_a_capture_on_a_new_small_thread),
-        jit_test(one_kernel_serves_every_cluster_size),
-        jit_test(other_cuda_contexts_come_and_go),
-        jit_test(mistakes_are_named),
-    };
-    const int failed = cmocka_run_group_tests(tests, NULL, NULL);
-    gpu_close(card);
-    return failed;
-}
+static const struct CMUnitTest tests[] = {
+    jit_test(first_call_in_a_capture_on_a_new_small_thread),
+    jit_test(one_kernel_serves_every_cluster_size),
+    jit_test(other_cuda_contexts_come_and_go),
+    jit_test(mistakes_are_named),
+};
+GPU_TEST_MAIN(tests)
