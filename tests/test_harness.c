@@ -179,6 +179,14 @@ static void graphs_last_long_enough_and_miss_l2(void **state) {
     assert_true(median((double[]){9, 1, 4}, 3) == 4 && median((double[]){9, 1, 4, 2}, 4) == 3);
 }
 
+static void only_heavy_computing_earns_a_long_rest(void **state) {
+    (void)state;
+    const op_trial bf16 = {.flops = 7e10}, fp8 = {.flops = 7e10, .computes_in_fp8 = true};
+    assert_true(fabs(timing_rest_seconds(&bf16, 100, 90) - 0.036) < 1e-9);
+    assert_true(fabs(timing_rest_seconds(&fp8, 100, 1000) - 0.02) < 1e-9);
+    assert_true(timing_rest_seconds(&(op_trial){.bytes = 1e9}, 100, 400) == 0);
+}
+
 static void the_watchdog_names_what_hangs(void **state) {
     (void)state;
     capture_stderr();
@@ -203,6 +211,7 @@ int main(void) {
         cmocka_unit_test(default_groups_ramp_from_seventy_percent),
         cmocka_unit_test(layouts_read_back_as_their_groups),
         cmocka_unit_test(graphs_last_long_enough_and_miss_l2),
+        cmocka_unit_test(only_heavy_computing_earns_a_long_rest),
         scratch_test(the_watchdog_names_what_hangs),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

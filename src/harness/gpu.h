@@ -15,6 +15,11 @@ enum { POISON_BYTE = 0xFF };
 
 typedef struct gpu_rig gpu_rig;
 
+typedef struct {
+    char *start;
+    size_t bytes;
+} memory_range;
+
 /* DG_UNAVAILABLE without a driver or a GPU. Uses the current CUDA context, or else the first GPU's primary one. */
 dg_status gpu_open(gpu_rig **opened);
 void gpu_close(gpu_rig *gpu);

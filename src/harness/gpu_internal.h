@@ -40,11 +40,6 @@ typedef enum {
     HARNESS_KERNEL_COUNT
 } harness_kernel;
 
-typedef struct {
-    char *start;
-    size_t bytes;
-} memory_range;
-
 /* A growing list. Start from {0}. */
 typedef struct {
     memory_range *ranges;
@@ -64,6 +59,7 @@ struct gpu_rig {
     CUfunction kernels[HARNESS_KERNEL_COUNT];
     dg_context *context;
     device_info device;
+    double rested_at; /* In clock_seconds: no timing starts before it. */
 
     dg_status status;
     char error[ERROR_TEXT_BYTES];

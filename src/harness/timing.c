@@ -1,6 +1,7 @@
 #include "harness/timing.h"
 
 #include "base/arith.h"
+#include "base/clock.h"
 #include "harness/gpu_internal.h"
 #include "harness/graph.h"
 
@@ -8,6 +9,10 @@
 #include <stdlib.h>
 
 enum { MIN_CALLS = 2, MAX_CALLS = 64, MAX_REPLAYS = 11 };
+
+/* Tensor cores that work without a pause reach the power cap, and a case's time would depend on those before it. */
+#define FULL_LOAD_BF16_FLOPS 700e12
+#define REST_PER_BUSY_SECOND 4.0
 
 typedef struct {
     double graph_microseconds;
@@ -41,6 +46,17 @@ int timing_graph_calls(const op_trial *trial, timing_mode mode, double call_micr
     return (int)max64(calls_to_fill(mode, call_microseconds), needed);
 }
 
+double timing_rest_seconds(const op_trial *trial, int calls, double call_microseconds) {
+    const double at_full_load = trial->flops / (trial->computes_in_fp8 ? 2 : 1) / FULL_LOAD_BF16_FLOPS;
+    return REST_PER_BUSY_SECOND * calls * fmin(1e-6 * call_microseconds, at_full_load);
+}
+
+static void wait_until_rested(const gpu_rig *gpu) {
+    const double seconds = gpu->rested_at - clock_seconds();
+    if (seconds > 0)
+        nanosleep(&(struct timespec){(time_t)seconds, (long)(1e9 * fmod(seconds, 1))}, NULL);
+}
+
 /* Times a replay of `graph` or, if that is null, one plain launch. */
 static dg_status time_once(gpu_rig *gpu, timing_mode mode, const trial_peer *launcher, const call_graph *graph,
                            double *microseconds) {
@@ -62,10 +78,12 @@ static dg_status time_graph(op_trial *trial, const trial_peer *launcher, timing_
     TRY(graph_capture(trial->gpu, launcher, calls, trial->copies, &graph));
     double times[MAX_REPLAYS] = {0};
     dg_status status = DG_OK;
+    wait_until_rested(trial->gpu);
     for (int i = 0; i < method->replays && status == DG_OK; ++i)
         status = time_once(trial->gpu, mode, launcher, &graph, &times[i]);
     graph_destroy(trial->gpu, &graph);
     *microseconds = median(times + method->warm_replays, method->replays - method->warm_replays) / calls;
+    trial->gpu->rested_at = clock_seconds() + timing_rest_seconds(trial, method->replays * calls, *microseconds);
     return status;
 }
 

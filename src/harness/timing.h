@@ -17,5 +17,7 @@ dg_status time_peer(op_trial *trial, const trial_peer *peer, timing_mode mode, d
 
 /* How many calls of `call_microseconds` each go into one graph. */
 int timing_graph_calls(const op_trial *trial, timing_mode mode, double call_microseconds, int64_t l2_bytes);
+/* How long the GPU idles after `calls` timed calls. */
+double timing_rest_seconds(const op_trial *trial, int calls, double call_microseconds);
 /* Sorts the values. */
 double median(double *values, int count);

@@ -25,7 +25,8 @@ typedef struct {
     /* Set by workload.create. */
     dg_function function;
     double bytes, flops; /* The least that one call must move and compute. */
-    void *state;         /* From gpu_alloc_host. */
+    bool computes_in_fp8;
+    void *state; /* From gpu_alloc_host. */
 
     /* Set by trial_rotate. */
     int copies;

@@ -129,7 +129,7 @@ static void padding_changes_no_bit(void **state) {
             op_trial trial;
             start_gemm(&trial, calls[i], &(gemm_variation){.finite_padding = finite});
             assert_trial_right(&trial, NULL);
-            const gemm_buffer d = gemm_buffer_of(&trial, GEMM_D);
+            const memory_range d = gemm_buffer_of(&trial, GEMM_D);
             assert_true(d.bytes <= sizeof outputs[finite]);
             gpu_download(trial.gpu, outputs[finite], d.start, d.bytes);
         }

@@ -1,7 +1,7 @@
 /* GEMMs among graphs, threads, contexts, forks and other kernels. `test_gemm_process 'small*'` runs a subset that is
  * quick under compute-sanitizer. */
-#include "dgjit/jit.h"
 #include "gpu/support/gemm_test.h"
+#include "gpu/support/late_writer.h"
 #include "harness/gpu_internal.h"
 #include "harness/graph.h"
 #include "harness/watchdog.h"
@@ -16,7 +16,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { REPEATS = 1000, THREADS = 16, SMALL_STACK_BYTES = 64 << 10, BUFFERS = GEMM_LAYOUT + 1 };
+enum { THREADS = 16, SMALL_STACK_BYTES = 64 << 10 };
 
 #define COLD_CALL "fp8_dense m=16 n=576 k=1152"
 #define FORK_OPTION "--warm-then-fork"
@@ -39,82 +39,16 @@ static int share_the_arena_again(void **state) {
     return 0;
 }
 
-/* It lets the next kernel start at once, and only later writes: poison, or the contents of `from`. */
-static const char late_writer_source[] =
-    "struct Job { unsigned *to[7]; const unsigned *from[7]; long long words[7], poisons, delay; };\n"
-    "extern \"C\" __global__ void late_writer(const __grid_constant__ Job job) {\n"
-    "    asm volatile(\"griddepcontrol.launch_dependents;\");\n"
-    "    for (const long long start = clock64(); clock64() - start < job.delay;) {}\n"
-    "    for (int b = 0; b < 7; ++b)\n"
-    "        for (long long i = blockIdx.x * 256 + threadIdx.x; i < job.words[b]; i += gridDim.x * 256)\n"
-    "            job.to[b][i] = job.poisons ? ~0u : job.from[b][i];\n"
-    "}\n";
-
-typedef struct {
-    void *to[BUFFERS];
-    const void *from[BUFFERS];
-    long long words[BUFFERS], poisons, delay_cycles;
-} writer_job;
-
-static dg_status launch_writer(const writer_job *job, void *stream, uint32_t shared_bytes) {
-    static dg_kernel *kernel;
-    dg_context *context = gpu_context(test_gpu());
-    const dg_kernel_args source = {.size = sizeof source, .source = late_writer_source, .entry = "late_writer"};
-    if (!kernel)
-        TRY(dg_kernel_get(context, &source, &kernel));
-    const dg_launch_args launch = {.size = sizeof launch,
-                                   .kernel = kernel,
-                                   .grid = {shared_bytes ? 40 : 128},
-                                   .block = {256},
-                                   .shared_bytes = shared_bytes,
-                                   .params = &(dg_param){job, sizeof *job},
-                                   .param_count = 1};
-    return dg_launch(context, &launch, &(dg_queue){.size = sizeof(dg_queue), .stream = stream});
-}
-
-/* Every tensor holds poison until just before the writer ends, and a neighbour keeps taking whole SMs away. */
-static dg_status repeat_after_late_writer(op_trial *trial, const op_config *config, const void *expected,
-                                          CUstream neighbour) {
-    const gemm_buffer d = gemm_buffer_of(trial, GEMM_D);
-    writer_job restore = {.delay_cycles = 10000};
-    trial->workload->reset(trial);
-    for (int slot = 0; slot < BUFFERS; ++slot) {
-        restore.to[slot] = gemm_buffer_of(trial, slot).start;
-        restore.from[slot] = gemm_snapshot(trial, slot);
-        restore.words[slot] = (long long)gemm_buffer_of(trial, slot).bytes / 4;
-    }
-    writer_job poison = restore;
-    poison.poisons = 1;
-    poison.delay_cycles = 0;
-    for (int i = 0; i < REPEATS; ++i) {
-        trial->queue.flags = i % 4 ? DG_QUEUE_PDL : 0;
-        if (i % 3 == 0)
-            TRY(launch_writer(&(writer_job){.delay_cycles = 50000}, neighbour, 200 << 10));
-        TRY(launch_writer(&poison, trial->queue.stream, 0));
-        TRY(launch_writer(&restore, trial->queue.stream, 0));
-        TRY(trial_launch(trial, 0, config));
-        gpu_queue_comparison(trial->gpu, d.start, expected, d.bytes);
-    }
-    const int64_t different = gpu_take_differences(trial->gpu, NULL);
-    TRY(gpu_finish(trial->gpu));
-    return different ? FAIL(DG_CUDA_FAILED, "%lld bytes differed over the repeats", (long long)different) : DG_OK;
-}
-
-static bool repeats_give_the_same_bits(op_trial *trial, const op_config *config) {
-    gpu_rig *gpu = trial->gpu;
-    CUstream neighbour = NULL;
-    if (!gemm_runs_right(trial, config) ||
-        !is_ok(DRIVER_CALL(&gpu->cuda, cuStreamCreate, &neighbour, CU_STREAM_NON_BLOCKING)))
-        return false;
-    const bool same = is_ok(repeat_after_late_writer(trial, config, gemm_snapshot(trial, GEMM_D), neighbour));
-    gpu->cuda.cuStreamSynchronize(neighbour);
-    gpu->cuda.cuStreamDestroy(neighbour);
-    return same;
+static bool gemm_repeats_its_bits(op_trial *trial, const op_config *config) {
+    memory_range buffers[GEMM_LAYOUT + 1];
+    for (int slot = 0; slot < COUNT_OF(buffers); ++slot)
+        buffers[slot] = gemm_buffer_of(trial, slot);
+    return repeats_give_the_same_bits(trial, config, buffers, COUNT_OF(buffers));
 }
 
 static void repeats_beside_other_kernels(void **state) {
     (void)state;
-    assert_gemms_right(EVERY_KIND_OF_CALL, (gemm_test){.scenario = repeats_give_the_same_bits});
+    assert_gemms_right(EVERY_KIND_OF_CALL, (gemm_test){.scenario = gemm_repeats_its_bits});
 }
 
 /* Each call reads the D of the one before as its C, so one that starts too early changes the sum. */

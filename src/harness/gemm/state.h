@@ -11,7 +11,7 @@ enum { GEMM_SLOTS = GEMM_LAYOUT + 1 };
 /* Whatever a call passes, a trial sees [matrices, rows, columns]; for A, B and their scales, columns run along K. */
 typedef struct {
     dg_tensor view;
-    gemm_buffer buffer;
+    memory_range buffer;
 } gemm_tensor;
 
 /* Every kind of GEMM is a list of these: rows of D get the product of the same rows of A and a matrix of B. */

@@ -43,7 +43,7 @@ static void allocate(op_trial *trial, int slot, int64_t dtype, int64_t matrices,
     tensor->buffer.bytes = lead_bytes + (size_t)(last + 1) * (size_t)element_bytes;
     tensor->buffer.start = gpu_alloc(trial->gpu, tensor->buffer.bytes);
     if (tensor->buffer.start)
-        tensor->view.data = (char *)tensor->buffer.start + lead_bytes;
+        tensor->view.data = tensor->buffer.start + lead_bytes;
 }
 
 static void allocate_operand(op_trial *trial, int slot, int64_t matrices, int64_t rows, arrangement how) {
@@ -62,7 +62,7 @@ static void allocate_c_like_d(op_trial *trial) {
     *c = *d;
     c->buffer.start = d->buffer.start ? gpu_alloc(trial->gpu, d->buffer.bytes) : NULL;
     if (c->buffer.start)
-        c->view.data = (char *)c->buffer.start + ((char *)d->view.data - (char *)d->buffer.start);
+        c->view.data = c->buffer.start + ((char *)d->view.data - d->buffer.start);
 }
 
 void gemm_allocate(op_trial *trial) {

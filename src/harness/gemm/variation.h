@@ -31,11 +31,5 @@ void gemm_set_group_sizes(op_trial *trial, const int32_t *sizes);
 /* The layout may break the rules. Where the result is then undefined, only writes outside D's rows are wrong. */
 void gemm_set_layout(op_trial *trial, const int32_t *layout);
 
-/* The memory under a tensor, with its gaps. */
-typedef struct {
-    void *start;
-    size_t bytes;
-} gemm_buffer;
-
-/* `slot` is GEMM_A, GEMM_D or another of their kind. */
-gemm_buffer gemm_buffer_of(const op_trial *trial, int slot);
+/* The memory under a tensor, with its gaps. `slot` is GEMM_A, GEMM_D or another of their kind. */
+memory_range gemm_buffer_of(const op_trial *trial, int slot);

@@ -139,7 +139,7 @@ static void compute_reference(gpu_rig *gpu, gemm_trial *state) {
                          .span_count = lists.span_count,
                          .n = problem->n,
                          .sample_step = step,
-                         .d = reference->d_copy + ((char *)d->data - (char *)state->tensors[GEMM_D].buffer.start),
+                         .d = reference->d_copy + ((char *)d->data - state->tensors[GEMM_D].buffer.start),
                          .c = c->data,
                          .d_stride = {d->stride[0], d->stride[1]},
                          .c_stride = {c->stride[0], c->stride[1]},
@@ -183,8 +183,7 @@ static void judge_the_rest(gpu_rig *gpu, const gemm_trial *state, trial_verdict 
     const int64_t changed = gpu_take_differences(gpu, &first_byte);
     if (changed == 0)
         return;
-    const int64_t first =
-        (first_byte - ((char *)d->view.data - (char *)d->buffer.start)) / (d->view.dtype == DG_BF16 ? 2 : 4);
+    const int64_t first = (first_byte - ((char *)d->view.data - d->buffer.start)) / (d->view.dtype == DG_BF16 ? 2 : 4);
     verdict_fail(result,
                  "%lld bytes that must be left alone were written, the first at element %lld of D, whose strides are "
                  "%lld and %lld",
@@ -194,7 +193,7 @@ static void judge_the_rest(gpu_rig *gpu, const gemm_trial *state, trial_verdict 
 void gemm_verify(op_trial *trial, trial_verdict *result) {
     gpu_rig *gpu = trial->gpu;
     gemm_trial *state = trial->state;
-    const gemm_buffer *d = &state->tensors[GEMM_D].buffer;
+    const memory_range *d = &state->tensors[GEMM_D].buffer;
     if (!d->start)
         return;
     if (!state->reference.ready)

@@ -13,6 +13,7 @@ static void count_work(op_trial *trial) {
     const double n = (double)problem->n, input_bytes = dtype_bytes(problem->type);
     const double output_bytes = dtype_bytes(problem->out) * (problem->has_c ? 2 : 1);
     trial->bytes = trial->flops = 0;
+    trial->computes_in_fp8 = problem->type == DG_E4M3;
     for (int64_t i = 0; i < state->part_count; ++i) {
         const double rows = (double)state->parts[i].rows, k = (double)state->parts[i].k;
         trial->flops += 2 * rows * n * k;
@@ -47,7 +48,7 @@ void gemm_set_group_sizes(op_trial *trial, const int32_t *sizes) {
     gemm_set_layout(trial, layout);
 }
 
-gemm_buffer gemm_buffer_of(const op_trial *trial, int slot) {
+memory_range gemm_buffer_of(const op_trial *trial, int slot) {
     return ((const gemm_trial *)trial->state)->tensors[slot].buffer;
 }
 
@@ -117,7 +118,7 @@ static void rotate(op_trial *trial, int slot, dg_tensor *argument) {
     const gemm_tensor *tensor = &state->tensors[slot];
     if (!tensor->view.data)
         return;
-    const size_t bytes = tensor->buffer.bytes - (size_t)((char *)tensor->view.data - (char *)tensor->buffer.start);
+    const size_t bytes = tensor->buffer.bytes - (size_t)((char *)tensor->view.data - tensor->buffer.start);
     const int index = state->rotating_count++;
     state->rotating[index].address = &argument->data;
     (index == 0 ? trial_rotate : trial_rotate_along)(trial, tensor->view.data, bytes, state->rotating[index].copies);
@@ -125,7 +126,7 @@ static void rotate(op_trial *trial, int slot, dg_tensor *argument) {
 
 static void reset(op_trial *trial) {
     const gemm_trial *state = trial->state;
-    const gemm_buffer *d = &state->tensors[GEMM_D].buffer;
+    const memory_range *d = &state->tensors[GEMM_D].buffer;
     if (state->c_is_d)
         gpu_copy(trial->gpu, d->start, state->tensors[GEMM_C].buffer.start, d->bytes);
     else

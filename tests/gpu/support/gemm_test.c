@@ -25,14 +25,14 @@ bool gemm_runs_right(op_trial *trial, const op_config *config) {
 }
 
 void *gemm_snapshot(op_trial *trial, int slot) {
-    const gemm_buffer buffer = gemm_buffer_of(trial, slot);
+    const memory_range buffer = gemm_buffer_of(trial, slot);
     void *copy = gpu_alloc(trial->gpu, buffer.bytes);
     gpu_copy(trial->gpu, copy, buffer.start, buffer.bytes);
     return copy;
 }
 
 bool gemm_output_equals(op_trial *trial, const void *snapshot) {
-    const gemm_buffer d = gemm_buffer_of(trial, GEMM_D);
+    const memory_range d = gemm_buffer_of(trial, GEMM_D);
     const int64_t different = gpu_count_different_bytes(trial->gpu, d.start, snapshot, d.bytes);
     return is_ok(gpu_finish(trial->gpu)) &&
            is_ok(different ? FAIL(DG_CUDA_FAILED, "%lld bytes of D changed", (long long)different) : DG_OK);
