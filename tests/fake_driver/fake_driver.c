@@ -14,7 +14,7 @@ typedef struct {
     bool allows_large_clusters;
 } fake_kernel;
 
-fake_driver_state fake_driver = {.version = 13000};
+fake_driver_state fake_driver = {.version = 13000, .capability = {90, 90}};
 
 static _Thread_local CUcontext current;
 static _Thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
