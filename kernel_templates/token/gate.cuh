@@ -183,8 +183,6 @@ extern "C" __global__ void __launch_bounds__(TOKEN_MAX_THREADS) KERNEL_NAME(cons
     const int available = EXPERTS % 32 == 0 ? VALUES : EXPERTS - static_cast<int>(lane) * VALUES;
     const char *const own_logits = p.logits + token * p.logits_stride + lane * VALUES * type_bytes(LOGIT_TYPE);
     const char *const own_bias = p.bias + lane * VALUES * type_bytes(BIAS_TYPE);
-    if (PREFETCH && available > 0)
-        prefetch_line(own_logits);
     begin_kernel();
 
     InputRun<LOGIT_TYPE, VALUES> logits;

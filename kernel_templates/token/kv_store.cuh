@@ -28,14 +28,12 @@ extern "C" __global__ void __launch_bounds__(TOKEN_MAX_THREADS) KERNEL_NAME(cons
     const u32 column = threadIdx.x % ROW_THREADS * VALUES;
     const char *const input = p.input + token * p.input_stride + column * type_bytes(INPUT_TYPE);
     const char *const index = p.indices + token * p.index_stride;
-    if constexpr (PREFETCH) {
-        prefetch_line(input);
-        prefetch_line(index);
-    }
+    prefetch_line(input);
+    prefetch_line(index);
     begin_kernel();
 
-    // The row is loaded whatever its index, so that the two latencies overlap.
-    InputRun<INPUT_TYPE, VALUES, STREAM> run;
+    // The row is loaded whatever its index, so that the two latencies overlap. Streaming it leaves L2 to the cache.
+    InputRun<INPUT_TYPE, VALUES, true> run;
     run.load_aligned(input);
     const u64 slot = load_slot(index);
     float values[VALUES];

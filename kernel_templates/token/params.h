@@ -8,7 +8,7 @@ enum { SCORE_SIGMOID, SCORE_SQRT_SOFTPLUS, SCORE_SOFTMAX };
 enum { FORMAT_FLASHMLA, FORMAT_INDEXER };
 enum { ROWS_DENSE, ROWS_MASKED, ROWS_PREFIX_SUMS };
 
-enum { TOKEN_MAX_THREADS = 512 };
+enum { TOKEN_MAX_THREADS = 256 };
 
 typedef struct {
     const char *logits, *bias;

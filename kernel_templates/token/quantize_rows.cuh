@@ -6,7 +6,7 @@
 static_assert(sizeof(quantize_params) == PARAM_BYTES);
 
 constexpr int BLOCK_LANES = BLOCK_VALUES / VALUES;
-using Input = InputRun<INPUT_TYPE, VALUES, STREAM>;
+using Input = InputRun<INPUT_TYPE, VALUES>;
 using Output = OutputRun<OUTPUT_TYPE, VALUES>;
 
 inline int load_layout(const quantize_params &p, u32 group) {
@@ -89,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(TOKEN_MAX_THREADS) KERNEL_NAME(cons
     } else {
         const Part part(p, flat_block);
         bool live = part.row < p.rows;
-        if (PREFETCH && ROWS == ROWS_DENSE && live && part.column < p.columns) {
+        if (ROWS == ROWS_DENSE && live && part.column < p.columns) {
             prefetch_line(part.input);
             if constexpr (SWIGLU)
                 prefetch_line(part.up(p));

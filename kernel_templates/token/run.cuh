@@ -128,10 +128,8 @@ struct OutputRun {
     }
 };
 
+// Signalling before the wait would let a whole chain of kernels pile up on the SMs and unbalance them.
 inline void begin_kernel() {
-    if constexpr (TRIGGER == 0)
-        let_next_kernel_start();
     wait_for_earlier_kernels();
-    if constexpr (TRIGGER == 1)
-        let_next_kernel_start();
+    let_next_kernel_start();
 }

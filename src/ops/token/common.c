@@ -12,10 +12,10 @@ const field_choice float_type_choices[] = {{"bf16", DG_BF16}, {"fp16", DG_FP16},
 const field_choice index_type_choices[] = {{"int32", DG_INT32}, {"int64", DG_INT64}, {0}};
 const field_choice scale_type_choices[] = {{"fp32", DG_FP32}, {"ue8m0", DG_UE8M0}, {"ue8m0x4", DG_UE8M0X4}, {0}};
 
-const char *const token_config_names[] = {"threads", "values", "trigger", "prefetch", "stream", NULL};
+const char *const token_config_names[] = {"threads", "values", NULL};
 
-void offer_launch(config_sink *sink, int threads, int values, int trigger, int prefetch, int stream, double cost) {
-    sink->add(sink, &(op_config){{threads, values, trigger, prefetch, stream}}, cost);
+void offer_launch(config_sink *sink, int threads, int values) {
+    sink->add(sink, &(op_config){{threads, values}}, 0);
 }
 
 dg_status expect_known_options(uint32_t flags, uint32_t known, int32_t reserved) {
@@ -77,9 +77,6 @@ plan_step *add_token_step(op_plan *plan, const char *kernel_name, const char *te
                           int64_t thread_count) {
     plan_step *step = plan_add_step(plan, "dg_%s", kernel_name);
     step_add_template(step, template_path);
-    step_add_constant(step, "TRIGGER", config->values[CONFIG_TRIGGER]);
-    step_add_constant(step, "PREFETCH", config->values[CONFIG_PREFETCH]);
-    step_add_constant(step, "STREAM", config->values[CONFIG_STREAM]);
     step->threads = (uint32_t)config->values[CONFIG_THREADS];
     step->grid[0] = (uint32_t)ceil_div(thread_count, step->threads);
     return step;

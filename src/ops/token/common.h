@@ -19,12 +19,12 @@ enum { MAX_GROUPS = 65535 /* The grid's y. */ };
 
 extern const field_choice float_type_choices[], index_type_choices[], scale_type_choices[];
 
-/* The values of a config. */
-enum { CONFIG_THREADS, CONFIG_VALUES, CONFIG_TRIGGER, CONFIG_PREFETCH, CONFIG_STREAM };
+/* A config: the threads in a CTA, and the values that each holds. */
+enum { CONFIG_THREADS, CONFIG_VALUES };
 extern const char *const token_config_names[];
 
-/* Offers one launch. */
-void offer_launch(config_sink *sink, int threads, int values, int trigger, int prefetch, int stream, double cost);
+/* Each size class has one launch that measured best. */
+void offer_launch(config_sink *sink, int threads, int values);
 
 /* Refuses flags outside `known`, and a reserved member that is not 0. */
 dg_status expect_known_options(uint32_t flags, uint32_t known, int32_t reserved);

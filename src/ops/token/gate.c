@@ -79,12 +79,8 @@ static int64_t warp_shared_bytes(const problem *gate, int64_t groups) {
 }
 
 static void candidates(const op_problem *any, const device_info *device, config_sink *sink) {
-    const problem *gate = (const problem *)any;
     (void)device;
-    for (int threads = 32; threads <= (gate->experts > 512 ? 128 : 512); threads *= 2)
-        for (int trigger = 0; trigger < 3; trigger++)
-            for (int prefetch = 0; prefetch < 2 - trigger / 2; prefetch++)
-                offer_launch(sink, threads, 0, trigger, prefetch, 0, threads != 128);
+    offer_launch(sink, 128, (int)ceil_div(((const problem *)any)->experts, 32));
 }
 
 static void make_plan(const op_problem *any, const device_info *device, const op_config *config, op_plan *plan) {

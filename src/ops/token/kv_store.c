@@ -12,7 +12,7 @@ _Static_assert((int)FORMAT_FLASHMLA == DG_KV_FLASHMLA && (int)FORMAT_INDEXER == 
 
 typedef kv_store_problem problem;
 
-enum { MAX_PAGE_SIZE = 1 << 20, DERIVED_SLOTS = 1 << 20 };
+enum { MAX_PAGE_SIZE = 1 << 20, DERIVED_SLOTS = 1 << 20, FEW_TOKENS = 512 };
 enum { SLOT_INPUT, SLOT_INDICES, SLOT_CACHE };
 static const char *const address_names[] = {"input", "indices", "cache", NULL};
 
@@ -78,15 +78,11 @@ static dg_status check(const op_problem *any, const device_info *device) {
 static void candidates(const op_problem *any, const device_info *device, config_sink *sink) {
     const problem *store = (const problem *)any;
     (void)device;
-    const bool few = store->tokens <= 256;
-    for (int values = few ? (store->format ? 4 : 2) : 8; values <= (few ? 8 : 32); values *= 2)
-        for (int threads = few ? 32 : 128; threads <= (few ? 256 : 512); threads *= 2)
-            for (int trigger = 0; trigger < 3; trigger++)
-                for (int prefetch = 0; prefetch < 2 - trigger / 2; prefetch++)
-                    for (int stream = 0; stream < 1 + !few; stream++)
-                        if (threads * values >= formats[store->format].row_values)
-                            offer_launch(sink, threads, values, trigger, prefetch, stream,
-                                         (threads != 256) + (values != 8) + !prefetch);
+    /* Few tokens wait on latency: small CTAs reach more SMs, and a block that fills a warp takes one reduction. */
+    if (store->tokens <= FEW_TOKENS)
+        offer_launch(sink, 128, store->format == DG_KV_INDEXER ? 4 : 8);
+    else
+        offer_launch(sink, 256, 8);
 }
 
 static void make_plan(const op_problem *any, const device_info *device, const op_config *config, op_plan *plan) {

@@ -97,17 +97,11 @@ static dg_status check(const op_problem *any, const device_info *device) {
 }
 
 static void candidates(const op_problem *any, const device_info *device, config_sink *sink) {
-    const problem *quantize = (const problem *)any;
     (void)device;
-    if (is_tiled(quantize)) {
-        offer_launch(sink, TILE_THREADS, 8, 0, 0, 0, 0);
-        return;
-    }
-    for (int values = 8; values <= 16; values *= 2)
-        for (int threads = 256; threads <= 512; threads *= 2)
-            for (int prefetch = 0; prefetch < 2; prefetch++)
-                for (int stream = 0; stream < 2; stream++)
-                    offer_launch(sink, threads, values, 0, prefetch, stream, values != 16);
+    if (is_tiled((const problem *)any))
+        offer_launch(sink, TILE_THREADS, TILE_SIDE * TILE_SIDE / TILE_THREADS);
+    else
+        offer_launch(sink, 256, 16);
 }
 
 static plan_step *add_tiles_step(const problem *quantize, const op_config *config, op_plan *plan) {

@@ -43,7 +43,7 @@ static dg_status check(const op_problem *any, const device_info *device) {
 static void candidates(const op_problem *any, const device_info *device, config_sink *sink) {
     (void)any;
     (void)device;
-    offer_launch(sink, 128, TRANSFORM_BLOCKS_PER_THREAD, 0, 0, 0, 0);
+    offer_launch(sink, 128, TRANSFORM_BLOCKS_PER_THREAD);
 }
 
 static void make_plan(const op_problem *any, const device_info *device, const op_config *config, op_plan *plan) {

@@ -1,0 +1,121 @@
+/* Properties of the per-token planners, over every token count. */
+#include "support/test.h"
+
+#include "base/arith.h"
+#include "harness/workload.h"
+#include "jit/device_profile.h"
+#include "manifest/call.h"
+#include "ops/token/common.h"
+
+#include <stdio.h>
+
+enum { MAX_TOKENS = 1 << 20, MAX_KERNELS = 2 };
+
+static const struct {
+    const char *call;
+    int64_t values_in_a_row; /* With padding to whole blocks. 0: the grid need not cover the rows. */
+} cases[] = {
+    {"moe_gate experts=256 topk=8 score=sigmoid groups=8 topk_groups=4", 256},
+    {"moe_gate experts=1024 topk=32 score=softmax groups=1024 topk_groups=32", 1024},
+    {"kv_store_mla page=64", 512},
+    {"kv_store_mla page=1 type=fp32", 512},
+    {"kv_store_indexer page=1 type=fp16 indices=int64", 128},
+    {"quantize k=7168", 7168},
+    {"quantize k=100 block=1x32 out=e2m1 scales=ue8m0x4", 128},
+    {"quantize k=1000 block=128x1 groups=3", 1024},
+    {"swiglu_quantize inter=2048 rows=prefix_sums groups=256", 2048},
+    {"swiglu_quantize inter=2048 rows=masked groups=65535", 0},
+    {"transform_scales blocks=57 out=ue8m0x4", 57},
+};
+
+static device_info h100(void) {
+    device_info device;
+    assert_ok(device_profile_load("h100", &device));
+    return device;
+}
+
+static op_call call_of(int index, int64_t tokens) {
+    char line[200];
+    snprintf(line, sizeof line, "%s tokens=%lld", cases[index].call, (long long)tokens);
+    call_range range;
+    assert_ok(call_parse(line, &range));
+    return range.call;
+}
+
+static bool set_holds(const kernel_set *set, const kernel_spec *kernel) {
+    bool found = false;
+    for (int i = 0; i < set->count; i++)
+        found |= kernel_spec_equal(&set->kernels[i], kernel);
+    return found;
+}
+
+static void expect_a_legal_launch(const op_plan *plan) {
+    const plan_step *step = &plan->steps[0];
+    assert_int_equal(plan->step_count, 1);
+    assert_int_equal(plan->workspace_bytes, 0);
+    assert_in_range(step->threads, 32, TOKEN_MAX_THREADS);
+    assert_int_equal(step->threads % 32, 0);
+    assert_in_range(step->grid[0], 1, INT32_MAX);
+    assert_in_range(step->grid[1], 1, 65535);
+    assert_in_range(step->shared_bytes, 0, 99 << 10); /* The least of the supported GPUs. */
+    for (int i = 0; i < step->address_count; i++)
+        assert_in_range(step->addresses[i].param_offset, 0, step->param_bytes - sizeof(void *));
+}
+
+static void a_few_kernels_serve_every_token_count(void **state) {
+    (void)state;
+    const device_info device = h100();
+    static op_plan plan;
+    uint64_t random = 1;
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        kernel_set set = {0};
+        const op_call largest = call_of(i, MAX_TOKENS);
+        assert_ok(kernel_set_add_call(&set, &largest, 1, MAX_TOKENS, &device));
+        assert_in_range(set.count, 1, MAX_KERNELS);
+        for (int trial = 0; trial < 300; trial++) {
+            const int64_t tokens = 1 + (int64_t)(random_next(&random) % (MAX_TOKENS >> trial % 20));
+            const op_call call = call_of(i, tokens);
+            op_config config;
+            assert_ok(op_make_plan(&call, &device, NULL, &config, &plan));
+            expect_a_legal_launch(&plan);
+            assert_true(set_holds(&set, &plan.steps[0].kernel));
+            const int64_t covered =
+                (int64_t)plan.steps[0].grid[0] * plan.steps[0].threads * config.values[CONFIG_VALUES];
+            assert_true(covered >= tokens * cases[i].values_in_a_row);
+        }
+        kernel_set_free(&set);
+    }
+}
+
+static void no_tokens_need_no_launch(void **state) {
+    (void)state;
+    const device_info device = h100();
+    static op_plan plan;
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const op_call call = call_of(i, 0);
+        assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
+        assert_int_equal(plan.step_count, 0);
+    }
+}
+
+static void every_gpu_with_fp8_is_served(void **state) {
+    (void)state;
+    static const int capabilities[] = {89, 90, 100, 120};
+    device_info device = h100();
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const op_call call = call_of(i, 1);
+        for (int j = 0; j < COUNT_OF(capabilities); j++) {
+            device.capability = capabilities[j];
+            assert_ok(op_check(&call, &device));
+        }
+        device.capability = 86;
+        assert_fails(op_check(&call, &device), DG_UNSUPPORTED, "8.6: must be 8.9 or later");
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(a_few_kernels_serve_every_token_count),
+                                       cmocka_unit_test(no_tokens_need_no_launch),
+                                       cmocka_unit_test(every_gpu_with_fp8_is_served)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
