@@ -43,7 +43,7 @@ static dg_status add_range(case_list *list, const call_range *range, const char 
     for (int64_t rows = range->min_rows; rows <= range->max_rows && status == DG_OK; ++rows) {
         const op_call call = call_with_rows(range, rows);
         text written = {0};
-        call_format(&(call_range){call, rows, rows}, &written);
+        call_format(&(call_range){call, rows, rows, range->derived}, &written);
         status = add_case(list, &call, text_string(&written));
         text_free(&written);
     }

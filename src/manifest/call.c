@@ -1,5 +1,6 @@
 #include "manifest/call.h"
 
+#include "base/arith.h"
 #include "base/error.h"
 #include "manifest/number.h"
 
@@ -25,6 +26,12 @@ static void set_real(op_problem *problem, const op_field *field, double value) {
 
 static uint64_t field_bit(const op_definition *op, const op_field *field) {
     return UINT64_C(1) << (field - op->fields);
+}
+
+/* The field as text has it: that is, before `derive`. */
+static int64_t get_written(const call_range *range, const op_field *field) {
+    return range->derived & field_bit(range->call.op, field) ? field->fallback
+                                                             : get_integer(&range->call.problem, field);
 }
 
 /* Takes a message built in `message` as the error. */
@@ -159,6 +166,10 @@ dg_status call_set(call_builder *builder, const char *key, const char *value) {
     return parse_value(&builder->range.call.problem, field, value) ? DG_OK : refuse_value(op, field, value);
 }
 
+static bool is_derivable(const op_field *field) {
+    return field->kind == FIELD_INTEGER && !field->required && !field->counts_rows;
+}
+
 dg_status call_finish(call_builder *builder, call_range *range) {
     const op_definition *const op = builder->range.call.op;
     for (const op_field *field = op->fields; field->name; field++)
@@ -166,6 +177,10 @@ dg_status call_finish(call_builder *builder, call_range *range) {
             return FAIL(DG_INVALID, "%s: %s is missing (%s)", op->name, field->name, field->help);
     *range = builder->range;
     range->call = call_with_rows(&builder->range, range->max_rows);
+    for (const op_field *field = op->fields; field->name; field++)
+        if (is_derivable(field) && get_written(&builder->range, field) == field->fallback &&
+            get_written(range, field) != field->fallback)
+            range->derived |= field_bit(op, field);
     return DG_OK;
 }
 
@@ -215,7 +230,7 @@ dg_status call_parse(const char *line, call_range *range) {
 op_call call_with_rows(const call_range *range, int64_t rows) {
     op_call call = {.op = range->call.op};
     for (const op_field *field = call.op->fields; field->name; field++)
-        *field_integer(&call.problem, field) = field->counts_rows ? rows : get_integer(&range->call.problem, field);
+        *field_integer(&call.problem, field) = field->counts_rows ? rows : get_written(range, field);
     call.op->derive(&call.problem);
     return call;
 }
@@ -224,6 +239,15 @@ call_range call_range_of(const op_call *call) {
     const op_field *rows = op_rows_field(call->op);
     call_range range = {.call = *call};
     range.min_rows = range.max_rows = rows ? get_integer(&call->problem, rows) : 0;
+    for (const op_field *field = call->op->fields; field->name; field++) {
+        if (!is_derivable(field))
+            continue;
+        call_range without = range;
+        without.derived |= field_bit(call->op, field);
+        const op_call filled = call_with_rows(&without, max64(range.max_rows, 1));
+        if (get_integer(&filled.problem, field) != field->fallback)
+            range.derived = without.derived;
+    }
     range.call = call_with_rows(&range, range.max_rows);
     return range;
 }
@@ -232,7 +256,7 @@ int call_compare_but_rows(const call_range *a, const call_range *b) {
     if (a->call.op != b->call.op)
         return strcmp(a->call.op->name, b->call.op->name);
     for (const op_field *field = a->call.op->fields; field->name; field++) {
-        const int64_t left = get_integer(&a->call.problem, field), right = get_integer(&b->call.problem, field);
+        const int64_t left = get_written(a, field), right = get_written(b, field);
         if (!field->counts_rows && left != right)
             return left < right ? -1 : 1;
     }
@@ -245,6 +269,7 @@ void call_join_rows(call_range *range, const call_range *other) {
     if (other->max_rows > range->max_rows) {
         range->max_rows = other->max_rows;
         range->call = other->call;
+        range->derived = other->derived;
     }
 }
 
@@ -267,11 +292,11 @@ bool call_shows_field(const call_range *range, const op_field *field) {
         return true;
     if (field->kind == FIELD_REAL)
         return get_real(&range->call.problem, field) != field->real_fallback;
-    return get_integer(&range->call.problem, field) != field->fallback;
+    return get_written(range, field) != field->fallback;
 }
 
 void call_format_value(const call_range *range, const op_field *field, text *out) {
-    const int64_t value = get_integer(&range->call.problem, field);
+    const int64_t value = get_written(range, field);
     if (field->kind == FIELD_REAL) {
         number_format_real(get_real(&range->call.problem, field), out);
         return;

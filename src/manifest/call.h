@@ -8,6 +8,7 @@
 typedef struct {
     op_call call;
     int64_t min_rows, max_rows;
+    uint64_t derived; /* A bit for each field that `derive` filled in. Such a field counts as left out. */
 } call_range;
 
 /* Parses "OP key=value ...", split over any number of words. Fields are checked against their limits and `derive` has
@@ -15,7 +16,8 @@ typedef struct {
 dg_status call_parse_words(int count, char *const *words, call_range *range);
 dg_status call_parse(const char *line, call_range *range);
 
-/* The range of one row count that holds `call`, with no addresses and with every other member derived again. */
+/* The range of one row count that needs the same kernels as `call`. It leaves out all that `derive` can fill in, such
+ * as strides and the size of a padded buffer, so that calls which differ only there become one. */
 call_range call_range_of(const op_call *call);
 /* The range's call with `rows` rows. */
 op_call call_with_rows(const call_range *range, int64_t rows);

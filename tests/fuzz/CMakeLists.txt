@@ -1,0 +1,15 @@
+# Each target is a test that replays its corpus. With Clang and -DDGJIT_SANITIZE=fuzzer-no-link,address,undefined it is
+# also a libFuzzer program: build/tests/fuzz/fuzz_NAME -max_total_time=60 NEW_FOLDER tests/fuzz/corpus/NAME
+foreach(name IN ITEMS manifest cache_entry)
+  add_executable(fuzz_${name} ${name}.c)
+  target_include_directories(fuzz_${name} PRIVATE ..)
+  target_link_libraries(fuzz_${name} PRIVATE dgjit_internal)
+  if(DGJIT_SANITIZE MATCHES "fuzzer")
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    target_sources(fuzz_${name} PRIVATE replay.c)
+  endif()
+  file(GLOB corpus CONFIGURE_DEPENDS corpus/${name}/*)
+  add_test(NAME fuzz_${name} COMMAND fuzz_${name} ${corpus})
+  set_tests_properties(fuzz_${name} PROPERTIES LABELS host)
+endforeach()
