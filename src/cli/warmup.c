@@ -2,12 +2,12 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/command.h"
+#include "cli/interrupt.h"
 #include "cli/units.h"
 #include "jit/compiler.h"
 #include "manifest/manifest.h"
 #include "runtime/driver.h"
 
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,19 +28,6 @@ typedef struct {
 } warmup;
 
 static atomic_bool stop_requested;
-static atomic_int caught_signal;
-
-static void request_stop(int number) {
-    caught_signal = number;
-    stop_requested = true;
-}
-
-/* The first signal lets running compiles end. A second kills at once, which the cache survives too. */
-static void stop_on_signals(void) {
-    const struct sigaction action = {.sa_handler = request_stop, .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
-}
 
 static int finished(const jit_counts *counts) {
     return counts->compiled + counts->cached + counts->failed;
@@ -161,7 +148,7 @@ static dg_status compile_kernels(warmup *job, bool live_gpu, int threads, jit_co
     const char *terminal = getenv("TERM");
     job->shows_bar = isatty(STDERR_FILENO) && !job->settings.debug && !(terminal && strcmp(terminal, "dumb") == 0);
     *counts = (jit_counts){.kernels = job->kernels.count};
-    stop_on_signals();
+    interrupt_defer(&stop_requested);
     draw_bar(job, counts);
     const jit_batch_options options = {threads, &stop_requested, on_kernel_done, job};
     const dg_status status = jit_get_cubins(compiler, &job->kernels, target, &options, counts);
@@ -202,6 +189,7 @@ static dg_status warm_up(const cli_args *args, warmup *job) {
 static int run(const cli_args *args) {
     if (args->word_count == 0)
         return cli_usage_error(args, "needs a manifest");
+    interrupt_watch();
     warmup job = {0};
     const int status = cli_exit_status(warm_up(args, &job));
     manifest_free(&job.calls);
@@ -209,10 +197,7 @@ static int run(const cli_args *args) {
     free(job.kernels_after);
     settings_free(&job.settings);
     text_free(&job.last_error);
-    if (caught_signal) { /* Dying of the signal tells a shell to stop its script too. */
-        fflush(stdout);
-        raise(caught_signal);
-    }
+    interrupt_finish();
     return status;
 }
 

@@ -1,6 +1,5 @@
 #include "manifest/call.h"
 
-#include "base/arith.h"
 #include "base/error.h"
 #include "manifest/number.h"
 
@@ -244,7 +243,7 @@ call_range call_range_of(const op_call *call) {
             continue;
         call_range without = range;
         without.derived |= field_bit(call->op, field);
-        const op_call filled = call_with_rows(&without, max64(range.max_rows, 1));
+        const op_call filled = call_with_rows(&without, range.max_rows);
         if (get_integer(&filled.problem, field) != field->fallback)
             range.derived = without.derived;
     }
