@@ -144,6 +144,7 @@ static void a_profile_keeps_the_driver_unloaded(void **state) {
     const command_result live = command_finish(command_start(line, NULL, NULL));
     const command_result profiled = command_finish(command_start(scratch_format("%s --device h100", line), NULL, NULL));
     unsetenv("LD_DEBUG");
+    assert_int_equal(live.status, 1);
     assert_contains(live.err, "file=libcuda.so");
     assert_lacks(profiled.err, "file=libcuda.so");
 }

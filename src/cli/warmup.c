@@ -109,19 +109,14 @@ static dg_status read_calls(const cli_args *args, warmup *job) {
     const char *profile = args->values[OPTION_DEVICE];
     if (!profile && args->values[OPTION_DRY_RUN])
         profile = "h100";
-    if (!profile) {
-        /* Bad input is reported as such even where there is no GPU. */
-        for (int i = 0; i < args->word_count; i++)
-            TRY(manifest_add_file(&job->calls, args->words[i], NULL));
-        TRY(cli_find_device(NULL, &job->device));
-        for (int i = 0; i < job->calls.count; i++)
-            TRY(call_check(&job->calls.calls[i], &job->device));
-        return DG_OK;
-    }
-    TRY(cli_find_device(profile, &job->device));
+    /* Bad input is reported as such even where there is no GPU, so that failure waits until the files are read. */
+    const dg_status status = cli_find_device(profile, &job->device);
+    if (profile)
+        TRY(status);
+    const bool found = status == DG_OK;
     for (int i = 0; i < args->word_count; i++)
-        TRY(manifest_add_file(&job->calls, args->words[i], &job->device));
-    return DG_OK;
+        TRY(manifest_add_file(&job->calls, args->words[i], found ? &job->device : NULL));
+    return status; /* Files that read well leave the error text alone. */
 }
 
 static dg_status collect_kernels(warmup *job) {
