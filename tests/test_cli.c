@@ -8,12 +8,6 @@
 
 #define CALL "fp8_dense m=16 n=4096 k=7168"
 
-static int restore_environment(void **state) {
-    unsetenv("CUDA_VISIBLE_DEVICES");
-    unsetenv("LD_LIBRARY_PATH");
-    return scratch_teardown(state);
-}
-
 static void every_command_has_help(void **state) {
     (void)state;
     static const char *const commands[] = {"info", "plan", "warmup", "cache", "check", "bench"};
@@ -92,7 +86,9 @@ static void with_no_gpu_it_says_what_to_do(void **state) {
 
 static void a_live_gpu_is_shown_and_can_be_saved_as_a_profile(void **state) {
     (void)state;
-    setenv("LD_LIBRARY_PATH", TEST_BUILD_DIR "/tests/fake_driver", 1);
+    const char *others = getenv("LD_LIBRARY_PATH");
+    setenv("LD_LIBRARY_PATH",
+           scratch_format(TEST_BUILD_DIR "/tests/fake_driver%s%s", others ? ":" : "", others ? others : ""), 1);
     const char *report = expect_dgjit(0, "info").out;
     assert_contains(report, "\nGPU 0: ");
     assert_int_equal(count_occurrences(report, ", compute capability 9.0, 132 SMs"), 2);
@@ -149,9 +145,9 @@ int main(void) {
         scratch_test(output_that_cannot_be_written_is_a_failure),
         scratch_test(plan_shows_what_the_planner_chose),
         scratch_test(plan_lists_the_kernels_of_a_range),
-        cmocka_unit_test_setup_teardown(with_no_gpu_it_says_what_to_do, scratch_setup, restore_environment),
-        cmocka_unit_test_setup_teardown(a_live_gpu_is_shown_and_can_be_saved_as_a_profile, scratch_setup,
-                                        restore_environment),
+        /* These come last, as they leave the environment changed. */
+        scratch_test(with_no_gpu_it_says_what_to_do),
+        scratch_test(a_live_gpu_is_shown_and_can_be_saved_as_a_profile),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -76,10 +76,11 @@ static dg_status add_file(const char *folder_path, const char *name, cache_folde
 dg_status cache_folder_scan(const char *path, cache_folder *folder) {
     *folder = (cache_folder){0};
     struct dirent **items = NULL;
-    const int count = scandir(path, &items, has_our_name, alphasort);
-    if (count < 0)
-        return errno == ENOENT ? DG_OK : FAIL(DG_UNAVAILABLE, "%s: %m", path);
-    folder->exists = true;
+    const int found = scandir(path, &items, has_our_name, alphasort);
+    if (found < 0 && errno != ENOENT)
+        return FAIL(DG_UNAVAILABLE, "%s: %m", path);
+    folder->exists = found >= 0;
+    const int count = folder->exists ? found : 0;
     folder->files = calloc((size_t)count + 1, sizeof *folder->files);
     dg_status status = folder->files ? DG_OK : FAIL(DG_OUT_OF_MEMORY, "out of memory");
     for (int i = 0; i < count; i++) {
@@ -88,7 +89,7 @@ dg_status cache_folder_scan(const char *path, cache_folder *folder) {
         free(items[i]);
     }
     free((void *)items);
-    if (status != DG_OK)
+    if (status != DG_OK && folder->files)
         cache_folder_free(folder);
     return status;
 }
