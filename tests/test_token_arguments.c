@@ -57,6 +57,7 @@ static void gate(void **state) {
     REFUSED("groups = -1", args.groups = -1);
     REFUSED("topk_groups = 5", args.groups = 4, args.topk_groups = 5);
     REFUSED("shared_experts = 8", args.shared_experts = 8, args.routed_scaling_factor = 1);
+    REFUSED("routed_scaling_factor = inf", args.flags = DG_GATE_SCALE_OUTPUT, args.routed_scaling_factor = INFINITY);
     REFUSED("routed_scaling_factor = 0", args.shared_experts = 1);
     REFUSED("routed_scaling_factor = inf", args.shared_experts = 1, args.routed_scaling_factor = INFINITY);
     REFUSED("routed_scaling_factor = nan", args.shared_experts = 1, args.routed_scaling_factor = NAN);

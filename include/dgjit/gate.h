@@ -29,7 +29,7 @@ typedef struct dg_moe_gate_args {
     int32_t shared_experts; /* Slot j of these gets id E + j and weight (sum of scores) / routed_scaling_factor. */
     int32_t groups;         /* Equal groups of consecutive experts. 0: one. */
     int32_t topk_groups;    /* How many of the best groups compete. 0: all. */
-    /* Read only with shared experts, when it must be finite and not 0, or with DG_GATE_SCALE_OUTPUT. */
+    /* Read only with DG_GATE_SCALE_OUTPUT or shared experts. Then it must be finite, and with the latter not 0. */
     float routed_scaling_factor;
     int32_t reserved;
 } dg_moe_gate_args;

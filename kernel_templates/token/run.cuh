@@ -84,9 +84,10 @@ inline void load_together(First &first, const char *first_from, Second &second, 
 
 // The E2M1 code nearest to `value`: ties go toward zero, and neither -0 nor NaN has a sign.
 inline u32 e2m1_code(float value) {
-    const float size = fabsf(value);
-    const u32 code = (size > 0.25F) + (size > 0.75F) + (size > 1.25F) + (size > 1.75F) + (size > 2.5F) + (size > 3.5F) +
-                     (size > 5.0F);
+    const float eighth = fminf(__saturatef(0.125F * fabsf(value)), 0.75F); // Saturation turns NaN into 0.
+    // At 2^-126 times its size, E2M1 is the start of FP32, subnormals included. Rounding up keeps near-ties from ties.
+    const u32 bits = __float_as_uint(__fmul_ru(eighth, 0x1p-123F));
+    const u32 code = (bits + (1 << 21) - 1) >> 22;
     return value < -0.25F ? code | 8 : code;
 }
 

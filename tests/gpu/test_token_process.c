@@ -3,7 +3,7 @@
 #include "gpu/support/late_writer.h"
 #include "gpu/support/token_test.h"
 #include "harness/graph.h"
-#include "ops/tensor.h"
+#include "ops/token/common.h"
 
 /* Every template and row layout. */
 static const char *const calls[] = {
@@ -72,49 +72,51 @@ static dg_tensor *argument_of(const op_trial *trial, const mirror *view) {
     return tensor;
 }
 
-/* Runs the call with each tensor's outermost slices spread over more than 2^32 bytes. */
-static void expect_right_when_spread_out(const char *call) {
-    const int64_t span = INT64_C(9) << 29;
-    op_trial *trial = start_call((token_variation){.row_major_scales = true}, "%s", call);
-    const token_state *tensors = trial->state;
-    char *far = gpu_alloc(trial->gpu, (size_t)span + (16 << 20));
-    assert_non_null(far);
-    for (int gather = 0; gather < 2; gather++) {
-        for (int t = 0; t < tensors->mirror_count; t++) {
-            const mirror *view = &tensors->mirrors[t];
-            if (view->tensor.ndim == 1)
-                continue;
-            const int64_t slices = view->tensor.shape[0], element = dtype_bytes(view->tensor.dtype);
-            const int64_t near_step = view->tensor.stride[0] * element;
-            /* Steps are whole multiples of 8 MiB, in which each tensor has a MiB of its own. */
-            const int64_t far_step = span / (slices - 1) >> 23 << 23;
-            char *far_start = far + ((int64_t)t << 20);
-            for (int64_t slice = 0; slice < slices; slice++) {
-                char *near_slice = (char *)view->tensor.data + slice * near_step,
-                     *far_slice = far_start + slice * far_step;
-                gpu_copy(trial->gpu, gather ? near_slice : far_slice, gather ? far_slice : near_slice,
-                         (size_t)near_step);
-            }
-            if (!gather) {
-                dg_tensor *argument = argument_of(trial, view);
-                argument->data = far_start;
-                argument->stride[0] = far_step / element;
-            }
-        }
-        if (!gather)
-            assert_ok(trial_launch(trial, 0, NULL));
+enum { FAR_STEP_UNIT = 8 << 20, FAR_TENSOR_BYTES = 1 << 20 };
+static const int64_t FAR_SPAN = INT64_C(9) << 29;
+
+/* Copies a tensor's outermost slices to or from `far`, spread over FAR_SPAN, and points its argument there. */
+static void move_slices(const op_trial *trial, const mirror *view, char *far, bool back) {
+    const int64_t slices = view->tensor.shape[0], near_step = stride_bytes(&view->tensor, 0);
+    const int64_t far_step = FAR_SPAN / (slices - 1) / FAR_STEP_UNIT * FAR_STEP_UNIT;
+    for (int64_t slice = 0; slice < slices; slice++) {
+        char *near_slice = (char *)view->tensor.data + slice * near_step, *far_slice = far + slice * far_step;
+        gpu_copy(trial->gpu, back ? near_slice : far_slice, back ? far_slice : near_slice, (size_t)near_step);
     }
+    if (back)
+        return;
+    dg_tensor *argument = argument_of(trial, view);
+    argument->data = far;
+    argument->stride[0] = far_step / dtype_bytes(argument->dtype);
+}
+
+/* The tensors interleave in one buffer: each has its own part of every FAR_STEP_UNIT. */
+static void move_tensors(const op_trial *trial, char *far, bool back) {
+    const token_state *tensors = trial->state;
+    for (int64_t i = 0; i < tensors->mirror_count; i++)
+        if (tensors->mirrors[i].tensor.ndim > 1)
+            move_slices(trial, &tensors->mirrors[i], far + i * FAR_TENSOR_BYTES, back);
+}
+
+/* Each slice must be contiguous, which for some scales takes `flip_scales`. */
+static void expect_right_when_spread_out(const char *call, bool flip_scales) {
+    op_trial *trial = start_call((token_variation){.flip_scales = flip_scales}, "%s", call);
+    char *far = gpu_alloc(trial->gpu, (size_t)FAR_SPAN + FAR_STEP_UNIT);
+    assert_non_null(far);
+    move_tensors(trial, far, false);
+    assert_ok(trial_launch(trial, 0, NULL));
+    move_tensors(trial, far, true);
     assert_true(outputs_are_right(trial));
 }
 
 static void offsets_past_32_bits(void **state) {
     (void)state;
-    expect_right_when_spread_out("moe_gate tokens=9 experts=33 topk=32 score=sqrtsoftplus");
-    expect_right_when_spread_out("kv_store_mla tokens=9 page=4");
-    expect_right_when_spread_out("quantize tokens=9 k=300");
-    expect_right_when_spread_out("quantize tokens=129 k=140 block=128x1");
-    expect_right_when_spread_out("swiglu_quantize tokens=21 inter=136 rows=masked groups=5 row_weights=1");
-    expect_right_when_spread_out("transform_scales tokens=8 blocks=11 groups=3");
+    expect_right_when_spread_out("moe_gate tokens=9 experts=33 topk=32 score=sqrtsoftplus", false);
+    expect_right_when_spread_out("kv_store_mla tokens=9 page=4", false);
+    expect_right_when_spread_out("quantize tokens=9 k=300", true);
+    expect_right_when_spread_out("quantize tokens=129 k=140 block=128x1", false);
+    expect_right_when_spread_out("swiglu_quantize tokens=20 inter=136 rows=masked groups=5 row_weights=1", false);
+    expect_right_when_spread_out("transform_scales tokens=8 blocks=11 groups=3", false);
 }
 
 static const struct CMUnitTest tests[] = {

@@ -50,6 +50,23 @@ static void mxfp4_has_the_checkpoint_layout(void **state) {
     assert_int_equal(*seen_at(trial, "scales", 0, 0), 128);
 }
 
+/* Every multiple of `step` up to `largest`, and the FP32 numbers on both sides, under a scale of 1. */
+static void expect_exact_rounding(const char *out, float largest, float step) {
+    const int rows = (int)(largest / step);
+    op_trial *trial = start_call((token_variation){0}, "quantize tokens=%d k=8 out=%s type=fp32", rows, out);
+    for (int row = 0; row < rows; row++) {
+        const float tie = (float)row * step, above = nextafterf(tie, largest), below = nextafterf(tie, 0);
+        set_reals(trial, "input", row, (const float[]){largest, 0, tie, -tie, above, -above, below, -below}, 8);
+    }
+    assert_trial_right(trial, NULL);
+}
+
+static void one_ulp_decides_a_tie(void **state) {
+    (void)state;
+    expect_exact_rounding("e2m1", 6, 0.25F);
+    expect_exact_rounding("e4m3", 448, 0.5F);
+}
+
 static void swiglu_in_every_row_layout(void **state) {
     (void)state;
     static const char *const layouts[] = {"tokens=133", "tokens=65 rows=masked groups=8",
@@ -105,6 +122,7 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(blocks_of_128_rows),
     cmocka_unit_test(any_shape),
     cmocka_unit_test(mxfp4_has_the_checkpoint_layout),
+    cmocka_unit_test(one_ulp_decides_a_tie),
     cmocka_unit_test(swiglu_in_every_row_layout),
     cmocka_unit_test(masked_groups_of_any_size),
     cmocka_unit_test(wild_layouts_cause_no_stray_access),

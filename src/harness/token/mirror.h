@@ -10,7 +10,7 @@
 typedef struct {
     /* Gaps after every row and group, and before the first element, in units of the least alignment allowed. */
     int gap;
-    bool row_major_scales;
+    bool flip_scales; /* Row-major for column-major, and the reverse. */
 } token_variation;
 
 typedef struct {

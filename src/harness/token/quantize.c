@@ -125,6 +125,8 @@ static dg_status create(op_trial *trial) {
     const int ndim = groups != 1 || problem->rows == DG_ROWS_MASKED ? 3 : 2;
     const int height = block_height(problem->block), width = block_width(problem->block);
     const bool fp4 = problem->output_type == DG_E2M1X2;
+    /* By default as they are used: column-major for E4M3 activations, and row-major for weights. */
+    const bool column_major = (height == 1 && !fp4) != token_variation_of(trial).flip_scales;
     const mirror *input = mirror_add(trial, (mirror_spec){"input", problem->input_type, ndim, groups, tokens,
                                                           .columns = problem->swiglu ? 2 * columns : columns});
     const mirror *output = mirror_add(trial, (mirror_spec){"output", problem->output_type, ndim, groups, tokens,
@@ -132,7 +134,7 @@ static dg_status create(op_trial *trial) {
     const mirror *scales =
         mirror_add(trial, (mirror_spec){"scales", problem->scale_type, ndim, groups, ceil_div(tokens, height),
                                         scale_columns(problem->scale_type, ceil_div(columns, width)), .output = true,
-                                        .column_major = height == 1 && !token_variation_of(trial).row_major_scales});
+                                        .column_major = column_major});
     TRY(gpu_finish(trial->gpu));
     fill_blocks(trial, input, height, width, fp4 ? 6 : 448, problem->swiglu);
     state->args.quantize = (dg_quantize_args){.size = sizeof(dg_quantize_args),

@@ -31,7 +31,7 @@ static dg_status create(op_trial *trial) {
     if (!state)
         return gpu_finish(trial->gpu);
     const int ndim = problem->groups != 1 ? 3 : 2;
-    const bool to_row_major = token_variation_of(trial).row_major_scales;
+    const bool to_row_major = token_variation_of(trial).flip_scales;
     const mirror *input = mirror_add(trial, (mirror_spec){"input", problem->input_type, ndim, problem->groups,
                                                           ceil_div(problem->tokens, problem->repeat),
                                                           scale_columns(problem->input_type, problem->blocks),

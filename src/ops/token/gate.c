@@ -70,6 +70,8 @@ static dg_status check(const op_problem *any, const device_info *device) {
     if (gate->shared > 0 && !(fabs(gate->factor) >= FLT_TRUE_MIN && fabs(gate->factor) <= FLT_MAX))
         return FAIL(DG_INVALID, "routed_scaling_factor = %g: must be finite and not 0 with shared experts",
                     gate->factor);
+    if (gate->scale_output && !(fabs(gate->factor) <= FLT_MAX))
+        return FAIL(DG_INVALID, "routed_scaling_factor = %g: must be finite to scale the output", gate->factor);
     return expect_capability(device);
 }
 

@@ -27,7 +27,7 @@ void assert_right_in_both_layouts(const char *format, ...) {
     vsnprintf(call, sizeof call, format, values);
     va_end(values);
     assert_trial_right(start_call((token_variation){0}, "%s", call), NULL);
-    assert_trial_right(start_call((token_variation){.gap = 1, .row_major_scales = true}, "%s", call), NULL);
+    assert_trial_right(start_call((token_variation){.gap = 1, .flip_scales = true}, "%s", call), NULL);
 }
 
 void set_reals(op_trial *trial, const char *input, int64_t row, const float *values, int count) {
