@@ -1,6 +1,9 @@
 /* Finding NVRTC, and what compiling does to a process. Each case runs in a child, which starts with no NVRTC loaded. */
+#include "base/arith.h"
+#include "base/parallel.h"
 #include "jit/nvrtc.h"
 #include "jit/nvrtc_search.h"
+#include "jit/signal_actions.h"
 #include "support/child.h"
 #include "support/compiling.h"
 #include "support/scratch.h"
@@ -8,6 +11,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -176,6 +180,49 @@ IN_CHILD(a_thread_with_a_small_stack_can_compile) {
     assert_int_equal(pthread_join(thread, NULL), 0);
 }
 
+static void on_signal(int number, siginfo_t *about, void *context) {
+    (void)number;
+    (void)about;
+    (void)context;
+}
+
+static void compile_numbered_kernel(void *opened, int index) {
+    jit_cubin cubin;
+    assert_ok(get_small_kernel(opened, index, HOPPER, &cubin));
+    jit_cubin_free(&cubin);
+}
+
+IN_CHILD(the_programs_signal_handlers_keep_their_flags_and_masks) {
+    static const int numbers[] = {SIGINT, SIGTERM, SIGXFSZ};
+    static const int flags[] = {SA_SIGINFO | SA_ONSTACK, SA_RESTART, SA_SIGINFO | SA_RESTART};
+    struct sigaction before[COUNT_OF(numbers)], action = {.sa_sigaction = on_signal};
+    sigemptyset(&action.sa_mask);
+    sigaddset(&action.sa_mask, SIGUSR1);
+    for (int i = 0; i < COUNT_OF(numbers); i++) {
+        action.sa_flags = flags[i];
+        assert_int_equal(sigaction(numbers[i], &action, NULL), 0);
+        assert_int_equal(sigaction(numbers[i], NULL, &before[i]), 0);
+    }
+    test_compiler opened;
+    test_compiler_open(&opened);
+    parallel_for(8, 4, compile_numbered_kernel, &opened);
+    test_compiler_close(&opened);
+    for (int i = 0; i < COUNT_OF(numbers); i++) {
+        assert_int_equal(sigaction(numbers[i], NULL, &action), 0);
+        assert_true(action.sa_sigaction == on_signal);
+        assert_int_equal(action.sa_flags, before[i].sa_flags);
+        assert_true(sigismember(&action.sa_mask, SIGUSR1));
+    }
+}
+
+IN_CHILD(a_signal_handler_set_during_a_compile_stays) {
+    signal_actions actions;
+    signal_actions_save(&actions);
+    assert_true(signal(SIGTERM, _exit) != SIG_ERR);
+    signal_actions_repair(&actions);
+    assert_true(signal(SIGTERM, SIG_DFL) == _exit);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(a_named_library_that_is_unusable_is_an_error_not_a_fallback),
@@ -186,6 +233,8 @@ int main(void) {
         scratch_test(a_hit_does_not_load_nvrtc),
         scratch_test(compiling_needs_no_path_and_no_driver_and_survives_a_fork),
         scratch_test(a_thread_with_a_small_stack_can_compile),
+        scratch_test(the_programs_signal_handlers_keep_their_flags_and_masks),
+        scratch_test(a_signal_handler_set_during_a_compile_stays),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,6 +1,6 @@
 /* Ctrl-C and SIGTERM as a request to stop.
  *
- * NVRTC swaps signal handlers while it compiles, so no handler is relied on: every thread blocks both signals, and one
+ * NVRTC swaps signal handlers as it starts up, so no handler is relied on: every thread blocks both signals, and one
  * thread waits for them. */
 #pragma once
 

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "jit/nvrtc_search.h"
+#include "jit/signal_actions.h"
 
 #include <dlfcn.h>
 #include <nvrtc.h>
@@ -184,7 +185,10 @@ dg_status nvrtc_compile(const nvrtc_library *library, const char *source, const 
     nvrtcProgram program = NULL;
     nvrtcResult result = library->nvrtcCreateProgram(&program, source, file_name, 0, NULL, NULL);
     if (result == NVRTC_SUCCESS) {
+        signal_actions actions;
+        signal_actions_save(&actions);
         result = library->nvrtcCompileProgram(program, option_count, all_options);
+        signal_actions_repair(&actions);
         const nvrtcResult logged =
             fetch(program, library->nvrtcGetProgramLogSize, library->nvrtcGetProgramLog, true, &output->log);
         if (result == NVRTC_SUCCESS)
