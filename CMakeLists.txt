@@ -22,7 +22,9 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
 endif()
 
-add_compile_options(-Wall -Wextra -Wshadow -Werror=implicit-function-declaration -fno-strict-aliasing)
+# Zero is the default of every member, so an initializer may leave out the last ones.
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -Werror=implicit-function-declaration
+                    -fno-strict-aliasing)
 if(DGJIT_WERROR)
   add_compile_options(-Werror)
 endif()

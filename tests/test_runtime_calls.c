@@ -1,7 +1,7 @@
 /* From a call to its launches, on the fake driver. */
+#include "base/sized_struct.h"
 #include "fake_driver/toy_operator.h"
 #include "runtime/memo.h"
-#include "runtime/sized_struct.h"
 #include "support/scratch.h"
 #include "support/test.h"
 
@@ -195,6 +195,30 @@ static void struct_of_an_older_program_gets_defaults(void **state) {
     assert_memory_equal(copy, ((uint32_t[]){12, 0, 5, 0}), sizeof copy);
 }
 
+static void arguments_of_other_versions(void **state) {
+    (void)state;
+    op_function grown = toy_function;
+    grown.first_args_bytes = offsetof(toy_args, kind);
+    struct {
+        toy_args args;
+        uint64_t added_later;
+    } given = {toy_make_args(8, TOY_TWO_STEPS), 0};
+
+    given.args.size = (uint32_t)grown.first_args_bytes;
+    assert_fails(runtime_call(toy_context, &toy_function, &given, NULL, NULL), DG_INVALID, "args.size = 32");
+    assert_ok(runtime_call(toy_context, &grown, &given, NULL, NULL));
+    assert_int_equal(fake_driver.launches, 1); /* `kind` lies past the older struct, so it counts as 0. */
+    assert_int_equal(toy_recent_params(0).rows, 8);
+    given.args.size -= 4;
+    assert_fails(runtime_call(toy_context, &grown, &given, NULL, NULL), DG_INVALID, "args.size = 28");
+
+    given.args.size = sizeof given;
+    assert_ok(runtime_call(toy_context, &grown, &given, NULL, NULL));
+    given.added_later = 1;
+    assert_fails(runtime_call(toy_context, &grown, &given, NULL, NULL), DG_UNSUPPORTED, "args sets byte 40");
+    assert_int_equal(fake_driver.launches, 3);
+}
+
 static const char *output_of_two_calls(const char *variable) {
     if (variable != NULL)
         setenv(variable, "1", 1);
@@ -258,6 +282,7 @@ int main(void) {
         toy_test(refused_calls_launch_nothing),
         toy_test(driver_failures_are_reported_and_not_remembered),
         toy_test(queues_of_other_versions),
+        toy_test(arguments_of_other_versions),
         cmocka_unit_test(struct_of_an_older_program_gets_defaults),
         toy_test(prints_only_what_was_asked_for),
         toy_test(debug_checks_where_memory_is),

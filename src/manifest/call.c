@@ -234,10 +234,14 @@ op_call call_with_rows(const call_range *range, int64_t rows) {
     return call;
 }
 
+static call_range range_of_one(const op_call *call) {
+    const op_field *field = op_rows_field(call->op);
+    const int64_t rows = field ? get_integer(&call->problem, field) : 0;
+    return (call_range){.call = *call, .min_rows = rows, .max_rows = rows};
+}
+
 call_range call_range_of(const op_call *call) {
-    const op_field *rows = op_rows_field(call->op);
-    call_range range = {.call = *call};
-    range.min_rows = range.max_rows = rows ? get_integer(&call->problem, rows) : 0;
+    call_range range = range_of_one(call);
     for (const op_field *field = call->op->fields; field->name; field++) {
         if (!is_derivable(field))
             continue;
@@ -318,4 +322,9 @@ void call_format(const call_range *range, text *out) {
             text_printf(out, " %s=", field->name);
             call_format_value(range, field, out);
         }
+}
+
+void call_format_one(const op_call *call, text *out) {
+    const call_range range = range_of_one(call);
+    call_format(&range, out);
 }

@@ -30,6 +30,8 @@ dg_status call_check(const call_range *range, const device_info *device);
 
 /* Appends the text that call_parse reads: required fields, and others that differ from their defaults. */
 void call_format(const call_range *range, text *out);
+/* The same for one call, with the fields that `derive` could have filled in. */
+void call_format_one(const op_call *call, text *out);
 
 /* op_find, with an error that lists the operators. */
 dg_status call_find_operator(const char *name, const op_definition **op);

@@ -1,13 +1,10 @@
 #include "ops/operator.h"
 
 #include "base/error.h"
+#include "base/sized_struct.h"
 
 #include <inttypes.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-
-enum { MAX_ARGS_BYTES = 4096 };
 
 const op_field *op_rows_field(const op_definition *op) {
     for (const op_field *field = op->fields; field->name; field++)
@@ -16,18 +13,23 @@ const op_field *op_rows_field(const op_definition *op) {
     return NULL;
 }
 
+/* For a program built against another version. Not inlined, so that the copy is no part of a usual call's frame. */
+__attribute__((noinline)) static dg_status describe_resized(const op_function *function, const void *args,
+                                                            bool check_addresses, op_call *call) {
+    const struct_format format = {.name = "args",
+                                  .first_bytes =
+                                      function->first_args_bytes ? function->first_args_bytes : function->args_bytes,
+                                  .bytes = function->args_bytes,
+                                  .known_flags = UINT32_MAX /* `describe` knows them. */};
+    _Alignas(max_align_t) unsigned char copy[SIZED_STRUCT_MAX_BYTES];
+    TRY(sized_struct_read(&format, args, copy));
+    return function->describe(copy, check_addresses, call);
+}
+
 dg_status op_describe(const op_function *function, const void *args, bool check_addresses, op_call *call) {
-    if (!args)
-        return FAIL(DG_INVALID, "args is null");
-    const uint32_t size = *(const uint32_t *)args;
-    if (size < function->args_bytes || size > MAX_ARGS_BYTES)
-        return FAIL(DG_INVALID, "args.size = %u: must be the struct's size, %zu", size, function->args_bytes);
-    /* A program built for a later version is served while it leaves that version's members at their defaults. */
-    for (size_t at = function->args_bytes; at < size; at++)
-        if (((const unsigned char *)args)[at] != 0)
-            return FAIL(DG_UNSUPPORTED, "args.size = %u and byte %zu is set, but this version knows only %zu bytes",
-                        size, at, function->args_bytes);
     memset(call, 0, sizeof *call);
+    if (!args || *(const uint32_t *)args != function->args_bytes)
+        return describe_resized(function, args, check_addresses, call);
     return function->describe(args, check_addresses, call);
 }
 
@@ -87,35 +89,6 @@ dg_status op_make_plan(const op_call *call, const device_info *device, const op_
     plan->step_count = 0;
     call->op->plan(&call->problem, device, &cheapest.config, plan);
     return DG_OK;
-}
-
-/* The fewest digits that read back as the same number. */
-static void format_real(double value, text *out) {
-    char digits[32];
-    for (int precision = 6; precision <= 17; precision++) {
-        snprintf(digits, sizeof digits, "%.*g", precision, value);
-        if (strtod(digits, NULL) == value)
-            break;
-    }
-    text_printf(out, "%s", digits);
-}
-
-void op_format_call(const op_call *call, text *out) {
-    text_printf(out, "%s", call->op->name);
-    for (const op_field *field = call->op->fields; field->name; field++) {
-        const int64_t value = integer_of(call, field);
-        double real;
-        memcpy(&real, &value, sizeof real);
-        if (!field->required && (field->kind == FIELD_REAL ? real == field->real_fallback : value == field->fallback))
-            continue;
-        text_printf(out, " %s=", field->name);
-        if (field->kind == FIELD_REAL)
-            format_real(real, out);
-        else if (field->kind == FIELD_CHOICE && choice_name(field, value))
-            text_printf(out, "%s", choice_name(field, value));
-        else
-            text_printf(out, "%" PRId64, value);
-    }
 }
 
 void op_format_config(const op_definition *op, const op_config *config, text *out) {

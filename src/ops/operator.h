@@ -53,7 +53,9 @@ typedef struct {
     const char *summary;
     const op_field *fields;          /* Ends with a null name. */
     const char *const *config_names; /* Ends with null. */
-    /* Given only the fields, sets every other member as for packed tensors. */
+    /* Given only the fields, sets every other member as for packed tensors. It may also fill in an optional field
+     * that was left out, such as the size of a padded buffer. Manifests drop such a field, so its value must not change
+     * which kernels a call needs. */
     void (*derive)(op_problem *problem);
     /* The shape rules, and whether the device can run it. Fields are already within their limits. */
     dg_status (*check)(const op_problem *problem, const device_info *device);
@@ -80,6 +82,8 @@ typedef struct {
     /* Checks types, shapes and strides, and fills a zeroed call. It runs on every call, so it neither allocates nor
      * formats unless it fails. With `check_addresses` it also refuses null and misaligned data. */
     dg_status (*describe)(const void *args, bool check_addresses, op_call *call);
+    /* Once the argument struct has grown, its size in the version that introduced it. Until then 0. */
+    size_t first_args_bytes;
 } op_function;
 
 /* Both end with null, and come from ops/list.h. */
@@ -95,7 +99,7 @@ static inline int64_t *field_integer(op_problem *problem, const op_field *field)
     return &problem->values[field->offset / sizeof(int64_t)];
 }
 
-/* Checks `args` (not null, `size` known to this version) and describes it. */
+/* Describes `args`, whose size may be that of any version: see base/sized_struct.h. */
 dg_status op_describe(const op_function *function, const void *args, bool check_addresses, op_call *call);
 /* The fields' limits, then the operator's rules. */
 dg_status op_check(const op_call *call, const device_info *device);
@@ -103,8 +107,6 @@ dg_status op_check(const op_call *call, const device_info *device);
 dg_status op_make_plan(const op_call *call, const device_info *device, const op_config *forced, op_config *chosen,
                        op_plan *plan);
 
-/* Appends "fp8_dense m=16 n=4096 k=7168": the required fields, and others that differ from their defaults. */
-void op_format_call(const op_call *call, text *out);
 /* Appends "name=value ...". */
 void op_format_config(const op_definition *op, const op_config *config, text *out);
 

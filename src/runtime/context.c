@@ -1,9 +1,9 @@
 #include "runtime/context.h"
 
 #include "base/arith.h"
+#include "base/sized_struct.h"
 #include "jit/device_profile.h"
 #include "runtime/gpu_state.h"
-#include "runtime/sized_struct.h"
 #include "runtime/user_kernel.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "runtime/launch.h"
 
+#include "base/sized_struct.h"
 #include "runtime/gpu_state.h"
-#include "runtime/sized_struct.h"
 
 enum { WORKSPACE_ALIGNMENT = 256 };
 

@@ -1,6 +1,7 @@
 #include "runtime/runtime.h"
 
 #include "base/log.h"
+#include "manifest/call.h"
 #include "runtime/gpu_state.h"
 
 #include <inttypes.h>
@@ -36,7 +37,7 @@ static dg_status make_plan(const gpu_state *gpu, const request *from, const memo
 
 static void print_config(const op_call *call, int sm_budget, const op_config *config, const op_plan *plan) {
     text line = {0};
-    op_format_call(call, &line);
+    call_format_one(call, &line);
     text_printf(&line, " on %d SMs: ", sm_budget);
     op_format_config(call->op, config, &line);
     for (int i = 0; i < plan->step_count; i++)
@@ -49,7 +50,7 @@ static dg_status name_the_call(const op_call *call, dg_status status) {
     if (status == DG_OK)
         return DG_OK;
     text name = {0};
-    op_format_call(call, &name);
+    call_format_one(call, &name);
     error_set("%s: %s", text_string(&name), error_text());
     text_free(&name);
     return status;

@@ -1,8 +1,8 @@
 #include "runtime/tensor_map.h"
 
+#include "base/sized_struct.h"
 #include "ops/tensor.h"
 #include "runtime/gpu_state.h"
-#include "runtime/sized_struct.h"
 
 #include <inttypes.h>
 #include <string.h>

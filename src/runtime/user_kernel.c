@@ -1,8 +1,8 @@
 #include "runtime/user_kernel.h"
 
+#include "base/sized_struct.h"
 #include "jit/source.h"
 #include "runtime/gpu_state.h"
-#include "runtime/sized_struct.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

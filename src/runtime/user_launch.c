@@ -1,6 +1,6 @@
 /* dg_launch. The driver calls most mistakes "invalid value", so they are named here first. */
+#include "base/sized_struct.h"
 #include "runtime/gpu_state.h"
-#include "runtime/sized_struct.h"
 #include "runtime/user_kernel.h"
 
 #include <inttypes.h>

@@ -1,6 +1,7 @@
 #include "gpu/support/gpu_test.h"
 
 #include "harness/watchdog.h"
+#include "manifest/call.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -61,7 +62,7 @@ bool outputs_are_right(op_trial *trial) {
 
 void assert_trial_right(op_trial *trial, const op_config *config) {
     text name = {0};
-    op_format_call(&trial->call, &name);
+    call_format_one(&trial->call, &name);
     if (config) {
         text_printf(&name, " with ");
         op_format_config(trial->call.op, config, &name);

@@ -1,18 +1,15 @@
-#include "runtime/sized_struct.h"
+#include "base/sized_struct.h"
 
 #include "base/error.h"
 
 #include <string.h>
-
-/* Far above any real struct: a larger size was never set, and reading that far could fault. */
-enum { MAX_STRUCT_BYTES = 4096 };
 
 dg_status sized_struct_read(const struct_format *format, const void *given, void *copy) {
     if (given == NULL)
         return FAIL(DG_INVALID, "%s is null", format->name);
     const uint32_t *header = given;
     const uint32_t size = header[0];
-    if (size < format->first_bytes || size > MAX_STRUCT_BYTES)
+    if (size < format->first_bytes || size > SIZED_STRUCT_MAX_BYTES)
         return FAIL(DG_INVALID, "%s.size = %u: must be the struct's sizeof, %zu in this version", format->name, size,
                     format->bytes);
     if ((header[1] & ~format->known_flags) != 0)

@@ -5,6 +5,9 @@
 
 #include <stddef.h>
 
+/* Far above any real struct: a larger size was never set, and reading that far could fault. */
+enum { SIZED_STRUCT_MAX_BYTES = 4096 };
+
 typedef struct {
     const char *name;
     size_t first_bytes; /* Its size in the version that introduced it. */
