@@ -91,11 +91,16 @@ add_library(dgjit_harness STATIC ${harness_sources})
 dgjit_embed(dgjit_harness embedded_harness_kernels src/harness/kernels)
 target_link_libraries(dgjit_harness PUBLIC dgjit_internal)
 
+# Reads model configs, for the command.
+file(GLOB model_sources CONFIGURE_DEPENDS src/model/*.c)
+add_library(dgjit_model STATIC ${model_sources})
+target_link_libraries(dgjit_model PUBLIC dgjit_internal)
+
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(dgjit_cli ${cli_sources})
 add_executable(dgjit::cli ALIAS dgjit_cli)
 set_target_properties(dgjit_cli PROPERTIES OUTPUT_NAME dgjit EXPORT_NAME cli)
-target_link_libraries(dgjit_cli PRIVATE dgjit_harness)
+target_link_libraries(dgjit_cli PRIVATE dgjit_harness dgjit_model)
 
 if(DGJIT_INSTALL)
   include(cmake/Install.cmake)

@@ -5,7 +5,7 @@ add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PUBLIC TEST_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
                                                TEST_BUILD_DIR="${PROJECT_BINARY_DIR}")
-target_link_libraries(test_support PUBLIC dgjit_harness PkgConfig::DGJIT_CMOCKA)
+target_link_libraries(test_support PUBLIC dgjit_harness dgjit_model PkgConfig::DGJIT_CMOCKA)
 
 # One program for each file. A program that cannot run on this machine exits with 77.
 function(add_test_program target source label)
@@ -64,7 +64,7 @@ if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/fake_driver/CMakeLists.txt")
   add_subdirectory(fake_driver)
 endif()
 
-foreach(test IN ITEMS test_cli test_cli_cache test_cli_warmup)
+foreach(test IN ITEMS test_cli test_cli_cache test_cli_model test_cli_warmup)
   add_dependencies(${test} dgjit_cli)
 endforeach()
 add_dependencies(test_cli fake_driver)

@@ -9,6 +9,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/inotify.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
@@ -199,6 +200,20 @@ static void layers_are_read_in_order_and_only_the_first_is_written(void **state)
     assert_string_equal(expect_small_kernel(1, HIT), lower);
 }
 
+static void a_hit_writes_nothing(void **state) {
+    (void)state;
+    expect_small_kernel(1, COMPILED);
+    const int watch = inotify_init1(IN_NONBLOCK);
+    const uint32_t changes = IN_ALL_EVENTS & ~(IN_OPEN | IN_ACCESS | IN_CLOSE_NOWRITE);
+    assert_true(inotify_add_watch(watch, scratch_path("cache"), changes) >= 0);
+    char events[4096];
+    expect_small_kernel(1, HIT);
+    assert_int_equal(read(watch, events, sizeof events), -1);
+    expect_small_kernel(2, COMPILED);
+    assert_true(read(watch, events, sizeof events) > 0);
+    close(watch);
+}
+
 static void a_folder_deleted_mid_run_comes_back(void **state) {
     (void)state;
     test_compiler opened;
@@ -279,6 +294,7 @@ int main(void) {
         scratch_test(a_miss_under_no_compile_says_why_and_writes_nothing),
         scratch_test(a_moved_cache_hits_with_no_nvrtc),
         scratch_test(layers_are_read_in_order_and_only_the_first_is_written),
+        scratch_test(a_hit_writes_nothing),
         scratch_test(a_folder_deleted_mid_run_comes_back),
         scratch_test(a_read_only_folder_serves_hits_and_warns_once_of_misses),
         scratch_test(with_no_usable_folder_kernels_stay_in_memory),

@@ -5,6 +5,9 @@
 #include "support/scratch.h"
 #include "support/test.h"
 
+#include <glob.h>
+#include <unistd.h>
+
 static void launches_what_the_plan_says(void **state) {
     (void)state;
     const dg_queue queue = {.size = sizeof queue, .stream = fake_stream(&fake_driver.primary[0])};
@@ -166,6 +169,34 @@ static void driver_failures_are_reported_and_not_remembered(void **state) {
     assert_ok(toy_call(8, TOY_TWO_STEPS, NULL));
 }
 
+static void the_driver_never_sees_a_damaged_entry(void **state) {
+    (void)state;
+    assert_ok(toy_call(8, TOY_ONE_STEP, NULL));
+    glob_t entries;
+    assert_int_equal(glob(scratch_path("cache/*.dgk"), 0, NULL, &entries), 0);
+    assert_int_equal(truncate(entries.gl_pathv[0], 1000), 0); /* Its cubin still starts as one. */
+    globfree(&entries);
+
+    toy_new_context(DG_CONTEXT_NO_COMPILE, NULL);
+    assert_fails(toy_call(8, TOY_ONE_STEP, NULL), DG_UNAVAILABLE, "is not cached");
+    assert_int_equal(fake_driver.loads, 1);
+    toy_new_context(0, NULL);
+    assert_ok(toy_call(8, TOY_ONE_STEP, NULL));
+    assert_int_equal(fake_driver.loads, 2);
+    toy_new_context(DG_CONTEXT_NO_COMPILE, NULL);
+    assert_ok(toy_call(8, TOY_ONE_STEP, NULL));
+}
+
+static void calls_launch_from_memory_when_the_cache_is_unusable(void **state) {
+    (void)state;
+    write_file(scratch_path("cache"), "a file", 6);
+    capture_stderr();
+    const dg_status status = toy_call(8, TOY_TWO_STEPS, NULL);
+    assert_int_equal(count_occurrences(captured_stderr(), "warning"), 1);
+    assert_ok(status);
+    assert_int_equal(fake_driver.launches, 2);
+}
+
 static void queues_of_other_versions(void **state) {
     (void)state;
     struct {
@@ -281,6 +312,8 @@ int main(void) {
         toy_test(takes_stream_ordered_workspace_even_in_a_capture),
         toy_test(refused_calls_launch_nothing),
         toy_test(driver_failures_are_reported_and_not_remembered),
+        toy_test(the_driver_never_sees_a_damaged_entry),
+        toy_test(calls_launch_from_memory_when_the_cache_is_unusable),
         toy_test(queues_of_other_versions),
         toy_test(arguments_of_other_versions),
         cmocka_unit_test(struct_of_an_older_program_gets_defaults),

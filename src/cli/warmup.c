@@ -5,7 +5,8 @@
 #include "cli/interrupt.h"
 #include "cli/units.h"
 #include "jit/compiler.h"
-#include "manifest/manifest.h"
+#include "jit/device_profile.h"
+#include "model/model.h"
 #include "runtime/driver.h"
 
 #include <stdio.h>
@@ -13,8 +14,10 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OPTION_JOBS, OPTION_DRY_RUN, OPTION_JSON, OPTION_DEVICE };
+enum { OPTION_JOBS, OPTION_DRY_RUN, OPTION_JSON, OPTION_DEVICE, OPTION_MODEL, OPTION_TP, OPTION_EP, OPTION_MAX_TOKENS };
 enum { MAX_JOBS = 1024, BAR_WIDTH = 30 };
+
+#define USUAL_PROFILE "h100"
 
 typedef struct {
     manifest calls;
@@ -105,18 +108,43 @@ static dg_status print_calls(const manifest *calls, bool as_json) {
     return cli_print(&out);
 }
 
+static dg_status read_model(const cli_args *args, warmup *job) {
+    model_options options = {.tp = 1, .ep = 1, .max_tokens = MODEL_DEFAULT_TOKENS};
+    TRY(cli_integer(args, OPTION_TP, 1, MODEL_MAX_RANKS, &options.tp));
+    TRY(cli_integer(args, OPTION_EP, 1, MODEL_MAX_RANKS, &options.ep));
+    TRY(cli_integer(args, OPTION_MAX_TOKENS, 1, MODEL_MAX_TOKENS, &options.max_tokens));
+    text skipped = {0};
+    const dg_status status = model_add_path(&job->calls, args->values[OPTION_MODEL], &options, &job->device, &skipped);
+    for (const char *line = text_string(&skipped); status == DG_OK && *line; line += strcspn(line, "\n") + 1)
+        log_line("skipped %.*s", (int)strcspn(line, "\n"), line);
+    text_free(&skipped);
+    return status;
+}
+
+static dg_status read_input(const cli_args *args, warmup *job) {
+    if (args->values[OPTION_MODEL])
+        TRY(read_model(args, job));
+    for (int i = 0; i < args->word_count; i++)
+        TRY(manifest_add_file(&job->calls, args->words[i], &job->device));
+    return DG_OK;
+}
+
 static dg_status read_calls(const cli_args *args, warmup *job) {
     const char *profile = args->values[OPTION_DEVICE];
     if (!profile && args->values[OPTION_DRY_RUN])
-        profile = "h100";
-    /* Bad input is reported as such even where there is no GPU, so that failure waits until the files are read. */
+        profile = USUAL_PROFILE;
     const dg_status status = cli_find_device(profile, &job->device);
+    if (status == DG_OK)
+        return read_input(args, job);
     if (profile)
-        TRY(status);
-    const bool found = status == DG_OK;
-    for (int i = 0; i < args->word_count; i++)
-        TRY(manifest_add_file(&job->calls, args->words[i], found ? &job->device : NULL));
-    return status; /* Files that read well leave the error text alone. */
+        return status;
+
+    /* Bad input is reported as such even where there is no GPU. */
+    char no_gpu[ERROR_TEXT_BYTES];
+    snprintf(no_gpu, sizeof no_gpu, "%s", error_text());
+    TRY(device_profile_load(USUAL_PROFILE, &job->device));
+    TRY(read_input(args, job));
+    return FAIL(status, "%s", no_gpu);
 }
 
 static dg_status collect_kernels(warmup *job) {
@@ -182,8 +210,11 @@ static dg_status warm_up(const cli_args *args, warmup *job) {
 }
 
 static int run(const cli_args *args) {
-    if (args->word_count == 0)
-        return cli_usage_error(args, "needs a manifest");
+    if (args->word_count == 0 && !args->values[OPTION_MODEL])
+        return cli_usage_error(args, "needs a manifest or --model");
+    for (int option = OPTION_TP; option <= OPTION_MAX_TOKENS; option++)
+        if (args->values[option] && !args->values[OPTION_MODEL])
+            return cli_usage_error(args, "--%s needs --model", args->command->options[option].name);
     interrupt_watch();
     warmup job = {0};
     const int status = cli_exit_status(warm_up(args, &job));
@@ -198,9 +229,11 @@ static int run(const cli_args *args) {
 
 const cli_command warmup_command = {
     .name = "warmup",
-    .usage = "MANIFEST... [-j N] [--dry-run] [--json] [--device NAME]",
-    .summary = "Fill the cache with every kernel that the manifests' calls need.",
+    .usage = "[MANIFEST...] [--model CONFIG] [options]",
+    .summary = "Fill the cache with every kernel that a model or the manifests' calls need.",
     .details =
+        "--model derives a rank's calls from a Hugging Face config, and names the layers that it skips:\n\n"
+        "  dgjit warmup --model /models/DeepSeek-V3 --tp 8 --ep 8 --device h100\n\n"
         "A manifest is a JSON file, written by hand or by running an engine with DG_JIT_RECORD=FILE:\n\n"
         "  {\"version\": 1, \"calls\": [{\"op\": \"fp8_dense\", \"m\": \"1..8192\", \"n\": 4096, \"k\": 7168}]}\n\n"
         "With --device it needs no GPU and no driver. Cached kernels are skipped, so an interrupted run resumes.",
@@ -210,6 +243,10 @@ const cli_command warmup_command = {
             {"dry-run", 0, NULL, "Check the calls and print them, one a line; with --json, as one manifest"},
             {"json", 0, NULL, "Print one object with kernels, compiled, cached, failed and seconds"},
             {"device", 0, "NAME", DEVICE_OPTION_HELP},
+            {"model", 0, "CONFIG", "A model's config.json, or its folder"},
+            {"tp", 0, "N", "Ranks that share each of the model's linear layers (default: 1)"},
+            {"ep", 0, "N", "Ranks that the model's experts are dealt to (default: 1)"},
+            {"max-tokens", 0, "N", "The most tokens in one step of one rank (default: 16384)"},
             {0}},
     .takes_calls = true,
     .run = run,

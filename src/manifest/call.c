@@ -108,12 +108,15 @@ static dg_status set_rows(call_range *range, const op_field *field, const char *
 static bool parse_value(op_problem *problem, const op_field *field, const char *value) {
     int64_t *const target = field_integer(problem, field);
     double real = 0;
+    bool flag = false;
     switch (field->kind) {
     case FIELD_INTEGER:
         return parse_bounded(field, value, strlen(value), target);
     case FIELD_FLAG:
-        *target = strcmp(value, "1") == 0 || strcasecmp(value, "true") == 0;
-        return *target || strcmp(value, "0") == 0 || strcasecmp(value, "false") == 0;
+        if (!number_parse_flag(value, &flag))
+            return false;
+        *target = flag;
+        return true;
     case FIELD_CHOICE:
         for (const field_choice *choice = field->choices; choice->name; choice++)
             if (strcmp(value, choice->name) == 0) {

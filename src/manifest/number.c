@@ -40,6 +40,11 @@ bool number_parse_real(const char *digits, double *value) {
     return end != digits && *end == '\0' && isfinite(*value);
 }
 
+bool number_parse_flag(const char *word, bool *value) {
+    *value = strcmp(word, "1") == 0 || strcasecmp(word, "true") == 0;
+    return *value || strcmp(word, "0") == 0 || strcasecmp(word, "false") == 0;
+}
+
 void number_format_real(double value, text *out) {
     if (fabs(value) < 0x1p53 && value == floor(value)) {
         text_printf(out, "%.0f", value);

@@ -1,9 +1,9 @@
 # Each target is a test that replays its corpus. With Clang and -DDGJIT_SANITIZE=fuzzer-no-link,address,undefined it is
 # also a libFuzzer program: build/tests/fuzz/fuzz_NAME -max_total_time=60 NEW_FOLDER tests/fuzz/corpus/NAME
-foreach(name IN ITEMS manifest cache_entry)
+foreach(name IN ITEMS manifest model_config cache_entry)
   add_executable(fuzz_${name} ${name}.c)
   target_include_directories(fuzz_${name} PRIVATE ..)
-  target_link_libraries(fuzz_${name} PRIVATE dgjit_internal)
+  target_link_libraries(fuzz_${name} PRIVATE dgjit_model)
   if(DGJIT_SANITIZE MATCHES "fuzzer")
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
   else()

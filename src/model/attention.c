@@ -1,0 +1,129 @@
+/* The calls of an attention layer. Engines fuse the projections that share an input. */
+#include "model/calls.h"
+
+/* The rows that the two cache formats hold, and the usual page. Other pages of 4 slots or more share its kernels. */
+enum { FLASHMLA_ROW = 512, INDEXER_ROW = 128, PAGE_SLOTS = 64 };
+
+static int64_t split_by_tp(model_calls *calls, model_size size) {
+    return calls_split(calls, size, calls->options.tp, "--tp");
+}
+
+static void add_stores(model_calls *calls, const char *op) {
+    const attention_config *attention = &calls->model->attention;
+    const bool compressor_gives_fp32 = attention->compresses || attention->compresses_with_overlap;
+    for (const char *const *indices = KEYS("int32", "int64"); *indices; indices++) {
+        calls_add(calls, "%s page=%d indices=%s", op, PAGE_SLOTS, *indices);
+        if (compressor_gives_fp32)
+            calls_add(calls, "%s page=%d indices=%s type=fp32", op, PAGE_SLOTS, *indices);
+    }
+}
+
+static void add_grouped_attention(model_calls *calls, int64_t heads) {
+    const attention_config *attention = &calls->model->attention;
+    const bool replicated = calls->options.tp % attention->kv_heads.value == 0;
+    const int64_t kv_heads = replicated ? 1 : split_by_tp(calls, attention->kv_heads);
+    const int64_t queries = heads * attention->head_dim * (attention->gated ? 2 : 1);
+    calls_add_linear(calls, queries + kv_heads * (attention->head_dim + attention->value_dim), calls->model->hidden);
+    calls_add_linear(calls, calls->model->hidden, heads * attention->value_dim);
+}
+
+/* Decoding folds the latent's up-projection into queries and outputs, as a product for each head. */
+static void add_absorbed_projections(model_calls *calls, int64_t heads) {
+    const attention_config *attention = &calls->model->attention;
+    const int64_t rank = attention->kv_rank, key = attention->head_dim, value = attention->value_dim;
+    if (calls->weights.has[WEIGHTS_FP8]) {
+        calls_add(calls, "fp8_masked groups=%" PRId64 " n=%" PRId64 " k=%" PRId64, heads, rank, key);
+        calls_add(calls, "fp8_masked groups=%" PRId64 " n=%" PRId64 " k=%" PRId64, heads, value, rank);
+    }
+    /* Engines also widen these weights once, as they load them. */
+    if (calls->model->weights.parts[PART_UNQUANTIZED].has[WEIGHTS_BF16]) {
+        calls_add(calls, "bhd_hdr_bhr h=%" PRId64 " r=%" PRId64 " d=%" PRId64, heads, rank, key);
+        calls_add(calls, "bhr_hdr_bhd h=%" PRId64 " r=%" PRId64 " d=%" PRId64, heads, rank, value);
+    }
+}
+
+static void add_latent_attention(model_calls *calls, int64_t heads) {
+    const attention_config *attention = &calls->model->attention;
+    const int64_t hidden = calls->model->hidden, keys_and_values = heads * (attention->head_dim + attention->value_dim);
+    calls_add_linear(calls, attention->q_rank + attention->kv_rank + attention->rope_dim, hidden);
+    calls_add_linear(calls, heads * (attention->head_dim + attention->rope_dim),
+                     attention->q_rank ? attention->q_rank : hidden);
+    calls_add_linear(calls, keys_and_values, attention->kv_rank);
+    if (calls->weights.has[WEIGHTS_FP8]) /* The same, with room in each head for the key's rotary part. */
+        calls_add(calls,
+                  "fp8_dense n=%" PRId64 " k=%" PRId64 " head_left=%" PRId64 " head_mid=%" PRId64
+                  " head_right=%" PRId64,
+                  keys_and_values, attention->kv_rank, attention->head_dim, attention->rope_dim, attention->value_dim);
+    calls_add_linear(calls, hidden, heads * attention->value_dim);
+    add_absorbed_projections(calls, heads);
+}
+
+/* It gives values and their scores. */
+static void add_compressor(model_calls *calls, int64_t width) {
+    calls_begin(calls, "compressor", PART_UNQUANTIZED);
+    calls_add_fp32_linear(calls, 2 * width, calls->model->hidden);
+}
+
+static void add_shared_kv_attention(model_calls *calls, int64_t heads) {
+    const attention_config *attention = &calls->model->attention;
+    const int64_t hidden = calls->model->hidden, dim = attention->head_dim;
+    const int64_t groups = split_by_tp(calls, attention->output_groups);
+    const int64_t group_width = attention->heads.value / attention->output_groups.value * dim;
+    calls_add_linear(calls, attention->q_rank + dim, hidden);
+    calls_add_linear(calls, attention->q_rank, hidden);
+    calls_add_linear(calls, dim, hidden);
+    calls_add_linear(calls, heads * dim, attention->q_rank);
+    calls_add_quantizer(calls, calls->options.max_tokens, "quantize k=%" PRId64 " groups=%" PRId64, group_width,
+                        groups);
+    if (calls->weights.has[WEIGHTS_FP8])
+        calls_add(calls, "bhr_hdr_bhd h=%" PRId64 " r=%" PRId64 " d=%" PRId64 " type=fp8", groups, group_width,
+                  attention->output_rank);
+    if (calls->model->weights.parts[PART_UNQUANTIZED].has[WEIGHTS_BF16])
+        calls_add(calls, "bhr_hdr_bhd h=%" PRId64 " r=%" PRId64 " d=%" PRId64, groups, group_width,
+                  attention->output_rank);
+    calls_add_linear(calls, hidden, groups * attention->output_rank);
+    if (dim == FLASHMLA_ROW)
+        add_stores(calls, "kv_store_mla");
+    if (attention->compresses)
+        add_compressor(calls, dim);
+    if (attention->compresses_with_overlap)
+        add_compressor(calls, 2 * dim);
+}
+
+/* Every rank holds the whole indexer. */
+static void add_indexer(model_calls *calls) {
+    const attention_config *attention = &calls->model->attention;
+    const int64_t hidden = calls->model->hidden, heads = attention->index_heads, dim = attention->index_dim;
+    const bool keys_are_compressed = attention->kind == ATTENTION_SHARED_KV;
+    calls_begin(calls, "indexer", PART_ATTENTION);
+    calls_add_linear(calls, heads * dim, attention->q_rank ? attention->q_rank : hidden);
+    if (!keys_are_compressed)
+        calls_add_linear(calls, dim, hidden);
+    if (dim == INDEXER_ROW)
+        add_stores(calls, "kv_store_indexer");
+
+    calls_begin(calls, "indexer's head weights", PART_UNQUANTIZED);
+    calls_add_linear(calls, heads, hidden);
+    calls_add_fp32_linear(calls, heads, hidden);
+    if (keys_are_compressed)
+        add_compressor(calls, 2 * dim);
+}
+
+void add_attention(model_calls *calls) {
+    const attention_config *attention = &calls->model->attention;
+    calls_begin(calls, "attention", PART_ATTENTION);
+    const int64_t heads = split_by_tp(calls, attention->heads);
+    switch (attention->kind) {
+    case ATTENTION_GROUPED:
+        add_grouped_attention(calls, heads);
+        break;
+    case ATTENTION_LATENT:
+        add_latent_attention(calls, heads);
+        break;
+    case ATTENTION_SHARED_KV:
+        add_shared_kv_attention(calls, heads);
+        break;
+    }
+    if (attention->index_heads > 0)
+        add_indexer(calls);
+}

@@ -1,0 +1,51 @@
+/* Collects a model's calls. After a failure nothing more is added, so callers look at `status` once. */
+#pragma once
+
+#include "model/config.h"
+#include "model/model.h"
+
+#include <inttypes.h>
+
+typedef struct {
+    const json_file *file;
+    const model_config *model;
+    model_options options;
+    const device_info *device;
+    manifest *list;
+    int first_call; /* Earlier ones are not the model's. */
+    text *skipped;
+    const char *layer; /* What the next calls belong to. */
+    part_weights weights;
+    bool layer_noted;
+    dg_status status;
+} model_calls;
+
+/* Starts a layer, and notes it if no operator takes its weights. */
+void calls_begin(model_calls *calls, const char *layer, model_part part);
+void calls_begin_weightless(model_calls *calls, const char *layer);
+/* Notes the layer, unless that was done. */
+__attribute__((format(printf, 2, 3))) void calls_skip(model_calls *calls, const char *format, ...);
+
+/* Adds "OP key=value ..." with its row count anywhere from 1 to `max_rows`, or notes why the operator refuses it. */
+__attribute__((format(printf, 3, 4))) void calls_add_rows(model_calls *calls, int64_t max_rows, const char *format,
+                                                          ...);
+/* The same with a row for each token. */
+#define calls_add(calls, ...) calls_add_rows(calls, (calls)->options.max_tokens, __VA_ARGS__)
+/* The same for an operator that quantizes activations, with each kind of scale that the layer's GEMMs take. */
+__attribute__((format(printf, 3, 4))) void calls_add_quantizer(model_calls *calls, int64_t max_rows, const char *format,
+                                                               ...);
+/* The same for a GEMM, such as "dense n=8 k=128", whose name each of the layer's weight formats completes. */
+__attribute__((format(printf, 3, 4))) void calls_add_gemm(model_calls *calls, int64_t max_rows, const char *format,
+                                                          ...);
+
+/* A linear layer with weights of N x K on this rank, and the quantizer before it. */
+void calls_add_linear(model_calls *calls, int64_t n, int64_t k);
+/* An unquantized one whose result stays in FP32. */
+void calls_add_fp32_linear(model_calls *calls, int64_t n, int64_t k);
+
+/* A rank's share of `size` among `ranks`, whose number comes from `option`. An uneven share is the failure. */
+int64_t calls_split(model_calls *calls, model_size size, int64_t ranks, const char *option);
+
+/* Each is defined in the file of its name. */
+void add_attention(model_calls *calls);
+void add_mlp(model_calls *calls);

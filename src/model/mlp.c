@@ -1,0 +1,120 @@
+/* The calls of dense MLPs, and of expert layers in each way that engines run them. */
+#include "base/arith.h"
+#include "manifest/number.h"
+#include "model/calls.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* A contiguous call that gives no expected row count is planned for its padded rows. */
+enum { WIDEST_ALIGNMENT = 128 };
+
+typedef struct {
+    char text[64];
+} real_key;
+
+/* " name=value", or "" for the operator's default. */
+static real_key key_unless(const char *name, double value, double usual) {
+    real_key key = {""};
+    text digits = {0};
+    number_format_real(value, &digits);
+    if (value != usual)
+        snprintf(key.text, sizeof key.text, " %s=%s", name, text_string(&digits));
+    text_free(&digits);
+    return key;
+}
+
+static int64_t first_linear_width(const model_calls *calls, int64_t width) {
+    return calls->model->gated_mlp ? 2 * width : width;
+}
+
+static void add_activation(model_calls *calls, int64_t max_rows, int64_t width, const char *layout, int64_t groups) {
+    if (calls->model->swiglu)
+        calls_add_quantizer(calls, max_rows, "swiglu_quantize inter=%" PRId64 " rows=%s groups=%" PRId64 "%s", width,
+                            layout, groups, key_unless("limit", calls->model->swiglu_limit, 0).text);
+}
+
+static void add_dense_mlp(model_calls *calls, int64_t width) {
+    calls_add_linear(calls, first_linear_width(calls, width), calls->model->hidden);
+    add_activation(calls, calls->options.max_tokens, width, "dense", 1);
+    calls_add_linear(calls, calls->model->hidden, width);
+}
+
+/* The types of logits, bias and ids depend on the engine and its MoE backend. */
+static void add_gates(model_calls *calls, int64_t fused_shared) {
+    const experts_config *experts = &calls->model->experts;
+    const char *const *biases = experts->surely_biased ? KEYS("fp32") : KEYS("none", "fp32");
+    for (const char *const *bias = biases; *bias; bias++)
+        for (const char *const *type = KEYS("fp32", "bf16"); *type; type++)
+            for (const char *const *ids = KEYS("int32", "int64"); *ids; ids++)
+                calls_add(calls,
+                          "moe_gate experts=%" PRId64 " topk=%" PRId64 " shared_experts=%" PRId64 " groups=%" PRId64
+                          " topk_groups=%" PRId64 " score=%s type=%s bias=%s ids=%s renormalize=%d scale_output=%d%s",
+                          experts->count.value, experts->topk + fused_shared, fused_shared, experts->groups,
+                          experts->topk_groups, experts->score, *type, *bias, *ids, experts->renormalize,
+                          experts->factor != 1, key_unless("factor", experts->factor, 1).text);
+}
+
+static void add_router(model_calls *calls) {
+    const experts_config *experts = &calls->model->experts;
+    calls_begin(calls, "router", PART_UNQUANTIZED);
+    calls_add_linear(calls, experts->count.value, calls->model->hidden);
+    calls_add_fp32_linear(calls, experts->count.value, calls->model->hidden);
+
+    calls_begin_weightless(calls, "gate");
+    const size_t length = strlen(experts->score);
+    if (length > 32 || strspn(experts->score, "abcdefghijklmnopqrstuvwxyz") != length) {
+        calls_skip(calls, "no operator scores by '%.32s'", experts->score);
+        return;
+    }
+    add_gates(calls, 0);
+    /* A shared expert like the others may run as one more of them. */
+    if (experts->shared_count == 1 && experts->shared_width.value == experts->width.value)
+        add_gates(calls, 1);
+}
+
+static void add_grouped_gemms(model_calls *calls, int64_t groups, int64_t max_rows, int64_t n, int64_t k) {
+    calls_add_quantizer(calls, calls->options.max_tokens, "quantize k=%" PRId64, k);
+    for (const char *const *layout = KEYS("ids", "prefix_sums", "offsets"); *layout; layout++)
+        calls_add_gemm(calls, round_up(max_rows, WIDEST_ALIGNMENT),
+                       "contiguous groups=%" PRId64 " n=%" PRId64 " k=%" PRId64 " layout=%s", groups, n, k, *layout);
+    calls_add_gemm(calls, max_rows, "masked groups=%" PRId64 " n=%" PRId64 " k=%" PRId64, groups, n, k);
+}
+
+static void add_routed_experts(model_calls *calls) {
+    const experts_config *experts = &calls->model->experts;
+    const model_options *options = &calls->options;
+    const int64_t hidden = calls->model->hidden;
+    calls_begin(calls, "routed experts", PART_ROUTED_EXPERTS);
+    const int64_t groups = calls_split(calls, experts->count, options->ep, "--ep");
+    const int64_t width = calls_split(calls, experts->width, max64(options->tp / options->ep, 1),
+                                      options->ep > 1 ? "--tp / --ep" : "--tp");
+    /* Where --ep is the larger, several replicas of the attention send their tokens to the same experts. */
+    const int64_t all_tokens = options->max_tokens * max64(options->ep / options->tp, 1);
+    const int64_t max_rows = max64(options->max_tokens, ceil_div(all_tokens * experts->topk, experts->count.value));
+
+    add_grouped_gemms(calls, groups, max_rows, first_linear_width(calls, width), hidden);
+    add_activation(calls, max_rows, width, "dense", 1);
+    add_activation(calls, max_rows, width, "prefix_sums", groups);
+    add_activation(calls, max_rows, width, "masked", groups);
+    add_grouped_gemms(calls, groups, max_rows, hidden, width);
+}
+
+void add_mlp(model_calls *calls) {
+    const model_config *model = calls->model;
+    const int64_t tp = calls->options.tp;
+    if (model->dense_width.value > 0) {
+        calls_begin(calls, "dense MLP", PART_DENSE_MLP);
+        add_dense_mlp(calls, calls_split(calls, model->dense_width, tp, "--tp"));
+    }
+    if (model->experts.count.value == 0)
+        return;
+    add_router(calls);
+    if (model->experts.shared_width.value > 0) {
+        calls_begin(calls, "shared experts", PART_SHARED_EXPERTS);
+        add_dense_mlp(calls, calls_split(calls, model->experts.shared_width, tp, "--tp"));
+        if (calls->options.ep > 1) /* With all-to-all dispatch, each rank holds them whole. */
+            add_dense_mlp(calls, model->experts.shared_width.value);
+    }
+    add_routed_experts(calls);
+}

@@ -1,0 +1,86 @@
+#include "model/model.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+#include "model/calls.h"
+
+#include <sys/stat.h>
+
+/* Engines pad the vocabulary to the first, and a GEMM's N is a multiple of the second. */
+enum { VOCABULARY_MULTIPLE = 64, COLUMN_MULTIPLE = 8, SCALE_BLOCK = 128 };
+
+static void add_prediction_layer(model_calls *calls) {
+    const int64_t hidden = calls->model->hidden;
+    /* It joins the hidden state and the next embedding: by a projection of each, or one of both. */
+    const bool apart = calls->model->residual_streams > 0;
+    calls_begin(calls, "multi-token prediction", apart ? PART_ATTENTION : PART_UNQUANTIZED);
+    calls_add_linear(calls, hidden, apart ? hidden : 2 * hidden);
+}
+
+static void add_output_head(model_calls *calls) {
+    const int64_t share = ceil_div(round_up(calls->model->vocabulary, VOCABULARY_MULTIPLE), calls->options.tp);
+    calls_begin(calls, "output head", PART_UNQUANTIZED);
+    calls_add_linear(calls, round_up(share, COLUMN_MULTIPLE), calls->model->hidden);
+}
+
+static bool uses_format(const model_config *model, weight_format format) {
+    for (int part = 0; part < PART_COUNT; part++)
+        if (model->weights.parts[part].has[format])
+            return true;
+    return false;
+}
+
+/* Engines make their own quantizers' scales column-major. One kernel serves every width. */
+static void add_scale_transforms(model_calls *calls) {
+    calls_begin_weightless(calls, "scales");
+    if (uses_format(calls->model, WEIGHTS_FP8) || uses_format(calls->model, WEIGHTS_FP4))
+        calls_add(calls, "transform_scales blocks=%" PRId64, ceil_div(calls->model->hidden, SCALE_BLOCK));
+}
+
+static void describe(manifest *list, const model_config *model, const model_options *options) {
+    text_free(&list->description);
+    text_printf(&list->description, "A %s%smodel with --tp %" PRId64 " --ep %" PRId64 " --max-tokens %" PRId64 ".",
+                model->type, *model->type ? " " : "", options->tp, options->ep, options->max_tokens);
+}
+
+dg_status model_add_json(manifest *list, const json_file *file, const model_options *options, const device_info *device,
+                         text *skipped) {
+    if (options->tp % options->ep != 0 && options->ep % options->tp != 0)
+        return FAIL(DG_INVALID, "--tp %" PRId64 " and --ep %" PRId64 ": one must divide the other", options->tp,
+                    options->ep);
+    model_config model;
+    TRY(model_config_read(file, &model, skipped));
+    model_calls calls = {.file = file,
+                         .model = &model,
+                         .options = *options,
+                         .device = device,
+                         .list = list,
+                         .first_call = list->count,
+                         .skipped = skipped};
+    add_attention(&calls);
+    add_mlp(&calls);
+    if (model.predicts_ahead)
+        add_prediction_layer(&calls);
+    if (model.vocabulary > 0)
+        add_output_head(&calls);
+    add_scale_transforms(&calls);
+    describe(list, &model, options);
+    if (calls.status == DG_OK && skipped->failed)
+        return FAIL(DG_OUT_OF_MEMORY, "%s: no memory to read it", file->name);
+    return calls.status;
+}
+
+dg_status model_add_path(manifest *list, const char *path, const model_options *options, const device_info *device,
+                         text *skipped) {
+    struct stat about;
+    text name = {0};
+    text_printf(&name, "%s%s", path, stat(path, &about) == 0 && S_ISDIR(about.st_mode) ? "/config.json" : "");
+    json_file file;
+    dg_status status = name.failed ? FAIL(DG_OUT_OF_MEMORY, "out of memory") : json_read(name.data, &file);
+    if (status == DG_OK) {
+        status = model_add_json(list, &file, options, device, skipped);
+        json_free(&file);
+    }
+    text_free(&name);
+    return status;
+}

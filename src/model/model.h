@@ -1,0 +1,20 @@
+/* From a Hugging Face config.json to the calls that one rank makes while it serves the model. */
+#pragma once
+
+#include "manifest/manifest.h"
+
+enum { MODEL_MAX_RANKS = 1024, MODEL_MAX_TOKENS = 1 << 20, MODEL_DEFAULT_TOKENS = 16384 };
+
+typedef struct {
+    int64_t tp;         /* Ranks that share each linear layer. */
+    int64_t ep;         /* Ranks that the experts are dealt to. It divides `tp`, or `tp` divides it. */
+    int64_t max_tokens; /* In one step of one rank. */
+} model_options;
+
+/* Appends the calls, each of which passes call_check, and sets the list's description. A layer that no operator serves
+ * on `device` adds the line "LAYER: REASON" to `skipped`. */
+dg_status model_add_json(manifest *list, const json_file *file, const model_options *options, const device_info *device,
+                         text *skipped);
+/* `path` is the file or its folder. */
+dg_status model_add_path(manifest *list, const char *path, const model_options *options, const device_info *device,
+                         text *skipped);

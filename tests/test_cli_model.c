@@ -1,0 +1,106 @@
+/* dgjit warmup --model, and the manifests that it made for cache/manifests/. */
+#include "base/arith.h"
+#include "base/clock.h"
+#include "support/command.h"
+#include "support/models.h"
+#include "support/scratch.h"
+#include "support/test.h"
+
+#include <signal.h>
+#include <string.h>
+#include <unistd.h>
+
+#define SMALL "\"hidden_size\": 1024,\r\n\"num_attention_heads\": 8,\r\n\"intermediate_size\": 3072"
+
+static const char *config_file(const char *members) {
+    return scratch_file("model/config.json", scratch_format("{%s}", members));
+}
+
+static void a_file_or_its_folder_gives_the_calls_and_names_what_is_skipped(void **state) {
+    (void)state;
+    const char *path = config_file(SMALL ", \"vision_config\": {}, \"audio_config\": {}");
+    const command_result result = expect_dgjit(0, "warmup --model %s --tp 2 --max-tokens 9 --dry-run", path);
+    assert_string_equal(result.out, "bf16_dense m=1..9 n=1536 k=1024\nbf16_dense m=1..9 n=1024 k=512\n"
+                                    "bf16_dense m=1..9 n=3072 k=1024\nbf16_dense m=1..9 n=1024 k=1536\n");
+    assert_string_equal(result.err, "dgjit: skipped vision_config: only the language model is read\n"
+                                    "dgjit: skipped audio_config: only the language model is read\n");
+    assert_string_equal(expect_dgjit(0, "warmup --model %s --tp 2 --max-tokens 9 --dry-run", scratch_path("model")).out,
+                        result.out);
+    assert_contains(expect_dgjit(0, "warmup --model %s cache/manifests/demo.json --dry-run", path).out, "bmk_bnk_mn");
+    assert_int_equal(access(scratch_path("cache"), F_OK), -1);
+}
+
+static void a_config_saved_as_utf16_gives_the_same_calls(void **state) {
+    (void)state;
+    static const char clean[] = "{" SMALL "}";
+    unsigned char wide[2 * sizeof clean] = {0xFF, 0xFE};
+    for (size_t i = 0; clean[i]; i++)
+        wide[2 * i + 2] = (unsigned char)clean[i];
+    write_file(scratch_path("wide.json"), wide, sizeof wide);
+    assert_string_equal(expect_dgjit(0, "warmup --dry-run --model %s", scratch_path("wide.json")).out,
+                        expect_dgjit(0, "warmup --dry-run --model %s", config_file(SMALL)).out);
+}
+
+static void bad_input_is_refused_with_or_without_a_gpu(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {{"--tp 3", "config.json:2: attention: num_attention_heads gives 8"},
+                                           {"--tp 0", "--tp '0'"},
+                                           {"--ep 1025", "--ep '1025'"},
+                                           {"--max-tokens 99999999999", "from 1 to 1048576"}};
+    const char *path = config_file(SMALL);
+    for (int i = 0; i < COUNT_OF(cases); i++)
+        assert_contains(expect_dgjit(2, "warmup --model %s %s", path, cases[i][0]).err, cases[i][1]);
+    assert_contains(expect_dgjit(2, "warmup --model %s", scratch_folder()).err, "config.json: No such file");
+    assert_contains(expect_dgjit(2, "warmup cache/manifests/demo.json --ep 2").err, "--ep needs --model");
+    assert_int_equal(access(scratch_path("cache"), F_OK), -1);
+}
+
+static void a_killed_run_resumes_and_the_next_compiles_nothing(void **state) {
+    (void)state;
+    const char *line = scratch_format("warmup --model %s --max-tokens 20 --device h100", config_file(SMALL));
+    const pid_t first = command_start(scratch_format("%s -j1", line), NULL, NULL);
+    for (const double deadline = clock_seconds() + 120; count_files(scratch_path("cache"), ".dgk") == 0; usleep(1000))
+        assert_true(clock_seconds() < deadline);
+    kill(first, SIGKILL);
+    assert_int_equal(command_finish(first).status, -SIGKILL);
+    expect_dgjit(0, "cache verify");
+    assert_lacks(expect_command(0, line).out, " 0 compiled");
+
+    setenv("DG_JIT_NO_COMPILE", "1", 1);
+    assert_contains(expect_command(0, line).out, " 0 compiled");
+    assert_contains(expect_dgjit(1, "%s --max-tokens 4096", line).err, "bf16_dense m=1..4096");
+}
+
+static void the_shipped_manifests_are_what_the_command_prints(void **state) {
+    (void)state;
+    static const char *const shipped[][2] = {
+        {"deepseek-v3", DEEPSEEK_V3}, {"deepseek-v4-flash", DEEPSEEK_V4_FLASH}, {"qwen3-235b", QWEN3_235B}};
+    int stale = 0;
+    for (int i = 0; i < COUNT_OF(shipped); i++) {
+        const char *path = scratch_format("cache/manifests/%s.json", shipped[i][0]);
+        const char *printed =
+            expect_dgjit(0, "warmup --model %s --tp 8 --ep 8 --dry-run --json", config_file(shipped[i][1])).out;
+        if (strcmp(scratch_read(path), printed) == 0) {
+            expect_dgjit(0, "warmup %s --dry-run", path);
+            continue;
+        }
+        const char *fresh = scratch_format(TEST_BUILD_DIR "/manifests/%s.json", shipped[i][0]);
+        write_file(fresh, printed, strlen(printed));
+        print_error("out of date: cp %s %s\n", fresh, path);
+        stale++;
+    }
+    assert_int_equal(stale, 0);
+}
+
+int main(void) {
+    if (chdir(TEST_SOURCE_DIR) != 0)
+        return 1;
+    const struct CMUnitTest tests[] = {
+        scratch_test(a_file_or_its_folder_gives_the_calls_and_names_what_is_skipped),
+        scratch_test(a_config_saved_as_utf16_gives_the_same_calls),
+        scratch_test(bad_input_is_refused_with_or_without_a_gpu),
+        scratch_test(a_killed_run_resumes_and_the_next_compiles_nothing),
+        scratch_test(the_shipped_manifests_are_what_the_command_prints),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,308 @@
+/* The calls that a model config gives. Expected sizes are worked out by hand from each architecture. */
+#include "support/models.h"
+
+#include "base/arith.h"
+#include "jit/device_profile.h"
+#include "support/scratch.h"
+#include "support/test.h"
+
+#define SMALL "\"hidden_size\": 1024, \"num_attention_heads\": 8, \"intermediate_size\": 3072"
+#define SMALL_MOE SMALL ", \"num_experts\": 16, \"num_experts_per_tok\": 2, \"moe_intermediate_size\": 256"
+#define QUANTIZED(members) ", \"quantization_config\": {" members "}"
+#define COMPRESSED(weights, more)                                                                                      \
+    QUANTIZED("\"quant_method\": \"compressed-tensors\", \"config_groups\": {\"a\": {\"weights\": {" weights "}}}" more)
+
+/* The calls, each between newlines, and then a line "skipped ..." for each layer that is. */
+static const char *derived_with(const char *members, model_options options) {
+    manifest list = {0};
+    text skipped = {0}, lines = {0};
+    assert_ok(derive_model(members, options, &list, &skipped));
+    text_printf(&lines, "\n");
+    for (int i = 0; i < list.count; i++) {
+        call_format(&list.calls[i], &lines);
+        text_printf(&lines, "\n");
+    }
+    const char *result = scratch_format("%s%s%s", lines.data, skipped.length ? "skipped " : "", text_string(&skipped));
+    text_free(&lines);
+    text_free(&skipped);
+    manifest_free(&list);
+    return result;
+}
+
+#define derived(members, ...) derived_with(members, (model_options){__VA_ARGS__})
+#define assert_has_call(calls, op, keys) assert_contains(calls, "\n" op "=1..16384 " keys "\n")
+
+static void latent_attention_and_experts_on_one_rank(void **state) {
+    (void)state;
+    const char *calls = derived(DEEPSEEK_V3_2, 0);
+    static const int shapes[][2] = {{2112, 7168},  {24576, 1536}, {32768, 512}, {7168, 16384}, {36864, 7168},
+                                    {7168, 18432}, {4096, 7168},  {7168, 2048}, {8192, 1536},  {128, 7168}};
+    for (int i = 0; i < COUNT_OF(shapes); i++) {
+        assert_contains(calls, scratch_format("\nfp8_dense m=1..16384 n=%d k=%d\n", shapes[i][0], shapes[i][1]));
+        assert_contains(calls, scratch_format("\nquantize tokens=1..16384 k=%d\n", shapes[i][1]));
+    }
+    assert_has_call(calls, "quantize tokens", "k=7168 power_of_two=1");
+    assert_has_call(calls, "fp8_dense m", "n=32768 k=512 head_left=128 head_mid=64 head_right=128");
+    assert_has_call(calls, "fp8_masked groups=128 rows", "n=512 k=128");
+    assert_has_call(calls, "bhr_hdr_bhd b", "h=128 r=512 d=128");
+    assert_has_call(calls, "kv_store_indexer tokens", "page=64 indices=int64");
+    assert_has_call(calls, "bf16_dense m", "n=256 k=7168 out=fp32");
+    assert_has_call(calls, "moe_gate tokens",
+                    "experts=256 topk=8 score=sigmoid groups=8 topk_groups=4 scale_output=1 factor=2.5");
+    assert_contains(calls, "topk=9 score=sigmoid shared_experts=1");
+    assert_has_call(calls, "fp8_contiguous groups=256 rows", "n=4096 k=7168");
+    assert_has_call(calls, "fp8_contiguous groups=256 rows", "n=7168 k=2048 layout=prefix_sums");
+    assert_has_call(calls, "fp8_masked groups=256 rows", "n=7168 k=2048");
+    assert_has_call(calls, "swiglu_quantize tokens", "inter=2048 groups=256 rows=masked");
+    assert_int_equal(count_occurrences(calls, "\nfp8_dense m=1..16384 n=7168 k=2048\n"), 1);
+    assert_lacks(calls, "kv_store_mla");
+    assert_lacks(calls, "skipped");
+    assert_lacks(derived(DEEPSEEK_V3, 0), "power_of_two");
+}
+
+static void ranks_split_heads_widths_and_experts(void **state) {
+    (void)state;
+    const char *calls = derived(DEEPSEEK_V3_2, .tp = 8, .ep = 8);
+    static const int shapes[][2] = {{2112, 7168}, {3072, 1536}, {4096, 512},  {7168, 2048}, {4608, 7168}, {7168, 2304},
+                                    {512, 7168},  {7168, 256},  {4096, 7168}, {8192, 1536}, {128, 7168}};
+    for (int i = 0; i < COUNT_OF(shapes); i++)
+        assert_contains(calls, scratch_format("\nfp8_dense m=1..16384 n=%d k=%d\n", shapes[i][0], shapes[i][1]));
+    assert_has_call(calls, "fp8_masked groups=32 rows", "n=4096 k=7168");
+    assert_has_call(calls, "bf16_dense m", "n=16160 k=7168");
+    assert_has_call(derived(DEEPSEEK_V3, .tp = 8), "fp8_masked groups=256 rows", "n=512 k=7168");
+    assert_has_call(derived(DEEPSEEK_V3, .tp = 8, .ep = 2), "fp8_masked groups=128 rows", "n=7168 k=512");
+    /* 64 replicas send 100 tokens each to 8 of 256 experts. */
+    calls = derived(DEEPSEEK_V3, .ep = 64, .max_tokens = 100);
+    assert_contains(calls, "\nfp8_masked groups=4 rows=1..200 n=4096 k=7168\n");
+    assert_contains(calls, "\nfp8_contiguous groups=4 rows=1..256 n=4096 k=7168\n");
+    assert_contains(calls, "\nfp8_dense m=1..100 n=24576 k=1536\n");
+}
+
+static void shared_kv_attention_with_output_groups(void **state) {
+    (void)state;
+    const char *calls = derived(DEEPSEEK_V4_FLASH, .tp = 2, .ep = 2);
+    assert_has_call(calls, "fp8_dense m", "n=1536 k=4096");
+    assert_has_call(calls, "fp8_dense m", "n=512 k=4096");
+    assert_has_call(calls, "fp8_dense m", "n=16384 k=1024");
+    assert_has_call(calls, "bhr_hdr_bhd b", "h=4 r=4096 d=1024 type=fp8");
+    assert_has_call(calls, "fp8_dense m", "n=4096 k=4096");
+    assert_has_call(calls, "bf16_dense m", "n=2048 k=4096 out=fp32");
+    assert_has_call(calls, "bf16_dense m", "n=1024 k=4096 out=fp32");
+    assert_has_call(calls, "kv_store_mla tokens", "page=64");
+    assert_has_call(calls, "swiglu_quantize tokens", "inter=2048 limit=10");
+    assert_contains(calls, "experts=256 topk=6 score=sqrtsoftplus");
+    assert_lacks(calls, "fp8_contiguous");
+}
+
+static void grouped_attention_replicates_few_kv_heads(void **state) {
+    (void)state;
+    assert_has_call(derived(QWEN3_235B, 0), "fp8_dense m", "n=9216 k=4096");
+    assert_has_call(derived(QWEN3_235B, .tp = 2), "fp8_dense m", "n=4608 k=4096");
+    const char *calls = derived(QWEN3_235B, .tp = 8, .ep = 8);
+    assert_has_call(calls, "fp8_dense m", "n=1280 k=4096");
+    assert_has_call(calls, "fp8_dense m", "n=4096 k=1024");
+    assert_has_call(calls, "moe_gate tokens", "experts=128 topk=8 score=softmax type=bf16 bias=none");
+    assert_int_equal(count_occurrences(calls, "fp8_dense"), 2); /* No layer uses its intermediate_size. */
+    assert_has_call(derived(SMALL ", \"attn_output_gate\": true", 0), "bf16_dense m", "n=4096 k=1024");
+}
+
+static void an_unquantized_dense_model_needs_four_gemms(void **state) {
+    (void)state;
+    assert_string_equal(derived(SMALL ", \"num_key_value_heads\": 2", .max_tokens = 7),
+                        "\nbf16_dense m=1..7 n=1536 k=1024\nbf16_dense m=1..7 n=1024 k=1024\n"
+                        "bf16_dense m=1..7 n=6144 k=1024\nbf16_dense m=1..7 n=1024 k=3072\n");
+}
+
+static void spellings_give_the_same_calls(void **state) {
+    (void)state;
+    static const char *const spellings[] = {
+        SMALL ", \"n_routed_experts\": 16, \"moe_k\": 2, \"expert_ffn_hidden_size\": 256",
+        SMALL_MOE ", \"num_local_experts\": 16, \"head_dim\": null, \"quantization_config\": null, \"top_k\": 50",
+        SMALL_MOE ", \"mlp_only_layers\": [], \"moe_layer_freq\": [1, 1], \"time_step_limit\": [NaN, -Infinity]",
+        "\"intermediate_size\": 256, \"num_experts_per_token\": \"2\", \"num_local_experts\": 16.0, "
+        "\"num_attention_heads\": 8, \"hidden_size\": 1.024e3",
+        "\"hidden_size\": 64, \"text_config\": {" SMALL_MOE "}",
+        "\"thinker_config\": {\"text_config\": {" SMALL_MOE "}}",
+        "\"llm_config\": {" SMALL_MOE "}"};
+    for (int i = 0; i < COUNT_OF(spellings); i++)
+        assert_string_equal(derived(spellings[i], 0), derived(SMALL_MOE, 0));
+    assert_string_equal(derived("\"text_config\": {" SMALL_MOE "}" QUANTIZED(FP8_BLOCKS), 0),
+                        derived(SMALL_MOE COMPRESSED("\"type\": \"float\", \"num_bits\": 8, "
+                                                     "\"block_structure\": [128, 128]",
+                                                     ""),
+                                0));
+    assert_string_equal(derived(SMALL ", \"num_local_experts\": 0", 0), derived(SMALL, 0));
+    assert_string_equal(derived(SMALL_MOE ", \"num_shared_experts\": 2", 0),
+                        derived(SMALL_MOE ", \"shared_expert_intermediate_size\": 512", 0));
+}
+
+static void dense_layers_among_experts_are_found(void **state) {
+    (void)state;
+    static const char *const signs[] = {"\"first_k_dense_replace\": 1", "\"mlp_only_layers\": [0]",
+                                        "\"decoder_sparse_step\": 2",   "\"moe_layer_freq\": 2",
+                                        "\"moe_layer_freq\": [0, 1]",   "\"mlp_layer_types\": [\"dense\", \"sparse\"]"};
+    assert_lacks(derived(SMALL_MOE, 0), "n=6144");
+    for (int i = 0; i < COUNT_OF(signs); i++)
+        assert_has_call(derived(scratch_format(SMALL_MOE ", %s", signs[i]), 0), "bf16_dense m", "n=6144 k=1024");
+}
+
+static void a_router_that_names_no_score_is_known_by_its_groups(void **state) {
+    (void)state;
+    assert_contains(derived(SMALL_MOE ", \"n_group\": 1, \"topk_group\": 1", 0), "score=sigmoid\n");
+    assert_contains(derived(SMALL_MOE ", \"n_group\": 4, \"topk_group\": 2, \"topk_method\": \"greedy\"", 0),
+                    "score=softmax bias=none\n");
+}
+
+static void excluded_modules_stay_in_bf16(void **state) {
+    (void)state;
+    const char *calls = derived(
+        SMALL_MOE ", \"first_k_dense_replace\": 1, \"n_shared_experts\": 2" COMPRESSED(
+            "\"type\": \"int\", \"num_bits\": 4",
+            ", \"ignore\": [\"re:.*self_attn.*\", \"re:.*shared_experts.*\", \"re:.*mlp[.](gate|up|down)_proj\"]"),
+        0);
+    assert_has_call(calls, "bf16_dense m", "n=3072 k=1024");
+    assert_has_call(calls, "bf16_dense m", "n=6144 k=1024");
+    assert_has_call(calls, "bf16_dense m", "n=1024 k=512");
+    assert_contains(calls, "moe_gate");
+    assert_contains(calls, "skipped routed experts: weights are INT4");
+    assert_int_equal(count_occurrences(calls, "weights are"), 1);
+    assert_lacks(calls, "masked");
+
+    calls = derived(SMALL_MOE QUANTIZED(FP8_BLOCKS ", \"modules_to_not_convert\": [\"model.layers.0.mlp.experts\", "
+                                                   "\"self_attn.q_norm\", \"mlp.gate\", \"self_attn.o_proj\"]"),
+                    0);
+    assert_has_call(calls, "fp8_masked groups=16 rows", "n=512 k=1024");
+    assert_has_call(calls, "bf16_masked groups=16 rows", "n=512 k=1024");
+    assert_has_call(calls, "fp8_dense m", "n=3072 k=1024");
+    assert_has_call(calls, "bf16_dense m", "n=1024 k=1024");
+}
+
+static void what_no_operator_serves_is_named_and_skipped(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {
+        {SMALL QUANTIZED("\"quant_method\": \"awq\""), "dense MLP: weights are quantized by 'awq'"},
+        {SMALL QUANTIZED("\"quant_method\": \"a\\nb\""), "attention: weights are quantized by 'a?b'"},
+        {SMALL QUANTIZED("\"quant_method\": \"fp8\""), "attention: weights are FP8 without block scales"},
+        {SMALL QUANTIZED("\"quant_method\": \"fp8\", \"weight_block_size\": [64, 64]"), "FP8 in blocks of 64x64"},
+        {SMALL QUANTIZED(FP8_BLOCKS ", \"fmt\": \"e5m2\""), "FP8 as e5m2"},
+        {SMALL COMPRESSED("\"type\": \"float\", \"num_bits\": 4, \"group_size\": 16", ""), "FP4 that is not MXFP4"},
+        {SMALL ", \"torch_dtype\": \"float16\"", "attention: weights are FP16"},
+        {SMALL ", \"vision_config\": {}", "vision_config: "},
+        {SMALL ", \"linear_num_value_heads\": 32", "linear attention: "},
+        {SMALL ", \"head_dim\": 3, \"num_key_value_heads\": 1", "attention: bf16_dense m=1 n=30 k=1024: N = 30"},
+        {SMALL_MOE ", \"expert_dtype\": \"nf4\"", "routed experts: weights are of type 'nf4'"},
+        {SMALL_MOE ", \"scoring_func\": \"softmax ids=int64\"", "gate: no operator scores by 'softmax ids=int64'"},
+        {SMALL ", \"num_experts\": 2048, \"moe_k\": 2", "gate: moe_gate: experts = '2048'"}};
+    for (int i = 0; i < COUNT_OF(cases); i++)
+        assert_contains(derived(cases[i][0], 0), cases[i][1]);
+}
+
+static void bad_configs_give_the_line_and_the_cause(void **state) {
+    (void)state;
+    static const struct {
+        const char *members, *error;
+        model_options options;
+    } cases[] = {
+        {"\"version\": 1", "config.json:1: \"hidden_size\" is missing"},
+        {"\n\"text_config\": {\"hidden_size\": 8}", "config.json:2: \"num_attention_heads\" is missing"},
+        {"\"text_config\": []", "\"text_config\" must be an object"},
+        {"\"hidden_size\": 0", "hidden_size = '0': must be a whole number from 1 to 1048576"},
+        {"\"hidden_size\": 1e12", "hidden_size = '1000000000000'"},
+        {"\"hidden_size\": 7168.5", "hidden_size = '7168.5'"},
+        {"\"hidden_size\": NaN", "must be finite"},
+        {"\"hidden_size\": 100, \"num_attention_heads\": 8", "\"head_dim\" is missing"},
+        {SMALL ",\n\"hidden_size\": 1024", "config.json:2: \"hidden_size\" is given twice"},
+        {SMALL ", \"num_experts\": 8", "\"num_experts_per_tok\" is missing"},
+        {SMALL ", \"num_experts\": 8, \"moe_k\": 9", "moe_k = 9: must be at most the 8 experts"},
+        {SMALL ", \"kv_lora_rank\": 512", "\"qk_nope_head_dim\" is missing"},
+        {SMALL_MOE ",\n\"num_local_experts\": 8", "config.json:2: num_local_experts = 8: contradicts num_experts = 16"},
+        {SMALL_MOE ", \"norm_topk_prob\": \"maybe\"", "norm_topk_prob = 'maybe'"},
+        {SMALL_MOE ", \"routed_scaling_factor\": 1e300", "routed_scaling_factor = '1e+300'"},
+        {SMALL QUANTIZED("\"quant_method\": \"fp8\", \"weight_block_size\": [128,\n-1]"),
+         ":2: weight_block_size = '-1'"},
+        {SMALL QUANTIZED(FP8_BLOCKS ", \"ignore\": [1]"), "\"ignore\" must hold strings"},
+        {DEEPSEEK_V3, ":2: attention: num_attention_heads gives 128, which --tp = 3 does not divide", {.tp = 3}},
+        {DEEPSEEK_V3, ":5: routed experts: n_routed_experts gives 256, which --ep = 6 does not divide", {.ep = 6}},
+        {DEEPSEEK_V4_FLASH, "o_groups gives 8, which --tp = 16", {.tp = 16}},
+        {SMALL ", \"num_key_value_heads\": 6", "num_key_value_heads gives 6, which --tp = 4", {.tp = 4}},
+        {SMALL ", \"intermediate_size_mlp\": 1004", "dense MLP: intermediate_size_mlp gives 1004", {.tp = 8}},
+        {SMALL_MOE, "--tp 8 and --ep 3: one must divide the other", {.tp = 8, .ep = 3}}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        manifest list = {0};
+        text skipped = {0};
+        assert_fails(derive_model(cases[i].members, cases[i].options, &list, &skipped), DG_INVALID, cases[i].error);
+        manifest_free(&list);
+        text_free(&skipped);
+    }
+}
+
+static void a_range_ends_at_the_largest_call_that_can_be_made(void **state) {
+    (void)state;
+    const char *calls = derived(DEEPSEEK_V3, .max_tokens = MODEL_MAX_TOKENS);
+    assert_contains(calls, "\nfp8_dense m=1..1048576 n=2112 k=7168\n");
+    assert_int_equal(count_occurrences(calls, "\nfp8_masked groups=256 rows=1.."), 2);
+    assert_lacks(calls, "fp8_masked groups=256 rows=1..1048576 n=7168");
+    assert_lacks(calls, "skipped");
+}
+
+static bool has_kernel(const kernel_set *set, const kernel_spec *kernel) {
+    for (int i = 0; i < set->count; i++)
+        if (kernel_spec_equal(&set->kernels[i], kernel))
+            return true;
+    return false;
+}
+
+/* Every row count up to 300, then a stride through the rest, and both sides of each power of two and of the end. */
+static bool is_sampled(int64_t rows, int64_t max_rows) {
+    return rows <= 300 || rows % 97 == 0 || rows >= max_rows - 1 || !(rows & (rows - 1)) || !((rows - 1) & (rows - 2));
+}
+
+static void warm_up_finds_the_kernels_of_every_row_count_and_budget(void **state) {
+    (void)state;
+    static const char *const models[] = {DEEPSEEK_V3_2, DEEPSEEK_V4_FLASH, SMALL_MOE};
+    static const int max_tokens[] = {MODEL_DEFAULT_TOKENS, 513, 33};
+    device_info device;
+    assert_ok(device_profile_load("h100", &device));
+    manifest list = {0};
+    text skipped = {0};
+    for (int i = 0; i < COUNT_OF(models); i++)
+        assert_ok(derive_model(models[i], (model_options){8, 8, max_tokens[i]}, &list, &skipped));
+    for (const call_range *range = list.calls; range < list.calls + list.count; range++) {
+        kernel_set set = {0};
+        assert_ok(kernel_set_add_call(&set, &range->call, range->min_rows, range->max_rows, &device));
+        for (int64_t rows = range->min_rows; rows <= range->max_rows; rows++) {
+            if (!is_sampled(rows, range->max_rows))
+                continue;
+            const op_call call = call_with_rows(range, rows);
+            device_info limited = device;
+            limited.sm_budget = rows % 3 ? device.sm_count : 1 + (int)(rows * 7 % device.sm_count);
+            op_plan plan;
+            assert_ok(op_make_plan(&call, &limited, NULL, NULL, &plan));
+            for (int step = 0; step < plan.step_count; step++)
+                if (!has_kernel(&set, &plan.steps[step].kernel))
+                    fail_test("%s with %d rows needs %s", call.op->name, (int)rows, plan.steps[step].kernel.name);
+        }
+        kernel_set_free(&set);
+    }
+    manifest_free(&list);
+    text_free(&skipped);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        scratch_test(latent_attention_and_experts_on_one_rank),
+        scratch_test(ranks_split_heads_widths_and_experts),
+        scratch_test(shared_kv_attention_with_output_groups),
+        scratch_test(grouped_attention_replicates_few_kv_heads),
+        scratch_test(an_unquantized_dense_model_needs_four_gemms),
+        scratch_test(spellings_give_the_same_calls),
+        scratch_test(dense_layers_among_experts_are_found),
+        scratch_test(a_router_that_names_no_score_is_known_by_its_groups),
+        scratch_test(excluded_modules_stay_in_bf16),
+        scratch_test(what_no_operator_serves_is_named_and_skipped),
+        scratch_test(bad_configs_give_the_line_and_the_cause),
+        scratch_test(a_range_ends_at_the_largest_call_that_can_be_made),
+        scratch_test(warm_up_finds_the_kernels_of_every_row_count_and_budget),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
