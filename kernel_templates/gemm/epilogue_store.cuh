@@ -20,13 +20,15 @@ struct Epilogue {
         }
     }
 
-    static __forceinline__ void write_unit(const GemmParams &p, const Tile &tile, int x, int y, float4 unit) {
-        if constexpr (HAS_C) {
-            const float4 c = TileOutput(p, p.c, tile).load_unit(x, y);
-            unit.x += c.x, unit.y += c.y, unit.z += c.z, unit.w += c.w;
+    struct UnitWriter {
+        const TileOutput c, d;
+
+        __forceinline__ UnitWriter(const GemmParams &p, const Tile &tile) : c(p, p.c, tile), d(p, p.d, tile) {}
+
+        __forceinline__ void operator()(int x, int y, float4 unit) const {
+            d.store_unit(x, y, HAS_C ? unit + c.load_unit(x, y) : unit);
         }
-        TileOutput(p, p.d, tile).store_unit(x, y, unit);
-    }
+    };
 
     template <class Visit>
     static __forceinline__ void for_each_unit(Visit visit) {
@@ -39,14 +41,17 @@ struct Epilogue {
 
     // All of C is read before any of D is written: they may be the same memory, so mixing would serialize the loads.
     static __forceinline__ void write_tile(const GemmParams &p, const Tile &tile, MathWarp warp, Accumulator &sum) {
-        if constexpr (HAS_C) {
+        // TMA can add to an FP32 D that is also C. Each element gets one sum, so the order cannot vary.
+        const bool adds = HAS_C && STAGED && OUTPUT_BYTES == 4 && p.store_by_tma && p.c.data == p.d.data &&
+                          p.c.row_stride == p.d.row_stride && p.c.batch_stride == p.d.batch_stride;
+        if (HAS_C && !adds) {
             const TileOutput c(p, p.c, tile);
             for_each_unit([&](int pass, int unit) {
                 sum.add_to_unit(pass, unit, c.load_unit(warp.lane_x(pass), warp.lane_y(unit)));
             });
         }
         if constexpr (STAGED) {
-            StagedStore{p, tile, warp}.write(sum);
+            StagedStore{p, tile, warp, adds}.write(sum);
         } else {
             const TileOutput d(p, p.d, tile);
             for_each_unit(

@@ -13,31 +13,31 @@ struct Math {
     static constexpr int X_STEP = SWAPPED ? B_STEP : A_STEP, Y_STEP = SWAPPED ? A_STEP : B_STEP;
 
     template <int WIDTH>
-    static __forceinline__ void consume(const Stage &stage, MathWarp warp, Accumulator &sum) {
+    static __forceinline__ void consume(StageReader &stages, MathWarp warp, Accumulator &sum) {
+        const Stage stage = stages.acquire();
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < 4; step++)
 #pragma unroll
             for (int pass = 0; pass < X_PASSES; pass++)
                 Wgmma<WIDTH>::issue(sum.values[pass],
-                                    stage.descriptor(X_OFFSET + warp.warpgroup_x(pass) * ROW_BYTES + step * X_STEP),
+                                    stage.descriptor(X_OFFSET + step * X_STEP, warp.warpgroup_x(pass)),
                                     stage.descriptor(Y_OFFSET + step * Y_STEP), true);
         wgmma_commit();
-        wgmma_wait();
+        stages.look_ahead();
+        wgmma_wait<0>();
 #pragma unroll
         for (int pass = 0; pass < X_PASSES; pass++)
             pin_registers<WIDTH / 2>(sum.values[pass]);
+        stages.release(stage);
     }
 
     static __forceinline__ void multiply(StageReader &stages, MathWarp warp, int k_count, int y_count,
                                          Accumulator &sum) {
         with_width_for(y_count, [&](auto width) {
 #pragma unroll 1
-            for (int left = k_count; left > 0; left--) {
-                const Stage stage = stages.acquire();
-                consume<decltype(width)::value>(stage, warp, sum);
-                stages.release(stage);
-            }
+            for (int left = k_count; left > 0; left--)
+                consume<decltype(width)::value>(stages, warp, sum);
         });
     }
 };

@@ -14,7 +14,8 @@ struct OperandLoad {
     static constexpr int BLOCK_K = ROW_BYTES / ELEMENT_BYTES;
     const GemmParams &p;
     const TensorMap *map;
-    const int box_rows = IS_A ? p.a_box_rows : p.b_box_rows, sharers = IS_A ? p.cluster_n : p.cluster_m;
+    const Divisor &box = IS_A ? p.a_box_rows : p.b_box_rows;
+    const int box_rows = box.value, sharers = IS_A ? p.cluster_n : p.cluster_m;
     int first_row, own_row, rows, batch, k, k_count;
     u32 ranks, bytes;
 
@@ -22,10 +23,9 @@ struct OperandLoad {
         : p(p), map(map), first_row(uniform(IS_A ? tile.row : tile.column)),
           own_row((IS_A ? place.n : place.m) * box_rows), rows(uniform(IS_A ? tile.rows : tile.columns)),
           batch(uniform(IS_A ? tile.a_batch : tile.b_batch)), k(uniform(tile.k_first) * BLOCK_K),
-          k_count(uniform(tile.k_count)), bytes(uniform((rows + box_rows - 1u) / box_rows * box_rows * ROW_BYTES)) {
-        const u32 row_ranks = (1 << p.cluster_n) - 1, plane_ranks = (1 << place.plane_size) - 1;
-        ranks = uniform(IS_A ? row_ranks << (place.plane_first + place.m * p.cluster_n)
-                             : plane_ranks / row_ranks << (place.plane_first + place.n));
+          k_count(uniform(tile.k_count)), bytes(uniform((rows + box_rows - 1u) / box * box_rows * ROW_BYTES)) {
+        ranks = uniform(IS_A ? ((1 << p.cluster_n) - 1) << (place.plane_first + place.m * p.cluster_n)
+                             : p.b_sharers << (place.plane_first + place.n));
     }
 
     __forceinline__ Coordinates box_at(int row) const {

@@ -4,6 +4,9 @@
 /* The start of shared memory, which holds barriers and tiles. Scale stages follow it. */
 enum { GEMM_CONTROL_BYTES = 896, GEMM_MAX_STAGES = 24 };
 
+/* The loops of gemm/math_fp8.cuh. */
+enum { LOOP_PLAIN, LOOP_IN_PAIRS, LOOP_SCALES_AHEAD };
+
 enum { ROWS_BY_RUNS, ROWS_BY_PREFIX_SUMS, ROWS_BY_OFFSETS, ROWS_MASKED };
 
 typedef struct __attribute__((aligned(64))) {
@@ -21,6 +24,12 @@ typedef struct {
     long long row_stride, batch_stride;
 } OutputView;
 
+/* Divides numbers below 2^31 by `value`: multiply, then shift right. Until a block has worked out its first tile its SM
+ * stands idle, and a real division takes over 100 cycles. */
+typedef struct {
+    unsigned value, multiplier, shift;
+} Divisor;
+
 /* Consecutive rows of one group. */
 typedef struct {
     int start, end, group;
@@ -36,20 +45,22 @@ typedef struct {
     /* A cluster is cluster_n x cluster_m x split blocks, in that order. Each plane of cluster_n x cluster_m covers
      * neighbouring tiles and shares their operands by multicast; the planes split K. */
     int cluster_n, cluster_m, split;
-    int a_box_rows, b_box_rows;
+    int b_sharers; /* The ranks with the same columns as rank 0, as a mask. */
+    Divisor a_box_rows, b_box_rows;
     int stages;
     int ring_offset, scratch_offset; /* In shared memory. They are equal if scratch reuses the ring's. */
     int staging_pieces;              /* How many pieces of its tile a warpgroup can stage at once. */
     int store_by_tma;
     int b_streams;       /* B is read once, so it should leave L2 first. */
     int prefetch_blocks; /* K blocks of B to fetch into L2 while earlier kernels still run. */
-    int start_next_early;
 
-    int n_tiles; /* Counted in clusters' tiles, like m_tiles and band. */
-    int m_tiles;
-    int band; /* Tiles are walked down `band` rows, then across, so that the running ones share operands in L2. */
-    int batches;
-    int reduced_blocks; /* Not 0: the K blocks of all batches, which `batches` partial sums divide among them. */
+    /* Tiles here are whole clusters'. They are walked down a band of rows, then across, so that those that run together
+     * share operands in L2. */
+    int m_tiles, n_tiles, batches;
+    Divisor band_height, band_tiles, batch_tiles;
+    /* K blocks for each part of a split, and how many of the first parts take one more. */
+    int part_blocks, longer_parts;
+    int reduces; /* The parts run over the K blocks of all batches, and `batches` counts partial sums. */
     int row_layout, alignment, zero_padding;
     const int *layout;
     const RowRun *runs; /* ROWS_BY_RUNS: layout[0] of them. */

@@ -13,11 +13,10 @@ struct Schedule {
 
     __forceinline__ Tile tile(u32 index) {
         Tile tile{};
-        const u32 per_group = p.m_tiles * p.n_tiles;
-        if (index >= per_group * p.batches)
+        tile.d_batch = index / p.batch_tiles;
+        if (tile.d_batch >= p.batches)
             return tile;
-        tile.d_batch = index / per_group;
-        place_tile(tile, p, place, index - tile.d_batch * per_group, p.m_tiles, p.m, TILE_M);
+        place_tile(tile, p, place, index - tile.d_batch * p.batch_tiles.value, p.m_tiles, p.m, TILE_M);
         tile.k_count = slices.seek(tile.d_batch) * BLOCKS_PER_128;
         tile.k_first = slices.first * BLOCKS_PER_128;
         return tile;

@@ -46,7 +46,7 @@ struct Schedule {
         // Where narrower tiles cost less, a group's rows are spread evenly and not left as a short tail.
         constexpr int GRAIN = SWAPPED ? WIDTH_STEP : TILE_M;
         const int step = GRAIN == TILE_M ? TILE_M : ceil_div(end - start, GRAIN * height * p.cluster_m) * GRAIN;
-        place_tile(tile, p, place, index - first, height, end - start, step);
+        place_tile<true>(tile, p, place, index - first, height, end - start, step);
         tile.row += start;
         if (p.zero_padding && tile.rows > 0 && tile.row + tile.rows == end)
             tile.padding_rows = aligned(end) - end;

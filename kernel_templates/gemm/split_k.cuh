@@ -13,6 +13,10 @@ struct SplitK {
         return part * plane_size + (cluster_rank() & (plane_size - 1));
     }
 
+    // A vector store fixes its registers' order. In wgmma's order each sum would share a register bank with the product
+    // that is added to it, which slows the main loop.
+    static __forceinline__ float4 swap_neighbours(float4 unit) { return {unit.y, unit.x, unit.w, unit.z}; }
+
     template <class Write>
     static __forceinline__ void reduce(const GemmParams &p, const ClusterPlace &place, MathWarp warp,
                                        const Accumulator &sum, Write write) {
@@ -23,7 +27,7 @@ struct SplitK {
             const int unit = i * MATH_WARPS + warp.index();
             const int round_first = (unit * reciprocal >> 16) * p.split, owner = unit - round_first;
             const u32 offset = inbox + (round_first + place.k) * UNIT_BYTES, rank = rank_of(p, owner);
-            const float4 value = sum.unit(i / Y_UNITS, i % Y_UNITS);
+            const float4 value = swap_neighbours(sum.unit(i / Y_UNITS, i % Y_UNITS));
             if (owner == place.k)
                 *shared_pointer<float4>(offset) = value;
             else
@@ -40,13 +44,11 @@ struct SplitK {
             const float4 *parts = shared_pointer<float4>(inbox + round * p.split * UNIT_BYTES);
             float4 total = parts[0];
 #pragma unroll 4
-            for (int part = 1; part < p.split; part++) {
-                const float4 value = parts[part * 32];
-                total.x += value.x, total.y += value.y, total.z += value.z, total.w += value.w;
-            }
+            for (int part = 1; part < p.split; part++)
+                total = total + parts[part * 32];
             const u32 unit = round * p.split + place.k, sender = unit % MATH_WARPS, i = unit / MATH_WARPS;
             const MathWarp from{int(sender / 4), int(sender % 4)};
-            write(from.lane_x(i / Y_UNITS), from.lane_y(i % Y_UNITS), total);
+            write(from.lane_x(i / Y_UNITS), from.lane_y(i % Y_UNITS), swap_neighbours(total));
         }
     }
 };

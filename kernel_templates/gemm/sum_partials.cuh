@@ -16,14 +16,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
     float4 sum = {};
     if (quad < quads)
 #pragma unroll 8
-        for (int index = share; index < p.count; index += LANES_PER_QUAD) {
-            const float4 part = ((const float4 *)p.partials)[index * quads + quad];
-            sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
-        }
+        for (int index = share; index < p.count; index += LANES_PER_QUAD)
+            sum = sum + ((const float4 *)p.partials)[index * quads + quad];
     if (HAS_C && quad < quads && share == LANES_PER_QUAD - 1) {
         const char *c = element_at(p.c, 0, row, column);
         const float2 low = load_pair(c), high = load_pair(c + 2 * OUTPUT_BYTES);
-        sum.x += low.x, sum.y += low.y, sum.z += high.x, sum.w += high.y;
+        sum = sum + float4{low.x, low.y, high.x, high.y};
     }
 #pragma unroll
     for (int distance = QUADS_PER_WARP; distance < 32; distance *= 2) {

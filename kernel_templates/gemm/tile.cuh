@@ -19,6 +19,10 @@ constexpr int X_OFFSET = SWAPPED ? B_OFFSET : 0, Y_OFFSET = SWAPPED ? 0 : B_OFFS
 static_assert(X_PASSES * 64 * WARPGROUPS == X_ROWS && Y_ROWS % MMA_WIDTH == 0);
 static_assert(OPERAND_BYTES == (TILE_M + TILE_N) * ROW_BYTES && PARAM_BYTES == sizeof(GemmParams));
 
+__forceinline__ u32 operator/(u32 dividend, const Divisor &divisor) {
+    return u64{dividend} * divisor.multiplier >> divisor.shift;
+}
+
 struct alignas(16) Tile {
     int row, rows;       // In A and D. At the edge of a cluster's tile there may be none.
     int column, columns; // In D, and so rows of B. Likewise.

@@ -47,6 +47,10 @@ __forceinline__ float2 unpack_bf16(u32 packed) {
     return {__uint_as_float(packed << 16), __uint_as_float(packed & 0xffff0000)};
 }
 
+__forceinline__ float4 operator+(float4 a, float4 b) {
+    return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
 __forceinline__ constexpr int ceil_div(int value, int divisor) {
     return (value + divisor - 1) / divisor;
 }

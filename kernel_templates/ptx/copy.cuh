@@ -49,6 +49,14 @@ __forceinline__ void store_box(const void *map, Coordinates at, u32 from) {
                  : "memory");
 }
 
+// The sums are made in L2.
+__forceinline__ void add_box(const void *map, Coordinates at, u32 from) {
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 :
+                 : "l"(map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(from)
+                 : "memory");
+}
+
 __forceinline__ void commit_box_stores() {
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
@@ -61,6 +69,11 @@ __forceinline__ void wait_for_box_stores() {
 
 __forceinline__ void copy_word(u32 to, const void *from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Reads up to four words, and fills the rest of the 16 bytes with zeros.
+__forceinline__ void copy_words(u32 to, const void *from, int count) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(4 * count) : "memory");
 }
 
 // One arrival on the barrier, once this thread's words have landed.

@@ -4,16 +4,15 @@
 #include "gemm/params.h"
 #include "ops/tensor.h"
 
-const char *const gemm_config_names[] = {
-    "tile_m",    "tile_n",       "warpgroups", "swapped",         "x_in_registers",   "stages",
-    "cluster_m", "cluster_n",    "split",      "partials",        "blocks",           "scratch",
-    "band",      "store_by_tma", "b_streams",  "prefetch_blocks", "start_next_early", NULL};
+const char *const gemm_config_names[] = {"tile_m",    "tile_n",    "warpgroups",      "swapped",  "loop",   "stages",
+                                         "cluster_m", "cluster_n", "split",           "partials", "blocks", "scratch",
+                                         "band",      "b_streams", "prefetch_blocks", NULL};
 
 enum {
     SM_REGISTERS = 65536,
     MAX_MATH_REGISTERS = 232,
     SERVICE_REGISTERS = 40,
-    OTHER_REGISTERS = 36,   /* What a math warp needs beside its sums and scales. */
+    OTHER_REGISTERS = 28,   /* What a math warp needs beside its sums and scales. */
     RESERVED_SHARED = 1024, /* What the driver keeps for each resident block. */
     SWIZZLE_ALIGNMENT = 1024,
     UNIT_BYTES = 16 * 8 * 4
@@ -29,9 +28,11 @@ static void budget_registers(const gemm_tile *tile, int needed, gemm_kernel *ker
     for (;; kernel->blocks_per_sm--) {
         const int even_share = SM_REGISTERS / (kernel->threads * kernel->blocks_per_sm) / 8 * 8;
         const int uneven_share = (even_share * (tile->warpgroups + 1) - SERVICE_REGISTERS) / tile->warpgroups / 8 * 8;
-        if (needed <= even_share)
+        if (needed <= even_share && kernel->blocks_per_sm > 1)
             return;
-        if (needed <= uneven_share || kernel->blocks_per_sm == 1) {
+        /* ptxas wants a single wgmma to fit the even share. */
+        if ((needed <= uneven_share && kernel->mma_width / 2 + OTHER_REGISTERS <= even_share) ||
+            kernel->blocks_per_sm == 1) {
             kernel->math_registers = (int)min64(uneven_share, MAX_MATH_REGISTERS);
             kernel->service_registers = SERVICE_REGISTERS;
             return;
@@ -54,17 +55,18 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
     if (scaled) {
         const int b_grain = gemm->b_scale_per_row ? 1 : common_power_of_two(tile->n, GEMM_SCALE_BLOCK);
         kernel.scale_bytes = (int)round_up(tile->m + tile->n / b_grain, 4) * 4;
-        registers += kernel.mma_width / 2 + (tile->swapped || b_grain == 1 ? kernel.mma_width / 4 : 0);
+        registers += kernel.mma_width / 2 * (tile->loop == LOOP_IN_PAIRS ? 2 : 1) +
+                     (tile->swapped || b_grain == 1 ? kernel.mma_width / 4 : 0);
     }
     budget_registers(tile, registers, &kernel);
 
     /* With fewer rows, stores straight from registers finish sooner. */
-    if (gemm->out == DG_BF16 && tile->m >= 32) {
+    if (tile->m >= 32 && (gemm->out == DG_BF16 || !tile->swapped)) {
         const int piece_y = kernel.y_rows > 192 ? 128 : kernel.y_rows;
         kernel.pieces = kernel.x_passes * (int)ceil_div(kernel.y_rows, piece_y);
-        kernel.piece_bytes = 64 * piece_y * 2;
+        kernel.piece_bytes = 64 * piece_y * dtype_bytes(gemm->out);
     }
-    kernel.strip_columns = common_power_of_two(tile->n, 64);
+    kernel.strip_columns = common_power_of_two(tile->n, GEMM_ROW_BYTES / dtype_bytes(gemm->out));
     kernel.can_split = !gemm_groups_rows(gemm) && gemm->kind != GEMM_ALONG_K && tile->m * tile->n <= 128 * 192;
     return kernel;
 }

@@ -5,7 +5,6 @@
 static void add_mmas(plan_step *step, const gemm_problem *gemm, const gemm_tile *tile, const gemm_kernel *kernel) {
     const bool a_transposed = gemm->a_major == MAJOR_MN, b_transposed = gemm->b_major == MAJOR_MN;
     kernel_mma mma = {.dtype = (int16_t)gemm->type,
-                      .a_in_registers = tile->x_in_registers,
                       .a_transposed = tile->swapped ? b_transposed : a_transposed,
                       .b_transposed = tile->swapped ? a_transposed : b_transposed};
     for (int width = kernel->width_step; mma.width < kernel->mma_width; width += kernel->width_step) {
@@ -42,7 +41,7 @@ plan_step *gemm_add_pipeline_step(op_plan *plan, const gemm_problem *gemm, const
     step_add_constant(step, "TILE_N", tile->n);
     step_add_constant(step, "WARPGROUPS", tile->warpgroups);
     step_add_constant(step, "SWAPPED", tile->swapped);
-    step_add_constant(step, "X_IN_REGISTERS", tile->x_in_registers);
+    step_add_constant(step, "MATH_LOOP", tile->loop);
     step_add_constant(step, "MMA_WIDTH", kernel->mma_width);
     step_add_constant(step, "WIDTH_STEP", kernel->width_step);
     step_add_constant(step, "CAN_SPLIT", kernel->can_split);

@@ -9,7 +9,6 @@
 enum {
     MN_MAJOR_BOX_ROWS = 64,
     RAGGED_BOX_ROWS = 64,
-    STORE_BOX_ROWS = 16,
     FIND_RUNS_THREADS = 512,
     SUM_THREADS = 256,
     SUM_LANES_PER_QUAD = 4
@@ -17,6 +16,10 @@ enum {
 
 static int64_t a_batches(const gemm_problem *gemm) {
     return gemm->kind == GEMM_CONTIGUOUS || gemm->kind == GEMM_ALONG_K ? 1 : gemm->batches;
+}
+
+static int64_t d_batches(const gemm_problem *gemm, const gemm_config *config) {
+    return gemm->kind == GEMM_BATCH_REDUCE ? config->partials : gemm->kind == GEMM_CONTIGUOUS ? 1 : gemm->batches;
 }
 
 static tensor_map_layout map_layout(int64_t dtype, const int64_t extent[3], matrix_strides strides, int box_inner,
@@ -75,9 +78,20 @@ static int row_layout(const gemm_problem *gemm) {
                                                      : ROWS_BY_OFFSETS;
 }
 
+static Divisor divisor(int64_t value) {
+    unsigned shift = 31;
+    while (INT64_C(1) << (shift - 31) < value)
+        shift++;
+    return (Divisor){(unsigned)value, (unsigned)ceil_div(INT64_C(1) << shift, value), shift};
+}
+
 static GemmParams pipeline_params(const gemm_problem *gemm, const gemm_config *config, const gemm_kernel *kernel) {
     const gemm_shared_layout shared = gemm_lay_out_shared(kernel, config);
     const bool reduces = gemm->kind == GEMM_BATCH_REDUCE;
+    const int64_t k_blocks = reduces ? gemm_reduced_blocks(gemm) : gemm_k_blocks(gemm);
+    const int64_t parts = (int64_t)config->partials * config->split;
+    const int64_t m_tiles = gemm_m_tiles(gemm, config), n_tiles = gemm_n_tiles(gemm, config);
+    const int64_t band = min64(config->band, m_tiles);
     const bool aligned_groups = gemm->kind == GEMM_CONTIGUOUS && gemm->layout != DG_GROUP_BY_OFFSETS;
     const bool gaps_between_strips =
         gemm->head_mid == 0 || (gemm->head_left | gemm->head_right) % kernel->strip_columns == 0;
@@ -87,28 +101,33 @@ static GemmParams pipeline_params(const gemm_problem *gemm, const gemm_config *c
                         .d = output_view(gemm->d),
                         .m = (int)gemm->m,
                         .n = (int)gemm->n,
-                        .k_blocks = reduces && gemm->batches == 0 ? 0 : (int)gemm_k_blocks(gemm),
+                        .k_blocks = k_blocks == 0 ? 0 : (int)gemm_k_blocks(gemm),
                         .head_left = (int)gemm->head_left,
                         .head_mid = (int)gemm->head_mid,
                         .head_width = (int)(gemm->head_left + gemm->head_right),
                         .cluster_n = config->cluster_n,
                         .cluster_m = config->cluster_m,
                         .split = config->split,
-                        .a_box_rows = a_box_rows(gemm, config),
-                        .b_box_rows = b_box_rows(gemm, config),
+                        .b_sharers =
+                            ((1 << config->cluster_m * config->cluster_n) - 1) / ((1 << config->cluster_n) - 1),
+                        .a_box_rows = divisor(a_box_rows(gemm, config)),
+                        .b_box_rows = divisor(b_box_rows(gemm, config)),
                         .stages = config->stages,
                         .ring_offset = shared.ring_offset,
                         .scratch_offset = shared.scratch_offset,
                         .staging_pieces = shared.staging_pieces,
-                        .store_by_tma = config->store_by_tma && kernel->pieces > 0 && gaps_between_strips,
+                        .store_by_tma = kernel->pieces > 0 && gaps_between_strips,
                         .b_streams = config->b_streams,
                         .prefetch_blocks = config->prefetch_blocks,
-                        .start_next_early = config->start_next_early,
-                        .n_tiles = (int)gemm_n_tiles(gemm, config),
-                        .m_tiles = (int)gemm_m_tiles(gemm, config),
-                        .band = (int)min64(config->band, gemm_m_tiles(gemm, config)),
+                        .m_tiles = (int)m_tiles,
+                        .n_tiles = (int)n_tiles,
                         .batches = reduces ? config->partials : (int)gemm->batches,
-                        .reduced_blocks = reduces ? (int)gemm_reduced_blocks(gemm) : 0,
+                        .band_height = divisor(band),
+                        .band_tiles = divisor(band * n_tiles),
+                        .batch_tiles = divisor(m_tiles * n_tiles),
+                        .part_blocks = (int)(k_blocks / parts),
+                        .longer_parts = (int)(k_blocks % parts),
+                        .reduces = reduces && k_blocks > 0,
                         .row_layout = row_layout(gemm),
                         .alignment = aligned_groups ? (int)gemm->alignment : 1,
                         .zero_padding = aligned_groups && !gemm->keep_padding};
@@ -124,15 +143,15 @@ static plan_step *add_pipeline(op_plan *plan, const gemm_problem *gemm, const ge
     step_set_params(step, &params, sizeof params);
 
     if (params.k_blocks > 0) {
-        const tensor_map_layout a = operand_layout(gemm, GEMM_A, params.a_box_rows);
-        const tensor_map_layout b = operand_layout(gemm, GEMM_B, params.b_box_rows);
+        const tensor_map_layout a = operand_layout(gemm, GEMM_A, (int)params.a_box_rows.value);
+        const tensor_map_layout b = operand_layout(gemm, GEMM_B, (int)params.b_box_rows.value);
         step_bind_map(step, offsetof(GemmParams, a_map), GEMM_A, 0, &a);
         step_bind_map(step, offsetof(GemmParams, b_map), GEMM_B, 0, &b);
     }
     if (params.store_by_tma) {
-        const int64_t extent[] = {gemm_output_columns(gemm), gemm->m,
-                                  gemm->kind == GEMM_BATCH_REDUCE ? 1 : a_batches(gemm)};
-        const tensor_map_layout d = map_layout(gemm->out, extent, gemm->d, kernel.strip_columns, STORE_BOX_ROWS);
+        const int64_t extent[] = {gemm_output_columns(gemm), gemm->m, d_batches(gemm, config)};
+        const tensor_map_layout d =
+            map_layout(gemm->out, extent, gemm->d, kernel.strip_columns, config->tile.swapped ? config->tile.m : 64);
         step_bind_map(step, offsetof(GemmParams, d_map), d_slot, 0, &d);
     }
     step_bind_address(step, offsetof(GemmParams, a_scale.data), GEMM_A_SCALE, 0);
@@ -211,7 +230,7 @@ void gemm_plan(const op_problem *problem, const device_info *device, const op_co
     (void)device;
     const gemm_problem *gemm = as_gemm(problem);
     const gemm_config *config = (const gemm_config *)untyped;
-    if (gemm->m == 0 || gemm->n == 0 || (gemm->batches == 0 && gemm->kind != GEMM_BATCH_REDUCE))
+    if (gemm_is_empty(gemm))
         return;
     if (config->partials > 1)
         plan_with_partials(plan, gemm, config);

@@ -53,6 +53,11 @@ static inline bool gemm_groups_rows(const gemm_problem *gemm) {
     return gemm->kind == GEMM_CONTIGUOUS || gemm->kind == GEMM_MASKED;
 }
 
+/* A batch-reduced product of no batches still writes D. */
+static inline bool gemm_is_empty(const gemm_problem *gemm) {
+    return gemm->m == 0 || gemm->n == 0 || (gemm->batches == 0 && gemm->kind != GEMM_BATCH_REDUCE);
+}
+
 /* The columns of D: n, and the head gaps. */
 static inline int64_t gemm_output_columns(const gemm_problem *gemm) {
     const int64_t head = gemm->head_left + gemm->head_right;
