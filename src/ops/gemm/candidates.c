@@ -1,48 +1,165 @@
+/* Lists the ways to run a GEMM: each tile of the menu, in each cluster shape, with each share of an SM. What follows
+ * from those by rule is filled in, and gemm_cost ranks the rest. */
 #include "base/arith.h"
+#include "ops/gemm/cost.h"
 #include "ops/gemm/menu.h"
 #include "ops/gemm/planner.h"
 
+#include <math.h>
+
+enum {
+    MAX_CLUSTER = 8,
+    MIN_SPLIT_BLOCKS = 3,
+    /* wgmma truncates as it accumulates, so a batch-reduced sum is cut into parts of at most this many K blocks. */
+    MAX_SUMMED_BLOCKS = 4096,
+    /* Blocks that read the same batches meet in L2 only while none gets far ahead, so long sums get short rings. */
+    LONG_SUM_BLOCKS = 128,
+    LONG_SUM_RING_BYTES = 96 << 10,
+    A_BYTES_KEPT_IN_L2 = 10 << 20
+};
+
+typedef struct {
+    const gemm_problem *gemm;
+    const device_info *device;
+    config_sink *sink;
+} search;
+
+static int64_t typical_rows(const gemm_problem *gemm) {
+    return gemm_groups_rows(gemm) ? max64(gemm->group_rows, 1) : gemm->m;
+}
+
+static double expected_m_tiles(const gemm_problem *gemm, const gemm_config *config) {
+    if (!gemm_groups_rows(gemm))
+        return (double)gemm_m_tiles(gemm, config);
+    /* Groups differ: take one a quarter smaller and one a quarter larger as well. */
+    int64_t tiles = 0;
+    for (int quarters = 3; quarters <= 5; quarters++)
+        tiles += ceil_div(max64(typical_rows(gemm) * quarters / 4, 1), (int64_t)config->tile.m * config->cluster_m);
+    return (double)tiles / 3;
+}
+
+static int band_for(const gemm_problem *gemm, const gemm_config *config, const gemm_load *load) {
+    const int64_t m_tiles = gemm_m_tiles(gemm, config), n_tiles = gemm_n_tiles(gemm, config);
+    if (gemm_groups_rows(gemm))
+        return 16 / config->cluster_m;
+    if (load->waves == 1)
+        return config->cluster_m > 1 || n_tiles < m_tiles ? 1 : (int)m_tiles;
+    /* While all of A stays in L2, one band reads B just once. */
+    return (int)(gemm->m * gemm_k_blocks(gemm) * GEMM_ROW_BYTES <= A_BYTES_KEPT_IN_L2 ? m_tiles : min64(m_tiles, 8));
+}
+
+/* Beyond a few blocks, a prefetch only delays the kernel that is still running. */
+static int prefetch_for(const gemm_problem *gemm, const gemm_config *config, const gemm_load *load) {
+    if (gemm->kind != GEMM_DENSE && gemm->kind != GEMM_BATCHED)
+        return 0;
+    if (gemm->m > 128)
+        return load->waves == 1 && config->blocks <= 100 ? 2 : 0;
+    return load->resident == 1 || (config->blocks <= 80 && load->tile_blocks <= 16) ? 4 : 2;
+}
+
+/* Sets the scratch and the stages. False if too few fit. */
+static bool share_out_memory(const search *in, const gemm_kernel *kernel, const gemm_load *load, gemm_config *config) {
+    const bool groups = gemm_groups_rows(in->gemm);
+    int64_t wanted = groups ? INT32_MAX : max64(load->waves * load->tile_blocks, 2);
+    if (in->gemm->kind == GEMM_BATCH_REDUCE && load->tile_blocks > LONG_SUM_BLOCKS)
+        wanted = max64(LONG_SUM_RING_BYTES / kernel->operand_bytes, 3);
+
+    /* Sharing the ring's memory costs a barrier, which a narrow tile's few bytes are not worth. */
+    config->scratch = load->waves == 1 && !groups && kernel->pieces > 0 ? SCRATCH_IN_RING : SCRATCH_WHOLE_TILE;
+    config->stages = gemm_fit_stages(kernel, config, in->device, load->resident, wanted);
+    const bool waits_for_memory = groups && typical_rows(in->gemm) <= 256 && load->tile_blocks >= 32;
+    if (config->scratch == SCRATCH_WHOLE_TILE && kernel->pieces > 1 && (config->stages < 3 || waits_for_memory)) {
+        config->scratch = SCRATCH_ONE_PIECE;
+        config->stages = gemm_fit_stages(kernel, config, in->device, load->resident, wanted);
+    }
+    return config->stages >= min64(wanted, load->resident > 1 ? 3 : 2);
+}
+
+/* Offers a config, of which the tile, the cluster and `partials` are set, for each count of resident blocks. */
+static void offer(const search *in, gemm_config config) {
+    const gemm_problem *gemm = in->gemm;
+    const gemm_problem main = gemm_main_problem(gemm, config.partials);
+    const gemm_kernel kernel = gemm_kernel_for(&main, &config.tile);
+    const bool reduces = gemm->kind == GEMM_BATCH_REDUCE, groups = gemm_groups_rows(gemm);
+    const int size = gemm_cluster_size(&config), budget = in->device->sm_budget;
+    const int64_t k_blocks = reduces                      ? gemm_reduced_blocks(gemm)
+                             : gemm->kind == GEMM_ALONG_K ? ceil_div(gemm_k_blocks(gemm), gemm->batches)
+                                                          : gemm_k_blocks(gemm);
+    gemm_load load = {.cluster_tiles = expected_m_tiles(gemm, &config) * (double)gemm_n_tiles(gemm, &config) *
+                                       (double)(reduces ? config.partials : gemm->batches),
+                      .tile_blocks = ceil_div(k_blocks, (int64_t)config.partials * config.split)};
+    if (config.split > 1 && (!kernel.can_split || load.tile_blocks < MIN_SPLIT_BLOCKS))
+        return;
+
+    for (load.resident = 1; load.resident <= kernel.blocks_per_sm; load.resident++) {
+        /* Blocks spread over the SMs before they share one, so only with the whole GPU can several count on one. */
+        const int usable = gemm_usable_sms(in->device, size);
+        const int at_once = budget == in->device->sm_count ? usable * load.resident : (int)min64(budget, usable);
+        const bool one_wave = !groups && load.cluster_tiles * size <= at_once;
+        if (!one_wave && config.split > 1)
+            continue;
+        const int clusters = one_wave ? (int)load.cluster_tiles : budget / size;
+        config.blocks = clusters * size;
+        load.waves = (int64_t)ceil(load.cluster_tiles / clusters);
+        if (!share_out_memory(in, &kernel, &load, &config))
+            continue;
+        config.band = band_for(gemm, &config, &load);
+        config.prefetch_blocks = prefetch_for(gemm, &config, &load);
+        config.b_streams = groups ? typical_rows(gemm) <= 32 || (typical_rows(gemm) <= 64 && k_blocks <= 16)
+                                  : !reduces && (gemm->m <= 128 || gemm_m_tiles(gemm, &config) == 1);
+
+        op_config untyped = {0};
+        *(gemm_config *)&untyped = config;
+        /* Too long a sum is still listed, so that the kernels do not depend on its length. */
+        const bool too_long = reduces && load.tile_blocks > MAX_SUMMED_BLOCKS;
+        in->sink->add(in->sink, &untyped, gemm_cost(gemm, in->device, &config, &load) * (too_long ? 1e6 : 1));
+    }
+}
+
+static void offer_partials(const search *in, gemm_config config) {
+    const int size = gemm_cluster_size(&config);
+    const int64_t sms = min64(in->device->sm_budget, gemm_usable_sms(in->device, size));
+    const int64_t to_fill = sms / (gemm_m_tiles(in->gemm, &config) * gemm_n_tiles(in->gemm, &config) * size);
+    const int64_t blocks = gemm_reduced_blocks(in->gemm) / config.split;
+    const int64_t needed = max64(ceil_div(blocks + 1, MAX_SUMMED_BLOCKS), 2);
+    const int64_t worthwhile = min64(to_fill, blocks / MIN_SPLIT_BLOCKS);
+    config.partials = (int32_t)(needed <= worthwhile ? worthwhile
+                                : needed <= 2        ? 2
+                                                     : round_up(needed, max64(to_fill, 1)));
+    offer(in, config);
+}
+
+static bool multicast_pays(const gemm_problem *gemm, const gemm_config *config) {
+    const int64_t m_tiles = ceil_div(typical_rows(gemm), config->tile.m);
+    if (config->cluster_m > 1)
+        return m_tiles > 1;
+    /* Where a few tiles read the same B, that is the operand to share: it comes from memory. */
+    return config->cluster_n == 1 || (config->tile.m >= 32 && gemm->n > config->tile.n &&
+                                      (m_tiles == 1 || m_tiles >= 8 || gemm->kind == GEMM_BATCH_REDUCE));
+}
+
 void gemm_candidates(const op_problem *problem, const device_info *device, config_sink *sink) {
-    const gemm_problem *gemm = as_gemm(problem);
+    static const int multicasts[][2] = {{1, 1}, {2, 1}, {1, 2}}, splits[] = {1, 2, 3, 4, 6, 8};
+    const search in = {as_gemm(problem), device, sink};
+    if (gemm_is_empty(in.gemm)) {
+        sink->add(sink, &(op_config){0}, 0);
+        return;
+    }
     gemm_tile tiles[GEMM_MAX_TILES];
-    const int count = gemm_tiles_for(gemm, tiles);
-    static const int shapes[][3] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {1, 1, 3}, {1, 1, 8}, {2, 1, 2}};
-    for (int i = 0; i < count; i++)
-        for (int s = 0; s < COUNT_OF(shapes); s++)
-            for (int scratch = 0; scratch < 3; scratch++) {
-                op_config untyped = {0};
-                gemm_config *c = (gemm_config *)&untyped;
-                *c = (gemm_config){.tile = tiles[i],
-                                   .cluster_m = shapes[s][0],
-                                   .cluster_n = shapes[s][1],
-                                   .split = shapes[s][2],
-                                   .partials = 1,
-                                   .scratch = scratch,
-                                   .band = 8,
-                                   .store_by_tma = 1,
-                                   .prefetch_blocks = 2 * scratch,
-                                   .b_streams = s == 0};
-                const int size = gemm_cluster_size(c);
-                int64_t work = gemm_m_tiles(gemm, c) * gemm_n_tiles(gemm, c);
-                if (gemm->kind == GEMM_BATCH_REDUCE)
-                    c->partials =
-                        (int)max64(1, min64(gemm_reduced_blocks(gemm), device->sm_budget / max64(1, work * size)));
-                work *= gemm->kind == GEMM_BATCH_REDUCE ? c->partials : gemm->batches;
-                const gemm_problem main = gemm_main_problem(gemm, c->partials);
-                const gemm_kernel kernel = gemm_kernel_for(&main, &c->tile);
-                if (size > device->sm_budget || tiles[i].m / c->cluster_n % 8 || (c->split > 1 && !kernel.can_split))
-                    continue;
-                if ((scratch == SCRATCH_IN_RING || c->split > 1) && work * size > device->sm_budget)
-                    continue;
-                if (scratch == SCRATCH_IN_RING && gemm_groups_rows(gemm))
-                    continue;
-                if (scratch == SCRATCH_ONE_PIECE && kernel.pieces < 2)
-                    continue;
-                c->blocks =
-                    (int)(gemm_groups_rows(gemm) ? device->sm_budget / size : min64(work, device->sm_budget / size)) *
-                    size;
-                c->stages = gemm_fit_stages(&kernel, c, device, 1, 12);
-                if (c->stages)
-                    sink->add(sink, &untyped, (double)(s - scratch - i));
+    const int tile_count = gemm_tiles_for(in.gemm, tiles);
+    for (int tile = 0; tile < tile_count; tile++)
+        for (int multicast = 0; multicast < COUNT_OF(multicasts); multicast++)
+            for (int split = 0; split < COUNT_OF(splits); split++) {
+                const gemm_config config = {.tile = tiles[tile],
+                                            .cluster_m = multicasts[multicast][0],
+                                            .cluster_n = multicasts[multicast][1],
+                                            .split = splits[split],
+                                            .partials = 1};
+                if (gemm_cluster_size(&config) > min64(MAX_CLUSTER, device->sm_budget) ||
+                    !multicast_pays(in.gemm, &config))
+                    break;
+                offer(&in, config);
+                if (in.gemm->kind == GEMM_BATCH_REDUCE)
+                    offer_partials(&in, config);
             }
 }

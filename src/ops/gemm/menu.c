@@ -9,31 +9,48 @@ typedef struct {
     int after, through;
 } menu_entry;
 
-#define NARROW(m, n, warpgroups)                                                                                       \
-    { m, n, warpgroups, .swapped = 1 }
-#define WIDE(m, n, warpgroups)                                                                                         \
-    { m, n, warpgroups, .swapped = 0 }
+// clang-format off
+#define NARROW(m) {m, 64, .warpgroups = 1, .swapped = 1, .loop = LOOP_IN_PAIRS}
+#define SHORT(n) {64, n, .warpgroups = 1, .loop = LOOP_IN_PAIRS}
+#define TALL(n) {128, n, .warpgroups = 2, .loop = (n) <= 128 ? LOOP_SCALES_AHEAD : LOOP_PLAIN}
 
-static const menu_entry menu[] = {
-    {NARROW(8, 64, 1), 0, 8},     {NARROW(16, 64, 1), 8, 16},     {NARROW(32, 64, 1), 16, 64},
-    {NARROW(64, 64, 1), 32, 512}, {NARROW(128, 128, 2), 64, 256}, {WIDE(64, 64, 1), 32, 512},
-    {WIDE(128, 128, 2), 64, 0},   {WIDE(128, 192, 2), 64, 0},     {WIDE(128, 256, 2), 64, 0},
-};
+/* Many widths, so that some tile count comes close to a multiple of the SM count. */
+static const menu_entry uniform_menu[] = {
+    {NARROW(8), 0, 8}, {NARROW(16), 8, 32}, {NARROW(32), 16, 64},
+    {SHORT(32), 16, 1024}, {SHORT(64), 16, 2048}, {SHORT(128), 32, 2048},
+    {TALL(64), 64, 0}, {TALL(96), 64, 0}, {TALL(128), 64, 0}, {TALL(144), 64, 0}, {TALL(160), 64, 0},
+    {TALL(176), 64, 0}, {TALL(192), 64, 0}, {TALL(224), 64, 0}, {TALL(256), 64, 0}};
+
+/* By expected rows. A group that outgrows its tile reads B twice, so tiles leave room. */
+static const menu_entry row_groups_menu[] = {
+    {NARROW(8), 0, 4}, {NARROW(16), 2, 16}, {NARROW(32), 8, 32}, {SHORT(128), 16, 64},
+    {TALL(128), 32, 0}, {TALL(192), 64, 0}, {TALL(256), 32, 0}};
+// clang-format on
+
+_Static_assert(sizeof uniform_menu / sizeof uniform_menu[0] <= GEMM_MAX_TILES, "one shape needs few kernels");
+
+static bool suits(const gemm_problem *gemm, const gemm_tile *tile) {
+    /* An MN-major operand comes in blocks of 64. A batch-reduced product fills the SMs by splitting K. */
+    if ((gemm->b_major == MAJOR_MN || gemm->kind == GEMM_BATCH_REDUCE) && tile->n % 64 != 0)
+        return false;
+    if (gemm->a_major == MAJOR_MN && tile->m % 64 != 0)
+        return false;
+    /* A scale for each column takes the registers that a wider tile would. */
+    return !gemm->b_scale_per_row || tile->n <= 128;
+}
 
 int gemm_tiles_for(const gemm_problem *gemm, gemm_tile tiles[GEMM_MAX_TILES]) {
-    int64_t rows = gemm_groups_rows(gemm) ? gemm->group_rows : gemm->m;
-    if (gemm->a_major == MAJOR_MN)
-        rows = max64(rows, 64);
+    const bool groups = gemm_groups_rows(gemm);
+    const menu_entry *menu = groups ? row_groups_menu : uniform_menu;
+    const int64_t rows = max64(groups ? gemm->group_rows : gemm->m, gemm->a_major == MAJOR_MN ? 64 : 1);
     int count = 0;
-    for (int i = 0; i < COUNT_OF(menu); i++) {
-        const menu_entry *entry = &menu[i];
-        if ((entry->after && rows <= entry->after) || (entry->through && rows > entry->through))
+    for (int i = 0; i < (groups ? COUNT_OF(row_groups_menu) : COUNT_OF(uniform_menu)); i++) {
+        if (rows <= menu[i].after || (menu[i].through && rows > menu[i].through) || !suits(gemm, &menu[i].tile))
             continue;
-        if ((gemm->a_major == MAJOR_MN && entry->tile.m % 64) || (gemm->b_major == MAJOR_MN && entry->tile.n % 64))
-            continue;
-        if (gemm->b_scale_per_row && entry->tile.n > 192)
-            continue;
-        tiles[count++] = entry->tile;
+        tiles[count] = menu[i].tile;
+        if (gemm->type == DG_BF16)
+            tiles[count].loop = LOOP_PLAIN;
+        count++;
     }
     return count;
 }
