@@ -5,6 +5,7 @@
 #include "dgjit/core.h"
 #include "dgjit/gate.h"
 #include "dgjit/gemm.h"
+#include "dgjit/indexer.h"
 #include "dgjit/jit.h"
 #include "dgjit/kv_store.h"
 #include "dgjit/quantize.h"

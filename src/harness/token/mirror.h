@@ -22,7 +22,7 @@ typedef struct {
     uint8_t *seen; /* An output as mirror_download last found it. */
 } mirror;
 
-enum { TOKEN_MAX_TENSORS = 5 };
+enum { TOKEN_MAX_TENSORS = 7 };
 
 /* trial.state of every per-token workload. */
 typedef struct {

@@ -1,0 +1,75 @@
+// Indexer logits, ragged or paged. Math warpgroups come first; then one warp loads keys and three write the -inf.
+// Constants: HEADS, DIM, OUTPUT_BYTES, PAGE_KEYS (0 if ragged), QUERIES (of a warpgroup), QUERY_SETS, WARPGROUPS,
+// STAGE_TILES, MMA_WIDTH, BUFFERS, RING_OFFSET, BLOCKS_PER_SM, MATH_REGISTERS, SERVICE_REGISTERS.
+#include "indexer/logits_math.cuh"
+
+static_assert(sizeof(LogitsParams) == PARAM_BYTES);
+
+constexpr int KEY_WARP = MATH_WARPS, FILL_WARPS = WARPS - KEY_WARP - 1, FILL_COLUMNS = 4096;
+
+// Single elements up to the first 16-byte boundary and after the last, and whole vectors between.
+__forceinline__ void fill_columns(char *row, int from, int to) {
+    constexpr u32 WORD = OUTPUT_BYTES == 4 ? 0xff800000 : 0xff80ff80, VECTOR[] = {WORD, WORD, WORD, WORD};
+    if (from >= to)
+        return;
+    char *const first = row + i64{from} * OUTPUT_BYTES;
+    const int bytes = (to - from) * OUTPUT_BYTES, head = min(int(-u64(first) % 16), bytes);
+    const int tail = bytes - (bytes - head) % 16, own = lane_index() * OUTPUT_BYTES;
+    if (own < head)
+        store_global<OUTPUT_BYTES>(first + own, WORD);
+    if (tail + own < bytes)
+        store_global<OUTPUT_BYTES>(first + tail + own, WORD);
+#pragma unroll 1
+    for (int at = head + 16 * lane_index(); at < tail; at += 16 * 32)
+        store_global<16>(first + at, VECTOR);
+}
+
+// The math writes only inside the ranges, so the rest is dealt to all blocks, whatever their shares.
+__forceinline__ void fill_outside_ranges(const LogitsParams &p, int fill_warp) {
+    const u32 pieces = ceil_div(p.columns, FILL_COLUMNS);
+#pragma unroll 1
+    for (u32 piece = fill_warp * gridDim.x + blockIdx.x; piece < p.rows * pieces; piece += FILL_WARPS * gridDim.x) {
+        const u32 row = piece / pieces, item = row / p.item_rows;
+        const int from = (piece - row * pieces) * FILL_COLUMNS, to = min(from + FILL_COLUMNS, p.columns);
+        const Range range = row_range(p, item, row - item * p.item_rows);
+        const int shift = p.from_start ? range.start : 0;
+        char *const logits = p.logits + row * p.logits_stride * OUTPUT_BYTES;
+        fill_columns(logits, from, min(to, range.start - shift));
+        fill_columns(logits, max(from, range.end - shift), to);
+    }
+}
+
+__forceinline__ void init_barriers(const LogitsParams &p) {
+    const int lane = lane_index();
+    if (lane < p.stages) {
+        barrier_init(barrier_of(STAGE_FULL, lane), 1);
+        barrier_init(barrier_of(STAGE_EMPTY, lane), MATH_WARPS);
+    }
+    if (lane < WARPGROUPS)
+        barrier_init(barrier_of(QUERIES_FULL, lane), 1);
+    publish_barriers();
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
+    KERNEL_NAME(const __grid_constant__ LogitsParams p) {
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp == KEY_WARP)
+        init_barriers(p);
+    if (warp == KEY_WARP + 1 && lane_index() < 3)
+        prefetch_tensor_map(&p.q_map + lane_index());
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+    const Share share = find_share(p, *shared_pointer<ShareScratch>(SHARE_SCRATCH));
+
+    if (warp < MATH_WARPS) {
+        grow_registers<MATH_REGISTERS>();
+        MathWarpgroup math(p, warp);
+        share.for_each_segment(p, [&](const Segment &segment) { math.consume(segment); });
+    } else {
+        shrink_registers<SERVICE_REGISTERS>();
+        if (warp == KEY_WARP)
+            load_keys(p, share);
+        else if (p.clean)
+            fill_outside_ranges(p, warp - KEY_WARP - 1);
+    }
+}

@@ -1,0 +1,85 @@
+// The layout of shared memory, and the warp that fills its ring with keys and their scales.
+#pragma once
+#include "indexer/logits_schedule.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/copy.cuh"
+#include "ptx/shared.cuh"
+
+constexpr u32 QUERY_BYTES = QUERIES * HEADS * DIM, KEY_BYTES = STAGE_KEYS * DIM;
+constexpr u32 STAGE_BYTES = KEY_BYTES + LOGITS_SCALE_BYTES;
+
+enum : u32 {
+    STAGE_FULL = 0,
+    STAGE_EMPTY = STAGE_FULL + LOGITS_MAX_STAGES * BARRIER_BYTES,
+    QUERIES_FULL = STAGE_EMPTY + LOGITS_MAX_STAGES * BARRIER_BYTES,
+    SHARE_SCRATCH = QUERIES_FULL + WARPGROUPS * BARRIER_BYTES,
+    QUERY_BUFFERS = LOGITS_CONTROL_BYTES,
+    RING = QUERY_BUFFERS + WARPGROUPS * QUERY_BYTES
+};
+static_assert(SHARE_SCRATCH + sizeof(ShareScratch) <= QUERY_BUFFERS && 4 * STAGE_KEYS <= LOGITS_SCALE_BYTES);
+static_assert(RING == RING_OFFSET);
+
+__forceinline__ u32 barrier_of(u32 first, u32 index) {
+    return shared_address(first + index * BARRIER_BYTES);
+}
+
+struct KeyLoader {
+    const LogitsParams &p;
+    RingCursor at;
+
+    __forceinline__ void begin_stage() const {
+        barrier_wait(barrier_of(STAGE_EMPTY, at.slot), at.parity ^ 1);
+        if (lane_index() == 0)
+            barrier_arrive_expecting(barrier_of(STAGE_FULL, at.slot), KEY_BYTES + 4 * STAGE_KEYS);
+        __syncwarp();
+    }
+
+    // What lies outside the tensors arrives as zeros, with no access.
+    __forceinline__ void load(int key_in_stage, int key, int page, u64 l2_policy) const {
+        const u32 stage = shared_address(RING + at.slot * STAGE_BYTES), full = barrier_of(STAGE_FULL, at.slot);
+        load_box(stage + key_in_stage * DIM, &p.key_map, {0, key, page}, full, l2_policy);
+        load_box(stage + KEY_BYTES + 4 * key_in_stage, &p.scale_map, {key, 0, page}, full, l2_policy);
+    }
+
+    __forceinline__ void load_rows(const Segment &segment) {
+#pragma unroll 1
+        for (int stage = 0; stage < segment.stages; stage++, at.advance(p.stages)) {
+            begin_stage();
+            if (elect_one())
+                load(0, segment.first_key + stage * STAGE_KEYS, 0, L2_EVICT_NORMAL);
+        }
+    }
+
+    // Each lane looks up one page, so one trip to the block table serves several stages.
+    template <int KEYS>
+    __forceinline__ void load_pages(const Segment &segment) {
+        constexpr int STAGE_PAGES = STAGE_KEYS / KEYS, ROUND_STAGES = 32 / STAGE_PAGES;
+        const int *const table = p.table + segment.item * p.table_stride;
+        u32 key = segment.first_key + lane_index() * KEYS;
+#pragma unroll 1
+        for (int left = segment.stages; left > 0; left -= ROUND_STAGES, key += ROUND_STAGES * STAGE_KEYS) {
+            const u32 listed = key < segment.end_key ? table[key / KEYS] : p.pages;
+            const int own_page = listed < p.pages ? listed : -1;
+#pragma unroll 1
+            for (int stage = 0; stage < min(left, ROUND_STAGES); stage++, at.advance(p.stages)) {
+                begin_stage();
+#pragma unroll
+                for (int i = 0; i < STAGE_PAGES; i++) {
+                    const int page = __shfl_sync(ALL_LANES, own_page, stage * STAGE_PAGES + i);
+                    if (elect_one())
+                        load(i * KEYS, 0, page, L2_EVICT_FIRST);
+                }
+            }
+        }
+    }
+};
+
+__forceinline__ void load_keys(const LogitsParams &p, const Share &share) {
+    KeyLoader loader{p};
+    share.for_each_segment(p, [&](const Segment &segment) {
+        if constexpr (PAGED)
+            loader.load_pages<PAGED ? PAGE_KEYS : LOGITS_TILE_KEYS>(segment);
+        else
+            loader.load_rows(segment);
+    });
+}

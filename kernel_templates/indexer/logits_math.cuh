@@ -1,0 +1,157 @@
+// A warpgroup multiplies tiles of 64 keys by the heads of its queries, and folds the heads into logits.
+//
+// wgmma gives each lane of a quad two columns out of every eight. The queries' heads are interleaved to match, so a
+// lane sees only one query. With four queries it sees all of that one's heads, and needs no shuffle.
+#pragma once
+#include "indexer/logits_keys.cuh"
+#include "ptx/copy_5d.cuh"
+#include "ptx/global_memory.cuh"
+#include "ptx/wgmma.cuh"
+
+constexpr int QUERY_LANES = 4 / QUERIES, LANE_HEADS = HEADS / QUERY_LANES;
+// Warpgroups either have queries of their own and all take every tile, or have the same ones and divide the tiles.
+constexpr bool DIVIDES_TILES = QUERY_SETS == 1;
+constexpr int OWN_TILES = DIVIDES_TILES ? STAGE_TILES / WARPGROUPS : STAGE_TILES;
+constexpr int TILE_PRODUCTS = QUERIES * HEADS / MMA_WIDTH, PRODUCTS = OWN_TILES * TILE_PRODUCTS;
+static_assert(DIVIDES_TILES ? STAGE_TILES % WARPGROUPS == 0 : QUERY_SETS == WARPGROUPS);
+
+// Rows of DIM bytes, swizzled over their whole length.
+__forceinline__ u64 rows_descriptor(u32 start) {
+    constexpr u64 SWIZZLE_MODE = DIM == 128 ? 1 : DIM == 64 ? 2 : 3;
+    return start | u64{8 * DIM >> 4} << 32 | SWIZZLE_MODE << 62;
+}
+
+// The query of one lane.
+struct LaneQuery {
+    float half_weights[LANE_HEADS];
+    char *output; // The logit of the range's first key.
+    int start;
+    u32 length;
+
+    __forceinline__ LaneQuery(const LogitsParams &p, int item, int first_row) {
+        const int own_row = first_row + lane_index() % 4 / QUERY_LANES, part = lane_index() % QUERY_LANES;
+        const int row_in_item = min(own_row, rows_in_item(p, item) - 1), row = item * p.item_rows + row_in_item;
+        const float *const weights = p.weights + row * p.weights_stride + 2 * part;
+#pragma unroll
+        for (int i = 0; i < LANE_HEADS; i++)
+            half_weights[i] = 0.5f * weights[i / 2 * 2 * QUERY_LANES + i % 2];
+        const Range range = row_range(p, item, row_in_item);
+        output = p.logits + (row * p.logits_stride + (p.from_start ? 0 : range.start)) * OUTPUT_BYTES;
+        start = range.start;
+        length = own_row == row_in_item && part < 2 ? range.end - range.start : 0;
+    }
+
+    // x + |x| is twice relu(x), at twice the rate of a maximum.
+    __forceinline__ void fold(float (&sums)[4], const float *dots, int product) const {
+#pragma unroll
+        for (int head = 0; head < MMA_WIDTH / 4; head++) {
+            const float weight = half_weights[product * MMA_WIDTH / 4 + head];
+#pragma unroll
+            for (int lower = 0; lower < 2; lower++) {
+                const float dot = dots[head / 2 * 4 + 2 * lower + head % 2], twice = dot + fabsf(dot);
+                float &sum = sums[2 * lower + head % 2];
+                sum = product == 0 && head < 2 ? twice * weight : fmaf(twice, weight, sum);
+            }
+        }
+    }
+
+    __forceinline__ void store(int key, float logit) const {
+        const u32 offset = key - start;
+        if (offset < length)
+            store_global<OUTPUT_BYTES>(output + u64{offset} * OUTPUT_BYTES,
+                                       OUTPUT_BYTES == 4 ? __float_as_uint(logit) : pack_bf16(logit, 0));
+    }
+
+    // The sums are those of `key` and of the key 8 further on.
+    __forceinline__ void finish(const float (&sums)[4], int key, float2 scales) const {
+        const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
+        if constexpr (QUERY_LANES == 1) {
+            store(key, upper * scales.x);
+            store(key + 8, lower * scales.y);
+        } else {
+            const bool odd = lane_index() % 2;
+            float sum = (odd ? lower : upper) + __shfl_xor_sync(ALL_LANES, odd ? upper : lower, 1);
+            if constexpr (QUERY_LANES == 4)
+                sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+            store(odd ? key + 8 : key, sum * (odd ? scales.y : scales.x));
+        }
+    }
+};
+
+struct MathWarpgroup {
+    const LogitsParams &p;
+    const int index, first_key, lane_key; // Keys count from the start of a stage.
+    const u32 queries_start, ring_start;  // Of descriptors.
+    RingCursor at;
+    u32 queries_parity = 0;
+
+    __forceinline__ MathWarpgroup(const LogitsParams &p, int warp)
+        : p(p), index(warp / 4), first_key(DIVIDES_TILES ? index * OWN_TILES * LOGITS_TILE_KEYS : 0),
+          lane_key(computed_once(first_key + warp % 4 * 16 + lane_index() / 4)),
+          queries_start(uniform(descriptor_start(shared_address(QUERY_BUFFERS + index * QUERY_BYTES)))),
+          ring_start(uniform(descriptor_start(shared_address(RING + first_key * DIM)))) {}
+
+    __forceinline__ void request_queries(int item, int first_row) const {
+        sync_warpgroup(index); // No wgmma still reads the old ones.
+        if (threadIdx.x % 128 != 0)
+            return;
+        const u32 full = barrier_of(QUERIES_FULL, index);
+        barrier_arrive_expecting(full, QUERY_BYTES);
+        load_box_5d(shared_address(QUERY_BUFFERS + index * QUERY_BYTES), &p.q_map,
+                    {0, 0, PAGED ? first_row : item * ITEM_ROWS + first_row, 0, PAGED ? item : 0}, full);
+    }
+
+    __forceinline__ void multiply(float *dots, int product) const {
+        const u32 keys = ring_start + (at.slot * STAGE_BYTES + product / TILE_PRODUCTS * LOGITS_TILE_KEYS * DIM) / 16;
+        const u32 heads = queries_start + product % TILE_PRODUCTS * MMA_WIDTH * DIM / 16;
+        wgmma_begin();
+#pragma unroll
+        for (int step = 0; step < DIM / 32; step++)
+            Wgmma<MMA_WIDTH>::issue(dots, rows_descriptor(keys + 2 * step), rows_descriptor(heads + 2 * step),
+                                    step > 0);
+        wgmma_commit();
+    }
+
+    // With two buffers, one product is folded while the next runs.
+    __forceinline__ void consume_stage(const LaneQuery &query, int stage_key) {
+        const float *const scales = shared_pointer<float>(RING + KEY_BYTES + at.slot * STAGE_BYTES) + lane_key;
+        float dots[BUFFERS][MMA_WIDTH / 2], sums[4];
+        barrier_wait(barrier_of(STAGE_FULL, at.slot), at.parity);
+#pragma unroll
+        for (int product = 0; product < BUFFERS; product++)
+            multiply(dots[product], product);
+#pragma unroll
+        for (int product = 0; product < PRODUCTS; product++) {
+            const int tile_key = product / TILE_PRODUCTS * LOGITS_TILE_KEYS;
+            const bool ends_tile = (product + 1) % TILE_PRODUCTS == 0, ends_stage = product + 1 == PRODUCTS;
+            const float2 tile_scales = ends_tile ? float2{scales[tile_key], scales[tile_key + 8]} : float2{};
+            if (ends_stage) {
+                wgmma_wait<0>();
+                __syncwarp();
+                if (lane_index() == 0)
+                    barrier_arrive(barrier_of(STAGE_EMPTY, at.slot));
+            } else {
+                wgmma_wait<BUFFERS - 1>();
+            }
+            pin_registers<MMA_WIDTH / 2>(dots[product % BUFFERS]);
+            query.fold(sums, dots[product % BUFFERS], product % TILE_PRODUCTS);
+            pin_registers<4>(sums);
+            if (product + BUFFERS < PRODUCTS)
+                multiply(dots[product % BUFFERS], product + BUFFERS);
+            if (ends_tile)
+                query.finish(sums, stage_key + lane_key + tile_key, tile_scales);
+        }
+        at.advance(p.stages);
+    }
+
+    __forceinline__ void consume(const Segment &segment) {
+        const int first_row = DIVIDES_TILES ? 0 : index * QUERIES;
+        request_queries(segment.item, first_row);
+        const LaneQuery query(p, segment.item, first_row);
+        barrier_wait(barrier_of(QUERIES_FULL, index), queries_parity);
+        queries_parity ^= 1;
+#pragma unroll 1
+        for (int stage = 0; stage < segment.stages; stage++)
+            consume_stage(query, segment.first_key + stage * STAGE_KEYS);
+    }
+};

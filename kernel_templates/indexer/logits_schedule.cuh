@@ -1,0 +1,100 @@
+// Which keys each row of logits covers, and an even share of all that work for each block.
+#pragma once
+#include "indexer/params.h"
+#include "ptx/scan.cuh"
+
+constexpr bool PAGED = PAGE_KEYS != 0;
+constexpr int ITEM_ROWS = QUERIES * QUERY_SETS, STAGE_KEYS = STAGE_TILES * LOGITS_TILE_KEYS;
+constexpr int MATH_WARPS = 4 * WARPGROUPS, WARPS = MATH_WARPS + 4;
+
+struct Range {
+    int start, end;
+};
+
+__forceinline__ int rows_in_item(const LogitsParams &p, int item) {
+    return min(p.item_rows, p.rows - item * p.item_rows);
+}
+
+__forceinline__ Range row_range(const LogitsParams &p, int item, int row_in_item) {
+    if constexpr (PAGED) {
+        const int length = max(p.ends[item * p.ends_stride + row_in_item * p.ends_token_stride], 0);
+        return {0, clamp(length - p.length_step * (p.item_rows - 1 - row_in_item), 0, p.keys)};
+    } else {
+        const int row = item * ITEM_ROWS + row_in_item;
+        const int start = clamp(p.starts[row * p.starts_stride], 0, p.keys);
+        return {start, start + min(clamp(p.ends[row * p.ends_stride], start, p.keys) - start, p.columns)};
+    }
+}
+
+// Stages of consecutive keys for one item. No row of it needs a key from `end_key` on.
+struct Segment {
+    int item, first_key, end_key, stages;
+
+    // Changing queries takes about as long as a stage. Counting that also spreads empty items over the blocks.
+    __forceinline__ int cost() const { return 1 + stages; }
+};
+
+__forceinline__ Segment whole_item(const LogitsParams &p, int item) {
+    const int last_row = rows_in_item(p, item) - 1;
+    int first = p.keys, end = 0;
+#pragma unroll 4
+    for (int row = 0; row < ITEM_ROWS; row++) {
+        const Range range = row_range(p, item, min(row, last_row));
+        first = range.start < range.end ? min(first, range.start) : first;
+        end = range.start < range.end ? max(end, range.end) : end;
+    }
+    first &= -32; // TMA needs aligned scales, and stores are fastest in whole sectors.
+    return {item, first, end, ceil_div(max(end - first, 0), STAGE_KEYS)};
+}
+
+// With all items' costs laid end to end, a block takes `cost` of them, from `skip` into `item`.
+struct Share {
+    int item, skip, cost;
+
+    template <class Visit>
+    __forceinline__ void for_each_segment(const LogitsParams &p, Visit visit) const {
+        for (int next = item, from = skip, left = cost; left > 0; next++, from = 0) {
+            const Segment whole = whole_item(p, next);
+            const int taken = uniform(min(whole.cost() - from, left)), first_stage = max(from - 1, 0);
+            const int stages = from + taken - 1 - first_stage;
+            if (stages > 0)
+                visit(Segment{next, uniform(whole.first_key) + first_stage * STAGE_KEYS, whole.end_key, stages});
+            left -= taken;
+        }
+    }
+};
+
+struct ShareScratch {
+    int warp_costs[WARPS], item, skip;
+};
+
+// The whole block calls it. Every block adds up all items itself, which is quicker than a kernel that does it once.
+__forceinline__ Share find_share(const LogitsParams &p, ShareScratch &scratch) {
+    const int warp = threadIdx.x / 32, lane = lane_index(), thread_items = ceil_div(p.items, 32 * WARPS);
+    const int first = threadIdx.x * thread_items, end = min(first + thread_items, p.items);
+    int own = 0;
+#pragma unroll 2
+    for (int item = first; item < end; item++)
+        own += whole_item(p, item).cost();
+    const int through_own = running_sum(own);
+    if (lane == 31)
+        scratch.warp_costs[warp] = through_own;
+    __syncthreads();
+
+    const int warp_cost = lane < WARPS ? scratch.warp_costs[lane] : 0, total = __reduce_add_sync(ALL_LANES, warp_cost);
+    const int each = (total + gridDim.x - 1) / gridDim.x, begin = blockIdx.x * each;
+    int skip = begin - (__reduce_add_sync(ALL_LANES, lane < warp ? warp_cost : 0) + through_own - own);
+    if (skip >= 0 && skip < own) {
+        int item = first;
+        for (; item < end - 1; item++) {
+            const int cost = whole_item(p, item).cost();
+            if (skip < cost)
+                break;
+            skip -= cost;
+        }
+        scratch.item = item;
+        scratch.skip = skip;
+    }
+    __syncthreads();
+    return {uniform(scratch.item), uniform(scratch.skip), uniform(min(each, total - begin))};
+}

@@ -1,0 +1,57 @@
+/* The parameters of the indexer's kernels. Both the C planners and the templates include this file. Strides count
+ * elements. */
+#pragma once
+
+/* Shared memory holds barriers, then each warpgroup's queries, then stages: keys, and 1024 bytes for their scales. */
+enum { LOGITS_CONTROL_BYTES = 1024, LOGITS_SCALE_BYTES = 1024, LOGITS_MAX_STAGES = 16, LOGITS_TILE_KEYS = 64 };
+
+/* An item is the rows that share their keys: one sequence of a paged call, or a few neighbours of a ragged one. */
+typedef struct {
+    struct __attribute__((aligned(64))) {
+        char opaque[128];
+    } q_map, key_map, scale_map;
+    const float *weights;
+    const int *starts, *ends, *table;
+    char *logits;
+    long long weights_stride, starts_stride, ends_stride, ends_token_stride, table_stride, logits_stride;
+    int rows, item_rows, items;
+    int keys, columns; /* Ranges are clamped to `keys`. */
+    int pages;
+    int length_step; /* 1 if a sequence has one length, from which each earlier token's is one less. */
+    int from_start, clean, stages;
+} LogitsParams;
+
+enum { TOPK_THREADS = 1024 };
+
+typedef struct {
+    const void *logits;
+    const int *starts, *ends; /* Each may be null. */
+    int *positions;
+    long long logits_stride, starts_stride, ends_stride, positions_stride;
+    int columns, k, relative, cluster_shift;
+} TopkParams;
+
+/* A warp takes K in steps of 32. */
+enum { PRENORM_THREADS = 256, PRENORM_STEP = 32, PRENORM_MAX_CLUSTER = 8 };
+
+typedef struct {
+    float *d, *square_sums;
+    long long d_split_stride, d_row_stride, sums_split_stride, sums_row_stride;
+} PrenormOutput;
+
+typedef struct {
+    const unsigned short *a;
+    const float *b;
+    PrenormOutput output;
+    long long a_stride, b_stride;
+    int m, n, k;
+    int row_tiles, splits, cluster_shift;
+    int block_k;    /* How much of K one block of a cluster takes. */
+    int prefetch_k; /* How much of that it fetches into L2 while earlier kernels still run. */
+} PrenormParams;
+
+typedef struct {
+    const float *partials; /* [count, m, n + 1], each row ending with its sum of squares. */
+    PrenormOutput output;
+    int m, n, count, splits;
+} PrenormSumParams;

@@ -1,0 +1,21 @@
+// Adds up the pre-norm GEMM's partial sums, in order, into the caller's first split. Any others get zeros.
+#include "indexer/prenorm_output.cuh"
+
+static_assert(sizeof(PrenormSumParams) == PARAM_BYTES);
+
+extern "C" __global__ void __launch_bounds__(PRENORM_THREADS) KERNEL_NAME(const __grid_constant__ PrenormSumParams p) {
+    const i64 elements = i64{p.m} * (p.n + 1);
+    const int rows = PRENORM_THREADS / (p.n + 1), row_in_block = threadIdx.x / (p.n + 1);
+    const int column = threadIdx.x - row_in_block * (p.n + 1);
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+    for (int row = blockIdx.x * rows + row_in_block; row < p.m && row_in_block < rows; row += gridDim.x * rows) {
+        const float *const partials = p.partials + i64{row} * (p.n + 1) + column;
+        float total = 0;
+#pragma unroll 16
+        for (int i = 0; i < p.count; i++)
+            total += partials[i * elements];
+        for (int split = 0; split < p.splits; split++)
+            write_output(p.output, p.n, split, row, column, split == 0 ? total : 0);
+    }
+}

@@ -1,0 +1,20 @@
+// Plain loads and stores in the shared memory of a cluster's other blocks, and the barrier that orders them.
+#pragma once
+#include "ptx/shared.cuh"
+
+// What a thread did before it arrived is visible to every thread of the cluster that has then waited.
+__forceinline__ void cluster_arrive() {
+    asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+}
+
+__forceinline__ void cluster_wait() {
+    asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+}
+
+// The same place in the shared memory of the block `rank`, which must have started and not ended.
+template <class T>
+__forceinline__ T *peer_pointer(T *own, u32 rank) {
+    T *mapped;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(own), "r"(rank));
+    return mapped;
+}

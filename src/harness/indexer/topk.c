@@ -1,0 +1,142 @@
+/* The workload of topk_logits. The reference sorts each row. */
+#include "base/arith.h"
+#include "base/error.h"
+#include "base/parallel.h"
+#include "harness/indexer/state.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+static const char *const operators[] = {"topk_logits", NULL};
+
+static void bench_cases(text *lines) {
+    text_printf(lines, "topk_logits rows=1 columns=131072 k=2048\n"
+                       "topk_logits rows=64 columns=32768 k=2048\n"
+                       "topk_logits rows=2048 columns=8192 k=2048\n");
+}
+
+static void check_cases(text *lines) {
+    text_printf(lines, "topk_logits rows=64 columns=32768 k=2048\n"
+                       "topk_logits rows=133 columns=3001 k=512 type=bf16 relative=1\n");
+}
+
+/* Rows differ in character: ordinary, a few distinct values, neighbouring floats, all equal, or mostly special. */
+static float sample_logit(int64_t row, uint64_t *random) {
+    static const float special[] = {NAN, -NAN, INFINITY, -INFINITY, 0.0F, -0.0F, 0x1p-130F, -0x1p-130F};
+    switch (row % 6) {
+    case 1:
+        return (float)sample_below(random, 7) - 3;
+    case 2:
+        return -1 - (float)sample_below(random, 3000) * 0x1p-23F;
+    case 3:
+        return row % 12 == 3 ? 2.5F : NAN;
+    case 4:
+        return sample_below(random, 10) ? -INFINITY : special[sample_below(random, COUNT_OF(special))];
+    default:
+        return sample_normal(random);
+    }
+}
+
+static dg_status create(op_trial *trial) {
+    const topk_problem *topk = (const topk_problem *)&trial->call.problem;
+    indexer_state *state = indexer_begin(trial, DG_FN_TOPK_LOGITS);
+    if (!state)
+        return gpu_finish(trial->gpu);
+    const mirror *logits =
+        mirror_add(trial, (mirror_spec){"logits", topk->input_type, 2, .rows = topk->rows, .columns = topk->columns});
+    const mirror *starts = mirror_add(trial, (mirror_spec){"starts", DG_INT32, 1, .columns = topk->rows});
+    const mirror *ends = mirror_add(trial, (mirror_spec){"ends", DG_INT32, 1, .columns = topk->rows,
+                                                         .column_major = token_variation_of(trial).gap != 0});
+    const mirror *positions = mirror_add(
+        trial, (mirror_spec){"positions", DG_INT32, 2, .rows = topk->rows, .columns = topk->k, .output = true});
+    TRY(gpu_finish(trial->gpu));
+    state->args.topk = (dg_topk_logits_args){.size = sizeof(dg_topk_logits_args),
+                                             .flags = topk->relative ? DG_TOPK_RELATIVE : 0,
+                                             .logits = logits->tensor,
+                                             .starts = starts->tensor,
+                                             .ends = ends->tensor,
+                                             .positions = positions->tensor};
+    trial->bytes = (double)(logits->bytes + positions->bytes);
+    if (trial->options.timed) {
+        state->args.topk.starts = state->args.topk.ends = (dg_tensor){0};
+        mirror_fill_normal(trial, logits);
+        return DG_OK;
+    }
+    for (int64_t row = 0; row < topk->rows; row++)
+        for (int64_t column = 0; column < topk->columns; column++)
+            write_real(logits, logits->host + mirror_offset(logits, 0, row, column),
+                       sample_logit(row, &state->tensors.random));
+    mirror_upload(trial, logits);
+    sample_ranges(trial, starts, ends, topk->columns);
+    return DG_OK;
+}
+
+typedef struct {
+    float logit;
+    int32_t position;
+} entry;
+
+static int by_position(const void *left, const void *right) {
+    return ((const entry *)left)->position - ((const entry *)right)->position;
+}
+
+static int best_first(const void *left, const void *right) {
+    const float a = ((const entry *)left)->logit, b = ((const entry *)right)->logit;
+    if (!isnan(a) != !isnan(b))
+        return isnan(a) ? 1 : -1;
+    return a > b ? -1 : a < b ? 1 : by_position(left, right);
+}
+
+typedef struct {
+    const topk_problem *topk;
+    const mirror *logits, *starts, *ends, *positions;
+    entry *entries; /* [rows, columns] */
+} selection;
+
+static void select_row(void *context, int row) {
+    const selection *from = context;
+    const key_range range = range_at(from->starts, from->ends, row, from->topk->columns);
+    const int64_t length = range.end - range.start, count = min64(length, from->topk->k);
+    entry *entries = from->entries + row * from->topk->columns;
+    for (int64_t i = 0; i < length; i++) {
+        const uint8_t *logit = from->logits->host + mirror_offset(from->logits, 0, row, range.start + i);
+        entries[i] = (entry){read_real(from->logits, logit), (int32_t)(from->topk->relative ? i : range.start + i)};
+    }
+    qsort(entries, (size_t)length, sizeof *entries, best_first);
+    qsort(entries, (size_t)count, sizeof *entries, by_position);
+    for (int64_t i = 0; i < from->topk->k; i++)
+        set_integer(from->positions, row, i, i < count ? entries[i].position : -1);
+}
+
+/* Poison reads as -1, the padding, so the rows start as something else. */
+static void reset(op_trial *trial) {
+    const mirror *positions = mirror_find(trial, "positions");
+    const size_t row_bytes = (size_t)positions->tensor.shape[1] * sizeof(int32_t);
+    token_reset(trial);
+    for (int64_t row = 0; row < positions->tensor.shape[0]; row++)
+        gpu_set_bytes(trial->gpu, (char *)positions->tensor.data + mirror_offset(positions, 0, row, 0), 0x80,
+                      row_bytes);
+}
+
+static void verify(op_trial *trial, trial_verdict *verdict) {
+    const topk_problem *topk = (const topk_problem *)&trial->call.problem;
+    selection from = {topk,
+                      mirror_find(trial, "logits"),
+                      mirror_find(trial, "starts"),
+                      mirror_find(trial, "ends"),
+                      mirror_find(trial, "positions"),
+                      gpu_alloc_host(trial->gpu, (size_t)(topk->rows * topk->columns + 1) * sizeof(entry))};
+    if (!from.entries)
+        return;
+    mirror_download(trial, from.positions);
+    parallel_for((int)topk->rows, 0, select_row, &from);
+    mirror_compare(from.positions, verdict);
+}
+
+const workload topk_workload = {.operators = operators,
+                                .bench_cases = bench_cases,
+                                .check_cases = check_cases,
+                                .create = create,
+                                .arguments = indexer_arguments,
+                                .reset = reset,
+                                .verify = verify};

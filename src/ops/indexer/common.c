@@ -1,0 +1,24 @@
+#include "ops/indexer/common.h"
+
+#include "base/error.h"
+
+const field_choice logit_type_choices[] = {{"fp32", DG_FP32}, {"bf16", DG_BF16}, {0}};
+
+dg_status expect_hopper(const device_info *device) {
+    if (device->capability != 90)
+        return FAIL(DG_UNSUPPORTED, "%s has compute capability %d.%d: must be 9.0", device->name,
+                    device->capability / 10, device->capability % 10);
+    return DG_OK;
+}
+
+dg_status expect_row_bounds(const char *name, const dg_tensor *bounds, int64_t rows, const char *rows_meaning) {
+    TRY(tensor_expect(name, bounds, DTYPE_BIT(DG_INT32), 1));
+    return tensor_expect_extent(name, bounds, 0, rows, rows_meaning);
+}
+
+dg_status expect_rows(const char *name, const dg_tensor *matrix, uint32_t dtypes, int64_t rows,
+                      const char *rows_meaning) {
+    TRY(tensor_expect(name, matrix, dtypes, 2));
+    TRY(tensor_expect_extent(name, matrix, 0, rows, rows_meaning));
+    return tensor_expect_strides(name, matrix, 1, 1);
+}
