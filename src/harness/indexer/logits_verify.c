@@ -81,16 +81,21 @@ static double exact_logit(const judge *with, const query *of, int64_t row, int64
     return logit;
 }
 
+static query query_of(const judge *with, int64_t row) {
+    query of = {0};
+    for (int64_t head = 0; head < with->logits->heads; head++) {
+        of.weights[head] = read_real(with->weights, with->weights->host + mirror_offset(with->weights, 0, row, head));
+        for (int64_t i = 0; i < with->logits->dim; i++)
+            of.values[i][head] = with->e4m3[with->q->host[mirror_offset(with->q, row, head, i)]];
+    }
+    return of;
+}
+
 static void judge_row(void *context, int row) {
     const judge *with = context;
     const logits_problem *logits = with->logits;
     row_result *result = &with->results[row];
-    query of = {0};
-    for (int64_t head = 0; head < logits->heads; head++) {
-        of.weights[head] = read_real(with->weights, with->weights->host + mirror_offset(with->weights, 0, row, head));
-        for (int64_t i = 0; i < logits->dim; i++)
-            of.values[i][head] = with->e4m3[with->q->host[mirror_offset(with->q, row, head, i)]];
-    }
+    const query of = query_of(with, row);
     const key_range range = range_of(with, row);
     const double rounding = logits->output_type == DG_BF16 ? 0x1p-8 : 0x1p-23;
     for (int64_t column = 0; column < logits->columns; column++) {
@@ -115,10 +120,8 @@ static void judge_row(void *context, int row) {
     }
 }
 
-void logits_verify(op_trial *trial, trial_verdict *verdict) {
-    const logits_problem *logits = (const logits_problem *)&trial->call.problem;
-    const int64_t rows = logits->batch * logits->tokens;
-    judge with = {.logits = logits,
+static judge judge_of(const op_trial *trial) {
+    judge with = {.logits = (const logits_problem *)&trial->call.problem,
                   .q = mirror_find(trial, "q"),
                   .weights = mirror_find(trial, "weights"),
                   .output = mirror_find(trial, "logits"),
@@ -128,12 +131,29 @@ void logits_verify(op_trial *trial, trial_verdict *verdict) {
                   .ends = mirror_find(trial, "ends"),
                   .cache = mirror_find(trial, "cache"),
                   .lengths = mirror_find(trial, "lengths"),
-                  .table = mirror_find(trial, "block_table"),
-                  .results = gpu_alloc_host(trial->gpu, (size_t)(rows + 1) * sizeof(row_result))};
-    if (!with.results)
-        return;
+                  .table = mirror_find(trial, "block_table")};
     for (int byte = 0; byte < COUNT_OF(with.e4m3); byte++)
         with.e4m3[byte] = decode_e4m3(byte);
+    return with;
+}
+
+key_range logits_exact_row(const op_trial *trial, int64_t row, double *exact) {
+    const judge with = judge_of(trial);
+    const query of = query_of(&with, row);
+    const key_range range = range_of(&with, row);
+    double magnitude;
+    for (int64_t key = range.start; key < range.end; key++)
+        exact[key] = exact_logit(&with, &of, row, key, &magnitude);
+    return range;
+}
+
+void logits_verify(op_trial *trial, trial_verdict *verdict) {
+    judge with = judge_of(trial);
+    const logits_problem *logits = with.logits;
+    const int64_t rows = logits->batch * logits->tokens;
+    with.results = gpu_alloc_host(trial->gpu, (size_t)(rows + 1) * sizeof(row_result));
+    if (!with.results)
+        return;
     int64_t inside = 0;
     for (int64_t row = 0; row < rows; row++)
         inside += range_of(&with, row).end - range_of(&with, row).start;

@@ -45,3 +45,5 @@ key_range range_at(const mirror *starts, const mirror *ends, int64_t row, int64_
 
 /* The `verify` of both kinds of logits. */
 void logits_verify(op_trial *trial, trial_verdict *verdict);
+/* Sets `exact[key]`, in float64, for each key in the row's range, which it returns. */
+key_range logits_exact_row(const op_trial *trial, int64_t row, double *exact);
