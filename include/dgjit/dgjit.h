@@ -8,6 +8,7 @@
 #include "dgjit/indexer.h"
 #include "dgjit/jit.h"
 #include "dgjit/kv_store.h"
+#include "dgjit/moe.h"
 #include "dgjit/quantize.h"
 
 #endif
