@@ -1,9 +1,11 @@
 /* Many threads on one compiler. */
 #include "base/parallel.h"
+#include "support/command.h"
 #include "support/compiling.h"
 #include "support/scratch.h"
 #include "support/test.h"
 
+#include <limits.h>
 #include <stdio.h>
 
 enum { THREADS = 16, KERNELS = 6 };
@@ -20,6 +22,19 @@ static void parallel_for_visits_each_index_once(void **state) {
     parallel_for(999, THREADS, count_visit, visits);
     for (int i = 0; i < 1000; i++)
         assert_int_equal(visits[i], i < 999 ? 2 : 0);
+}
+
+static void a_containers_quota_limits_the_cpus(void **state) {
+    (void)state;
+    assert_int_equal(parallel_cpu_quota(scratch_folder()), INT_MAX);
+    scratch_file("cpu/cpu.cfs_period_us", "100000\n");
+    scratch_file("cpu/cpu.cfs_quota_us", "-1\n");
+    scratch_file("cpu.max", "max 100000\n");
+    assert_int_equal(parallel_cpu_quota(scratch_folder()), INT_MAX);
+    scratch_file("cpu/cpu.cfs_quota_us", "50000\n");
+    assert_int_equal(parallel_cpu_quota(scratch_folder()), 1);
+    scratch_file("cpu.max", "350000 100000\n");
+    assert_int_equal(parallel_cpu_quota(scratch_folder()), 4);
 }
 
 typedef struct {
@@ -107,6 +122,7 @@ static void a_batch_stops_resumes_and_goes_on_past_failures(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(parallel_for_visits_each_index_once),
+        scratch_test(a_containers_quota_limits_the_cpus),
         scratch_test(threads_on_one_cold_key_share_one_compile),
         scratch_test(a_batch_stops_resumes_and_goes_on_past_failures),
     };

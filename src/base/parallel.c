@@ -3,10 +3,12 @@
 #include "base/arith.h"
 #include "base/error.h"
 
+#include <limits.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -14,11 +16,34 @@
 /* Address space only: pages that are never touched cost nothing. */
 enum { LARGE_STACK_BYTES = 64 << 20 };
 
+/* Up to two numbers that start a file. The rest are 0. */
+static void read_numbers(const char *folder, const char *name, int64_t numbers[2]) {
+    char path[PATH_MAX], line[64] = "", *rest = line;
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (file && !fgets(line, sizeof line, file))
+        line[0] = '\0';
+    if (file)
+        fclose(file);
+    numbers[0] = strtoll(line, &rest, 10);
+    numbers[1] = strtoll(rest, NULL, 10);
+}
+
+int parallel_cpu_quota(const char *folder) {
+    int64_t quota[2], old_quota[2], old_period[2];
+    read_numbers(folder, "cpu.max", quota);
+    read_numbers(folder, "cpu/cpu.cfs_quota_us", old_quota);
+    read_numbers(folder, "cpu/cpu.cfs_period_us", old_period);
+    const int64_t time = quota[0] > 0 ? quota[0] : old_quota[0], period = quota[0] > 0 ? quota[1] : old_period[0];
+    return time > 0 && period > 0 ? (int)min64((time - 1) / period + 1, INT_MAX) : INT_MAX;
+}
+
+/* A container with a quota of 4 still sees all of its host's CPUs, and a compile on each would exhaust its memory. */
 int parallel_cpu_count(void) {
     cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
-        return CPU_COUNT(&allowed);
-    return (int)max64(1, sysconf(_SC_NPROCESSORS_ONLN));
+    const int64_t cpus = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                                             : max64(1, sysconf(_SC_NPROCESSORS_ONLN));
+    return (int)min64(cpus, parallel_cpu_quota("/sys/fs/cgroup"));
 }
 
 /* The thread blocks the signals that are sent to a process, which belong to the application's own threads. */
@@ -56,7 +81,7 @@ static void *run_loop(void *argument) {
 
 void parallel_for(int count, int threads, void (*body)(void *context, int index), void *context) {
     shared_loop loop = {.body = body, .context = context, .count = count};
-    const int wanted = (int)min64(count, threads > 0 ? threads : parallel_cpu_count()) - 1;
+    const int wanted = count > 1 ? (int)min64(count, threads > 0 ? threads : parallel_cpu_count()) - 1 : 0;
     pthread_t *workers = wanted > 0 ? calloc((size_t)wanted, sizeof *workers) : NULL;
     int started = 0;
     while (workers && started < wanted && start_thread(&workers[started], run_loop, &loop) == 0)

@@ -3,8 +3,10 @@
 
 #include "dgjit/core.h"
 
-/* The CPUs that this process may run on: at least 1. */
+/* The CPUs that this process may run on, within its container's quota: at least 1. */
 int parallel_cpu_count(void);
+/* The quota of the control group that is mounted at `folder`, in CPUs rounded up, or INT_MAX if it has none. */
+int parallel_cpu_quota(const char *folder);
 
 /* Calls body(context, i) once for each i in [0, count) on up to `threads` threads (0: one for each CPU), and returns
  * when all are done. The caller is one of the threads, so the work is done even if no other can start. */
