@@ -135,6 +135,8 @@ static void prune_removes_only_what_dgjit_wrote_and_is_done_with(void **state) {
                                           ".lock",
                                           "a.dgk",
                                           "kernel.cu",
+                                          "other-" KEY ".cu",
+                                          "other-" KEY ".cubin",
                                           "a-" KEY ".txt",
                                           "a-" KEY ".dgk.bak",
                                           "a-" KEY "0.dgk",
@@ -150,6 +152,13 @@ static void prune_removes_only_what_dgjit_wrote_and_is_done_with(void **state) {
     const char *in_progress = add_file("b-" KEY ".dgk.tmp-0123456789abcdef", 0);
     assert_contains(expect_dgjit(0, "cache prune --max-size 0 --max-age 0s --outdated").out, "removed 1 file,");
     assert_true(!exists(abandoned) && exists(in_progress) && exists(link) && exists(target));
+}
+
+static void the_dumps_of_a_kernel_with_no_entry_are_pruned(void **state) {
+    (void)state;
+    scratch_file("cache/a-" KEY ".cu", expect_dgjit(0, "plan quantize tokens=1 k=128 --source --device h100").out);
+    add_file("a-" KEY ".ptx", 0);
+    assert_contains(expect_dgjit(0, "cache prune --max-size 0").out, "removed 2 files,");
 }
 
 static void keep_getting_kernels(int count) {
@@ -183,6 +192,7 @@ int main(void) {
         scratch_test(prune_by_size_removes_the_longest_unused_and_no_more),
         scratch_test(outdated_entries_go_only_when_asked),
         scratch_test(prune_removes_only_what_dgjit_wrote_and_is_done_with),
+        scratch_test(the_dumps_of_a_kernel_with_no_entry_are_pruned),
         scratch_test(an_engine_runs_on_while_its_cache_is_pruned),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "jit/source.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -50,6 +51,28 @@ static int has_our_name(const struct dirent *item) {
     return classify(item->d_name, &(cache_file){0});
 }
 
+static FILE *open_sibling(const cache_file *file, const char *suffix) {
+    const int stem_end = (int)(file->name - file->path) + file->name_length + 1 + CACHE_KEY_DIGITS;
+    text path = {0};
+    text_printf(&path, "%.*s%s", stem_end, file->path, suffix);
+    struct stat about;
+    FILE *sibling =
+        !path.failed && stat(path.data, &about) == 0 && S_ISREG(about.st_mode) ? fopen(path.data, "re") : NULL;
+    text_free(&path);
+    return sibling;
+}
+
+/* Other compilers name their files by hash too. Ours lie beside an entry, or beside a source that we filled. */
+static bool is_our_dump(const cache_file *file) {
+    FILE *entry = open_sibling(file, CACHE_ENTRY_SUFFIX);
+    FILE *source = entry ? NULL : open_sibling(file, ".cu");
+    char start[sizeof SOURCE_FIRST_WORDS] = "";
+    const bool ours = entry || (source && fgets(start, sizeof start, source) && strcmp(start, SOURCE_FIRST_WORDS) == 0);
+    if (entry || source)
+        fclose(entry ? entry : source);
+    return ours;
+}
+
 static dg_status add_file(const char *folder_path, const char *name, cache_folder *folder) {
     cache_file file = {0};
     classify(name, &file);
@@ -64,9 +87,14 @@ static dg_status add_file(const char *folder_path, const char *name, cache_folde
         return status;
     }
     file.name = file.path + strlen(folder_path) + 1;
+    if (file.kind == CACHE_FILE_DUMP && !is_our_dump(&file)) {
+        free(file.path);
+        return DG_OK;
+    }
     file.bytes = about.st_size;
     file.read_at = about.st_atim;
-    file.used_at = max64(about.st_atime, about.st_mtime);
+    /* Reading a dump, as is_our_dump does, is no use of its kernel. */
+    file.used_at = file.kind == CACHE_FILE_DUMP ? about.st_mtime : max64(about.st_atime, about.st_mtime);
     file.is_link = lstat(file.path, &about) == 0 && S_ISLNK(about.st_mode);
     folder->files[folder->count++] = file;
     folder->bytes += file.bytes;

@@ -112,7 +112,7 @@ static dg_status include_file(const expansion *state, const char *path, size_t p
 }
 
 dg_status source_from_files(const kernel_spec *spec, const embedded_file *files, text *source) {
-    text_printf(source, "#define KERNEL_NAME %s\n", spec->name);
+    text_printf(source, SOURCE_FIRST_WORDS "%s\n", spec->name);
     for (int i = 0; i < spec->constant_count; i++)
         write_integer(spec->constants[i].name, spec->constants[i].value, source);
     TRY(wgmma_write_wrappers(spec->mmas, spec->mma_count, source));
@@ -198,7 +198,7 @@ dg_status source_from_template(const char *kernel_name, const char *template_tex
     TRY(check_constants(kernel_name, constants, constant_count));
     if (strncmp(template_text, byte_order_mark, strlen(byte_order_mark)) == 0)
         template_text += strlen(byte_order_mark);
-    text_printf(source, "#define KERNEL_NAME %s\n", kernel_name);
+    text_printf(source, SOURCE_FIRST_WORDS "%s\n", kernel_name);
     if (constant_count > 0)
         write_constants(constants, (size_t)constant_count, source);
     text_printf(source, "\n#line 1 \"%s.cu\"\n%s\n", kernel_name, template_text);

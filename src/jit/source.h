@@ -6,6 +6,9 @@
 #include "dgjit/core.h"
 #include "ops/plan.h"
 
+/* Every filled source starts with these, and the kernel's name. */
+#define SOURCE_FIRST_WORDS "#define KERNEL_NAME "
+
 enum { SOURCE_MAX_NAME_LENGTH = 255, SOURCE_MAX_CONSTANTS = 1024, SOURCE_MAX_TEMPLATE_BYTES = 16 << 20 };
 
 /* A prelude (KERNEL_NAME, the constants as constexpr int or long long, the wgmma wrappers), then the spec's templates.
