@@ -2,6 +2,7 @@
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/parallel.h"
+#include "jit/device_profile.h"
 #include "manifest/manifest.h"
 #include "manifest/record.h"
 #include "support/child.h"
@@ -83,6 +84,23 @@ static void distant_rows_stay_apart_and_padded_sizes_are_dropped(void **state) {
     assert_string_equal(recorded(scratch_path("new/folder/calls.json")),
                         "fp8_contiguous groups=2 rows=100..200 n=8 k=128\n"
                         "fp8_dense m=16..20 n=8 k=128\nfp8_dense m=4096 n=8 k=128\n");
+}
+
+static void a_prepared_range_ends_where_a_manifest_can_hold_it(void **state) {
+    (void)state;
+    device_info device;
+    call_range range;
+    manifest list = {0};
+    assert_ok(device_profile_load("h100", &device));
+    assert_ok(call_parse("fp8_masked groups=256 rows=8 n=7168 k=2048 max_m=128", &range));
+    call_recorder *recorder = recorder_create(PATH);
+    recorder_add_range(recorder, &range.call, 1, 1 << 20, &device);
+    recorder_destroy(recorder);
+    assert_ok(manifest_add_file(&list, PATH, &device));
+    assert_int_equal(list.count, 1);
+    assert_int_equal(list.calls->min_rows, 1);
+    assert_in_range(list.calls->max_rows, 1 << 14, (1 << 20) - 1);
+    manifest_free(&list);
 }
 
 typedef struct {
@@ -202,6 +220,7 @@ int main(void) {
         scratch_test(distant_rows_stay_apart_and_padded_sizes_are_dropped),
         scratch_test(ranks_and_threads_lose_nothing_and_the_file_is_always_valid),
         scratch_test(an_existing_manifest_keeps_its_calls_description_mode_and_link),
+        scratch_test(a_prepared_range_ends_where_a_manifest_can_hold_it),
         scratch_test(an_empty_file_is_filled),
         scratch_test(other_files_are_left_alone_with_one_warning),
         scratch_test(a_failed_write_keeps_the_old_file),

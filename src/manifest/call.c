@@ -293,6 +293,20 @@ dg_status call_check(const call_range *range, const device_info *device) {
     return status;
 }
 
+dg_status call_check_or_shorten(call_range *range, const device_info *device) {
+    if (call_check(range, device) == DG_OK)
+        return DG_OK;
+    int64_t accepted = range->min_rows, refused = range->max_rows;
+    while (refused - accepted > 1) {
+        const int64_t middle = (accepted + refused) / 2;
+        const op_call call = call_with_rows(range, middle);
+        *(op_check(&call, device) == DG_OK ? &accepted : &refused) = middle;
+    }
+    range->call = call_with_rows(range, accepted);
+    range->max_rows = accepted;
+    return call_check(range, device);
+}
+
 bool call_shows_field(const call_range *range, const op_field *field) {
     if (field->required || (field->counts_rows && range->min_rows != range->max_rows))
         return true;

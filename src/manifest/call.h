@@ -27,6 +27,8 @@ int call_compare_but_rows(const call_range *a, const call_range *b);
 void call_join_rows(call_range *range, const call_range *other);
 /* op_check, at both ends of the range. The error starts with the call's text. */
 dg_status call_check(const call_range *range, const device_info *device);
+/* The same, but a range that passes the operator's limit on the size of a call is cut to end there. */
+dg_status call_check_or_shorten(call_range *range, const device_info *device);
 
 /* Appends the text that call_parse reads: required fields, and others that differ from their defaults. */
 void call_format(const call_range *range, text *out);

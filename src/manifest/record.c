@@ -1,5 +1,6 @@
 #include "manifest/record.h"
 
+#include "base/arith.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
@@ -167,10 +168,21 @@ static void update(call_recorder *recorder, const call_range *range) {
     text_free(&callers_error);
 }
 
-void recorder_add(call_recorder *recorder, const op_call *call) {
-    if (!recorder)
-        return;
-    const call_range range = call_range_of(call);
+/* A field that varies would add a line for each request, so it is left out or rounded up to a power of two. */
+static call_range recorded_form(const op_call *call) {
+    op_call coarse = *call;
+    for (const op_field *field = call->op->fields; field->name; field++) {
+        if (!field->varies)
+            continue;
+        int64_t *value = field_integer(&coarse.problem, field), power = 1;
+        while (power < *value)
+            power *= 2;
+        *value = field->required ? min64(power, field->max) : field->fallback;
+    }
+    return call_range_of(&coarse);
+}
+
+static void add(call_recorder *recorder, call_range range) {
     pthread_mutex_lock(&recorder->mutex);
     call_range *same = manifest_find_classes(&recorder->seen, &range);
     if (!same) {
@@ -181,6 +193,26 @@ void recorder_add(call_recorder *recorder, const op_call *call) {
         recorder->unsaved = true;
     }
     pthread_mutex_unlock(&recorder->mutex);
+}
+
+void recorder_add(call_recorder *recorder, const op_call *call) {
+    if (recorder)
+        add(recorder, recorded_form(call));
+}
+
+void recorder_add_range(call_recorder *recorder, const op_call *call, int64_t min_rows, int64_t max_rows,
+                        const device_info *device) {
+    if (!recorder)
+        return;
+    call_range range = recorded_form(call);
+    if (op_rows_field(call->op)) {
+        range.min_rows = min_rows;
+        range.max_rows = max_rows;
+        range.call = call_with_rows(&range, max_rows);
+    }
+    /* A padded buffer that is left out grows with the rows, perhaps past the operator's limit. */
+    if (call_check_or_shorten(&range, device) == DG_OK)
+        add(recorder, range);
 }
 
 void recorder_destroy(call_recorder *recorder) {

@@ -14,4 +14,7 @@ call_recorder *recorder_create(const char *path);
 /* For each call that passed op_check and is new to the caller. Thread-safe, and keeps error_text(). A null recorder
  * does nothing. */
 void recorder_add(call_recorder *recorder, const op_call *call);
+/* The same for a range of row counts that was prepared, since a replay of the program will need all of its kernels. */
+void recorder_add_range(call_recorder *recorder, const op_call *call, int64_t min_rows, int64_t max_rows,
+                        const device_info *device);
 void recorder_destroy(call_recorder *recorder);

@@ -38,6 +38,7 @@ typedef struct {
     field_kind kind;
     bool required;
     bool counts_rows;            /* The operator's one field that may be a range. */
+    bool varies;                 /* It changes from call to call, as a context's length does, and chooses no kernel. */
     int64_t fallback, min, max;  /* FIELD_REAL uses real_fallback, and leaves its limits to `check`. */
     double real_fallback;        /* FIELD_REAL only. */
     const field_choice *choices; /* FIELD_CHOICE only. Ends with a null name. */
