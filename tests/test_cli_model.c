@@ -27,6 +27,8 @@ static void a_file_or_its_folder_gives_the_calls_and_names_what_is_skipped(void 
     assert_string_equal(expect_dgjit(0, "warmup --model %s --tp 2 --max-tokens 9 --dry-run", scratch_path("model")).out,
                         result.out);
     assert_contains(expect_dgjit(0, "warmup --model %s cache/manifests/demo.json --dry-run", path).out, "bmk_bnk_mn");
+    scratch_file("model/hf_quant_config.json", "{}");
+    assert_contains(expect_dgjit(0, "warmup --model %s --dry-run", path).err, "skipped hf_quant_config.json: ");
     assert_int_equal(access(scratch_path("cache"), F_OK), -1);
 }
 

@@ -46,6 +46,9 @@ static void latent_attention_and_experts_on_one_rank(void **state) {
     assert_has_call(calls, "fp8_masked groups=128 rows", "n=512 k=128");
     assert_has_call(calls, "bhr_hdr_bhd b", "h=128 r=512 d=128");
     assert_has_call(calls, "kv_store_indexer tokens", "page=64 indices=int64");
+    assert_has_call(calls, "mqa_logits q", "kv=16384 heads=64 dim=128");
+    assert_has_call(calls, "paged_mqa_logits batch", "next_n=2 context=16384 heads=64 dim=128");
+    assert_has_call(calls, "topk_logits rows", "columns=16384 k=2048");
     assert_has_call(calls, "bf16_dense m", "n=256 k=7168 out=fp32");
     assert_has_call(calls, "moe_gate tokens",
                     "experts=256 topk=8 score=sigmoid groups=8 topk_groups=4 scale_output=1 factor=2.5");
@@ -89,6 +92,7 @@ static void shared_kv_attention_with_output_groups(void **state) {
     assert_has_call(calls, "bf16_dense m", "n=2048 k=4096 out=fp32");
     assert_has_call(calls, "bf16_dense m", "n=1024 k=4096 out=fp32");
     assert_has_call(calls, "kv_store_mla tokens", "page=64");
+    assert_has_call(calls, "hc_prenorm m", "n=24 k=16384");
     assert_has_call(calls, "swiglu_quantize tokens", "inter=2048 limit=10");
     assert_contains(calls, "experts=256 topk=6 score=sqrtsoftplus");
     assert_lacks(calls, "fp8_contiguous");
@@ -123,6 +127,9 @@ static void spellings_give_the_same_calls(void **state) {
         "\"num_attention_heads\": 8, \"hidden_size\": 1.024e3",
         "\"hidden_size\": 64, \"text_config\": {" SMALL_MOE "}",
         "\"thinker_config\": {\"text_config\": {" SMALL_MOE "}}",
+        SMALL ", \"num_experts\": 16, \"moe_topk\": [2, 2], \"moe_intermediate_size\": [0, 256, 256]",
+        "\"d_model\": 1024, \"n_heads\": 8, \"attn_config\": {\"kv_n_heads\": 8}, "
+        "\"ffn_config\": {\"ffn_hidden_size\": 256, \"moe_num_experts\": 16, \"moe_top_k\": 2}",
         "\"llm_config\": {" SMALL_MOE "}"};
     for (int i = 0; i < COUNT_OF(spellings); i++)
         assert_string_equal(derived(spellings[i], 0), derived(SMALL_MOE, 0));
@@ -134,6 +141,31 @@ static void spellings_give_the_same_calls(void **state) {
     assert_string_equal(derived(SMALL ", \"num_local_experts\": 0", 0), derived(SMALL, 0));
     assert_string_equal(derived(SMALL_MOE ", \"num_shared_experts\": 2", 0),
                         derived(SMALL_MOE ", \"shared_expert_intermediate_size\": 512", 0));
+}
+
+static void only_gated_activations_double_the_first_linear_layer(void **state) {
+    (void)state;
+    static const char *const plain[] = {"\"mlp_hidden_act\": \"relu2\"", "\"hidden_act\": \"gelu\"",
+                                        "\"hidden_act\": \"xielu\", \"rms_norm_eps\": 1e-5"};
+    for (int i = 0; i < COUNT_OF(plain); i++)
+        assert_lacks(derived(scratch_format(SMALL ", %s", plain[i]), 0), "n=6144");
+    assert_contains(derived(SMALL ", \"hidden_activation\": \"gelu_pytorch_tanh\", \"rms_norm_eps\": 1e-6", 0),
+                    "n=6144");
+    assert_string_equal(derived("\"n_embd\": 512, \"n_head\": 8, \"n_inner\": null, \"multi_query\": true, "
+                                "\"activation_function\": \"gelu\"",
+                                .max_tokens = 7),
+                        "\nbf16_dense m=1..7 n=640 k=512\nbf16_dense m=1..7 n=512 k=512\n"
+                        "bf16_dense m=1..7 n=2048 k=512\nbf16_dense m=1..7 n=512 k=2048\n");
+}
+
+static void latent_and_idle_experts_change_the_widths(void **state) {
+    (void)state;
+    const char *calls = derived(SMALL_MOE ", \"moe_latent_size\": 384, \"zero_expert_num\": 8", 0);
+    assert_has_call(calls, "bf16_dense m", "n=384 k=1024");
+    assert_has_call(calls, "bf16_masked groups=16 rows", "n=512 k=384");
+    assert_has_call(calls, "bf16_masked groups=16 rows", "n=384 k=256");
+    assert_has_call(calls, "bf16_dense m", "n=24 k=1024 out=fp32");
+    assert_contains(calls, "experts=24 topk=2");
 }
 
 static void dense_layers_among_experts_are_found(void **state) {
@@ -151,6 +183,12 @@ static void a_router_that_names_no_score_is_known_by_its_groups(void **state) {
     assert_contains(derived(SMALL_MOE ", \"n_group\": 1, \"topk_group\": 1", 0), "score=sigmoid\n");
     assert_contains(derived(SMALL_MOE ", \"n_group\": 4, \"topk_group\": 2, \"topk_method\": \"greedy\"", 0),
                     "score=softmax bias=none\n");
+    assert_contains(derived(SMALL_MOE ", \"use_expert_bias\": true", 0), "score=sigmoid\n");
+    const char *calls = derived(SMALL_MOE ", \"head_dim\": 512, \"q_lora_rank\": 256, \"o_lora_rank\": 256, "
+                                          "\"o_groups\": 2, \"compress_rates\": {\"sparse\": 4}",
+                                0);
+    assert_contains(calls, "score=sqrtsoftplus\n");
+    assert_has_call(calls, "bf16_dense m", "n=2048 k=1024 out=fp32");
 }
 
 static void excluded_modules_stay_in_bf16(void **state) {
@@ -188,6 +226,8 @@ static void what_no_operator_serves_is_named_and_skipped(void **state) {
         {SMALL COMPRESSED("\"type\": \"float\", \"num_bits\": 4, \"group_size\": 16", ""), "FP4 that is not MXFP4"},
         {SMALL ", \"torch_dtype\": \"float16\"", "attention: weights are FP16"},
         {SMALL ", \"vision_config\": {}", "vision_config: "},
+        {SMALL ", \"index_n_heads\": 4, \"index_topk_blocks\": 16", "indexer: only one with"},
+        {SMALL ", \"index_n_heads\": 8, \"index_head_dim\": 128, \"index_topk\": 64", "indexer's logits: "},
         {SMALL ", \"linear_num_value_heads\": 32", "linear attention: "},
         {SMALL ", \"head_dim\": 3, \"num_key_value_heads\": 1", "attention: bf16_dense m=1 n=30 k=1024: N = 30"},
         {SMALL_MOE ", \"expert_dtype\": \"nf4\"", "routed experts: weights are of type 'nf4'"},
@@ -214,6 +254,8 @@ static void bad_configs_give_the_line_and_the_cause(void **state) {
         {SMALL ",\n\"hidden_size\": 1024", "config.json:2: \"hidden_size\" is given twice"},
         {SMALL ", \"num_experts\": 8", "\"num_experts_per_tok\" is missing"},
         {SMALL ", \"num_experts\": 8, \"moe_k\": 9", "moe_k = 9: must be at most the 8 experts"},
+        {SMALL ", \"num_experts\": 8, \"moe_k\": [2,\n4]", ":2: moe_k gives both 2 and 4"},
+        {SMALL ", \"num_experts\": 8, \"moe_k\": [0]", "moe_k is 0 in every layer"},
         {SMALL ", \"kv_lora_rank\": 512", "\"qk_nope_head_dim\" is missing"},
         {SMALL_MOE ",\n\"num_local_experts\": 8", "config.json:2: num_local_experts = 8: contradicts num_experts = 16"},
         {SMALL_MOE ", \"norm_topk_prob\": \"maybe\"", "norm_topk_prob = 'maybe'"},
@@ -296,6 +338,8 @@ int main(void) {
         scratch_test(grouped_attention_replicates_few_kv_heads),
         scratch_test(an_unquantized_dense_model_needs_four_gemms),
         scratch_test(spellings_give_the_same_calls),
+        scratch_test(only_gated_activations_double_the_first_linear_layer),
+        scratch_test(latent_and_idle_experts_change_the_widths),
         scratch_test(dense_layers_among_experts_are_found),
         scratch_test(a_router_that_names_no_score_is_known_by_its_groups),
         scratch_test(excluded_modules_stay_in_bf16),

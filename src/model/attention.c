@@ -1,4 +1,5 @@
 /* The calls of an attention layer. Engines fuse the projections that share an input. */
+#include "base/arith.h"
 #include "model/calls.h"
 
 /* The rows that the two cache formats hold, and the usual page. Other pages of 4 slots or more share its kernels. */
@@ -90,12 +91,35 @@ static void add_shared_kv_attention(model_calls *calls, int64_t heads) {
         add_compressor(calls, 2 * dim);
 }
 
+/* The length of a context chooses no kernel. */
+static void add_indexer_logits(model_calls *calls) {
+    /* Speculative decoding asks about several tokens of a sequence. Other counts share the kernels of these. */
+    static const int token_counts[] = {1, 2, 4, 8};
+    const attention_config *attention = &calls->model->attention;
+    const int64_t heads = attention->index_heads, dim = attention->index_dim, context = calls->options.max_tokens;
+    calls_begin_weightless(calls, "indexer's logits");
+    for (const char *const *type = KEYS("fp32", "bf16"); *type; type++) {
+        calls_add(calls, "mqa_logits kv=%" PRId64 " heads=%" PRId64 " dim=%" PRId64 " out=%s", context, heads, dim,
+                  *type);
+        for (int i = 0; i < COUNT_OF(token_counts); i++)
+            calls_add(calls,
+                      "paged_mqa_logits next_n=%d context=%" PRId64 " heads=%" PRId64 " dim=%" PRId64 " page=%d out=%s",
+                      token_counts[i], context, heads, dim, PAGE_SLOTS, *type);
+        calls_add(calls, "topk_logits columns=%" PRId64 " k=%" PRId64 " type=%s", context, attention->index_topk,
+                  *type);
+    }
+}
+
 /* Every rank holds the whole indexer. */
 static void add_indexer(model_calls *calls) {
     const attention_config *attention = &calls->model->attention;
     const int64_t hidden = calls->model->hidden, heads = attention->index_heads, dim = attention->index_dim;
     const bool keys_are_compressed = attention->kind == ATTENTION_SHARED_KV;
     calls_begin(calls, "indexer", PART_ATTENTION);
+    if (dim == 0 || attention->index_topk == 0) {
+        calls_skip(calls, "only one with index_head_dim and index_topk is served");
+        return;
+    }
     calls_add_linear(calls, heads * dim, attention->q_rank ? attention->q_rank : hidden);
     if (!keys_are_compressed)
         calls_add_linear(calls, dim, hidden);
@@ -107,6 +131,7 @@ static void add_indexer(model_calls *calls) {
     calls_add_fp32_linear(calls, heads, hidden);
     if (keys_are_compressed)
         add_compressor(calls, 2 * dim);
+    add_indexer_logits(calls);
 }
 
 void add_attention(model_calls *calls) {

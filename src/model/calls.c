@@ -53,20 +53,7 @@ static dg_status parse_with_rows(const char *line, int64_t max_rows, const devic
     if (rows)
         snprintf(whole, sizeof whole, "%s %s=1..%" PRId64, line, rows->name, max_rows);
     TRY(call_parse(rows ? whole : line, range));
-    return call_check(range, device);
-}
-
-/* Operators limit the size of a call, far above any GPU's memory. A range that passes that limit ends at it. */
-static dg_status parse_longest(const char *line, int64_t max_rows, const device_info *device, call_range *range) {
-    if (parse_with_rows(line, max_rows, device, range) == DG_OK)
-        return DG_OK;
-    TRY(parse_with_rows(line, 1, device, range));
-    int64_t accepted = 1, refused = max_rows;
-    while (refused - accepted > 1) {
-        const int64_t middle = (accepted + refused) / 2;
-        *(parse_with_rows(line, middle, device, range) == DG_OK ? &accepted : &refused) = middle;
-    }
-    return parse_with_rows(line, accepted, device, range);
+    return call_check_or_shorten(range, device);
 }
 
 void calls_add_rows(model_calls *calls, int64_t max_rows, const char *format, ...) {
@@ -75,7 +62,7 @@ void calls_add_rows(model_calls *calls, int64_t max_rows, const char *format, ..
     char line[LINE_BYTES];
     FORMAT_LINE(line, format);
     call_range range;
-    const dg_status status = parse_longest(line, max_rows, calls->device, &range);
+    const dg_status status = parse_with_rows(line, max_rows, calls->device, &range);
     if (status == DG_OUT_OF_MEMORY)
         calls->status = status;
     if (status != DG_OK) {

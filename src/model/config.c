@@ -18,7 +18,13 @@ static int64_t required(field_reader *reader, const char *key) {
 }
 
 static void read_grouped_attention(field_reader *reader, int64_t hidden, attention_config *attention) {
-    attention->kv_heads = fields_size(reader, KEYS("num_key_value_heads", "num_kv_heads", "multi_query_group_num"));
+    attention->kv_heads = fields_size(reader, KEYS("num_key_value_heads", "multi_query_group_num", "kv_n_heads"));
+    /* This switch overrides the older spelling. */
+    if (attention->kv_heads.value == 0 && fields_flag(reader, KEYS("multi_query"), false) &&
+        !fields_flag(reader, KEYS("new_decoder_architecture"), false))
+        attention->kv_heads = (model_size){1, attention->heads.source};
+    if (attention->kv_heads.value == 0)
+        attention->kv_heads = fields_size(reader, KEYS("num_kv_heads"));
     if (attention->kv_heads.value == 0)
         attention->kv_heads = attention->heads;
     attention->head_dim = fields_size(reader, KEYS("head_dim")).value;
@@ -48,7 +54,10 @@ static void read_shared_kv_attention(field_reader *reader, attention_config *att
     if (groups.value > 0 && attention->heads.value % groups.value != 0)
         FIELDS_FAIL(reader, groups.source, "o_groups = %" PRId64 ": must divide the %" PRId64 " heads", groups.value,
                     attention->heads.value);
+    /* A ratio for each layer, or for each type of layer. */
     const cJSON *ratios = fields_list(reader, KEYS("compress_ratios")), *item = NULL;
+    if (!ratios)
+        ratios = fields_find(reader, KEYS("compress_rates"));
     cJSON_ArrayForEach(item, ratios) {
         const int64_t ratio = fields_item_size(reader, ratios, item);
         attention->compresses_with_overlap |= ratio == OVERLAPPING_RATIO;
@@ -68,14 +77,14 @@ static void read_attention(field_reader *reader, int64_t hidden, attention_confi
     else
         read_grouped_attention(reader, hidden, attention);
 
-    attention->index_heads = fields_size(reader, KEYS("index_n_heads")).value;
+    attention->index_heads = fields_size(reader, KEYS("index_n_heads", "index_num_heads")).value;
     if (attention->index_heads > 0) {
-        attention->index_dim = required(reader, "index_head_dim");
-        attention->index_topk = required(reader, "index_topk");
+        attention->index_dim = fields_size(reader, KEYS("index_head_dim")).value;
+        attention->index_topk = fields_size(reader, KEYS("index_topk")).value;
     }
 }
 
-static void read_router(field_reader *reader, experts_config *experts) {
+static void read_router(field_reader *reader, attention_kind attention, experts_config *experts) {
     const model_size topk =
         fields_required_size(reader, KEYS("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "moe_k",
                                           "moe_topk", "moe_top_k", "top_k_experts"));
@@ -92,36 +101,48 @@ static void read_router(field_reader *reader, experts_config *experts) {
     experts->topk_groups = limited ? topk_groups : 0;
 
     /* Families that have only the sigmoid router with a bias keep its groups in the config, but do not name it. */
-    experts->surely_biased = strcmp(method, "noaux_tc") == 0;
-    experts->score = fields_string(reader, KEYS("scoring_func", "score_function", "moe_router_activation_func"));
+    experts->surely_biased =
+        strcmp(method, "noaux_tc") == 0 ||
+        fields_flag(reader, KEYS("use_expert_bias", "use_routing_bias", "moe_router_enable_expert_bias"), false);
+    experts->score = fields_string(reader, KEYS("scoring_func", "score_function", "score_func",
+                                                "moe_router_activation_func", "expert_selection_fn"));
+    if (!*experts->score && attention == ATTENTION_SHARED_KV)
+        experts->score = "sqrtsoftplus";
     if (!*experts->score)
         experts->score = experts->surely_biased || (groups > 0 && !*method) ? "sigmoid" : "softmax";
     experts->renormalize = fields_flag(reader, KEYS("norm_topk_prob", "moe_renormalize"), true);
-    experts->factor = fields_real(reader, KEYS("routed_scaling_factor"), 1);
+    experts->factor = fields_real(reader, KEYS("routed_scaling_factor", "moe_routed_scaling_factor", "route_scale"), 1);
 }
 
-static void read_experts(field_reader *reader, experts_config *experts) {
+static void read_experts(field_reader *reader, model_config *model) {
+    experts_config *experts = &model->experts;
     const model_size count = fields_size(
         reader, KEYS("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts", "num_routed_experts"));
     if (count.value < 2)
         return;
     experts->count = count;
+    experts->idle_count = fields_size(reader, KEYS("zero_expert_num")).value;
+    experts->hidden = size_or(reader, KEYS("moe_latent_size"), model->hidden);
     experts->width = fields_size(reader, KEYS("moe_intermediate_size", "expert_intermediate_size",
                                               "expert_ffn_hidden_size", "moe_ffn_hidden_size"));
     if (experts->width.value == 0)
-        experts->width = fields_required_size(reader, KEYS("intermediate_size"));
-    experts->shared_count =
-        fields_size(reader, KEYS("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")).value;
-    experts->shared_width = fields_size(reader, KEYS("shared_expert_intermediate_size", "shared_intermediate_size",
-                                                     "moe_shared_expert_intermediate_size"));
+        experts->width = fields_required_size(reader, KEYS("intermediate_size", "ffn_hidden_size"));
+    experts->shared_count = fields_size(reader, KEYS("n_shared_experts", "num_shared_experts", "num_shared_expert",
+                                                     "moe_num_shared_experts"))
+                                .value;
+    experts->shared_width =
+        fields_size(reader, KEYS("shared_expert_intermediate_size", "shared_intermediate_size",
+                                 "moe_shared_expert_intermediate_size", "shared_experts_intermediate_size"));
     if (experts->shared_width.value == 0)
         experts->shared_width = (model_size){experts->shared_count * experts->width.value, experts->width.source};
-    read_router(reader, experts);
+    read_router(reader, model->attention.kind, experts);
 }
 
 static bool mixes_in_dense_layers(field_reader *reader) {
-    static const char *const leading[] = {"first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"};
-    static const char *const periods[] = {"decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval"};
+    static const char *const leading[] = {"first_k_dense_replace", "num_dense_layers", "moe_layer_start_index",
+                                          "zero_expert_num"};
+    static const char *const periods[] = {"decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval",
+                                          "expert_layer_period"};
     bool mixes = cJSON_GetArraySize(fields_list(reader, KEYS("mlp_only_layers"))) > 0;
     for (int i = 0; i < COUNT_OF(leading); i++)
         mixes |= fields_size(reader, KEYS(leading[i])).value > 0;
@@ -131,6 +152,7 @@ static bool mixes_in_dense_layers(field_reader *reader) {
     cJSON_ArrayForEach(item, types) {
         mixes |= strcmp(fields_item_string(reader, types, item), "dense") == 0;
     }
+    mixes |= strchr(fields_string(reader, KEYS("hybrid_override_pattern")), '-') != NULL;
     /* A period, or else a flag for each layer. */
     const cJSON *frequency = fields_find(reader, KEYS("moe_layer_freq"));
     if (!cJSON_IsArray(frequency))
@@ -141,17 +163,30 @@ static bool mixes_in_dense_layers(field_reader *reader) {
     return mixes;
 }
 
+static model_size read_dense_width(field_reader *reader, int64_t hidden) {
+    const model_size own = fields_size(reader, KEYS("intermediate_size_mlp", "dense_intermediate_size",
+                                                    "first_dense_intermediate_size", "mlp_only_intermediate_size"));
+    if (own.value > 0)
+        return own;
+    const char *const *usual = KEYS("intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner");
+    /* Configs that call the hidden size "n_embd" leave out a width of four times that. */
+    const cJSON *embedding = fields_find(reader, KEYS("n_embd"));
+    if (embedding && !fields_find(reader, usual))
+        return (model_size){4 * hidden, embedding};
+    return fields_required_size(reader, usual);
+}
+
 static void read_mlp(field_reader *reader, model_config *model) {
-    read_experts(reader, &model->experts);
-    if (model->experts.count.value == 0 || mixes_in_dense_layers(reader)) {
-        model->dense_width = fields_size(reader, KEYS("intermediate_size_mlp", "dense_intermediate_size"));
-        if (model->dense_width.value == 0)
-            model->dense_width = fields_required_size(reader, KEYS("intermediate_size", "ffn_hidden_size"));
-    }
-    const char *activation = fields_string(reader, KEYS("hidden_act", "hidden_activation"));
+    read_experts(reader, model);
+    if (model->experts.count.value == 0 || mixes_in_dense_layers(reader))
+        model->dense_width = read_dense_width(reader, model->hidden);
+    const char *activation = fields_string(
+        reader, KEYS("hidden_act", "hidden_activation", "mlp_hidden_act", "activation_function", "activation"));
     model->swiglu = !*activation || strcmp(activation, "silu") == 0 || strcmp(activation, "swish") == 0 ||
                     strcmp(activation, "swiglu") == 0;
-    model->gated_mlp = strncmp(activation, "relu", strlen("relu")) != 0;
+    /* No field says whether a GELU is gated. The families that gate it are those with RMSNorm. */
+    model->gated_mlp = model->swiglu || strstr(activation, "glu") ||
+                       (strstr(activation, "gelu") && fields_find(reader, KEYS("rms_norm_eps")));
     model->swiglu_limit = fields_real(reader, KEYS("swiglu_limit"), 0);
 }
 
@@ -160,7 +195,7 @@ static void note_other_parts(field_reader *reader, text *skipped) {
     for (int i = 0; i < COUNT_OF(towers); i++)
         if (fields_find(reader, KEYS(towers[i])))
             text_printf(skipped, "%s: only the language model is read\n", towers[i]);
-    if (fields_find(reader, KEYS("linear_num_value_heads", "linear_attn_config")))
+    if (fields_find(reader, KEYS("linear_num_value_heads", "linear_num_heads", "linear_attn_config")))
         text_printf(skipped, "linear attention: no operator serves it\n");
     if (fields_find(reader, KEYS("mamba_d_state", "mamba_num_heads", "ssm_state_size")))
         text_printf(skipped, "state-space layers: no operator serves them\n");
@@ -174,8 +209,12 @@ dg_status model_config_read(const json_file *file, model_config *model, text *sk
     model->vocabulary = fields_size(&reader, KEYS("vocab_size")).value;
     model->residual_streams = fields_size(&reader, KEYS("hc_mult")).value;
     model->predicts_ahead = fields_size(&reader, KEYS("num_nextn_predict_layers")).value > 0;
-    read_attention(&reader, model->hidden, &model->attention);
-    read_mlp(&reader, model);
+    field_reader attention = fields_within(&reader, "attn_config");
+    read_attention(&attention, model->hidden, &model->attention);
+    fields_join(&reader, &attention);
+    field_reader mlp = fields_within(&reader, "ffn_config");
+    read_mlp(&mlp, model);
+    fields_join(&reader, &mlp);
     model_weights_read(&reader, &model->weights);
     note_other_parts(&reader, skipped);
     return reader.status;

@@ -18,12 +18,14 @@ typedef struct {
     int64_t q_rank, kv_rank, output_rank; /* `q_rank` is 0 where queries have one projection. */
     bool gated;                           /* The queries' projection also gives a gate for the output. */
     bool compresses, compresses_with_overlap;
-    int64_t index_heads, index_dim, index_topk; /* 0 without a sparse-attention indexer. */
+    int64_t index_heads, index_dim, index_topk; /* 0 without an indexer that picks tokens. */
 } attention_config;
 
 typedef struct {
     model_size count; /* 0 in a dense model. */
     model_size width, shared_width;
+    int64_t hidden;     /* What the routed experts take and give: the model's hidden size, or a narrower latent one. */
+    int64_t idle_count; /* Further choices of the router, which compute nothing. */
     int64_t topk, shared_count;
     int64_t groups, topk_groups;
     const char *score;

@@ -1,5 +1,6 @@
 #include "model/fields.h"
 
+#include "base/arith.h"
 #include "manifest/number.h"
 
 #include <float.h>
@@ -22,11 +23,16 @@ static void enter(field_reader *reader, const cJSON *object) {
 }
 
 field_reader fields_of_model(const json_file *file) {
-    static const char *const nests[FIELDS_MAX_SCOPES - 1][4] = {
-        {"thinker_config"}, {"llm_config", "language_config"}, {"text_config"}};
+    static const char *const nests[][4] = {{"thinker_config"}, {"llm_config", "language_config"}, {"text_config"}};
     field_reader reader = {.file = file, .scopes = {file->root}, .scope_count = 1};
-    for (int depth = 0; depth < FIELDS_MAX_SCOPES - 1; depth++)
+    for (int depth = 0; depth < COUNT_OF(nests); depth++)
         enter(&reader, fields_find(&reader, nests[depth]));
+    return reader;
+}
+
+field_reader fields_within(field_reader *parent, const char *key) {
+    field_reader reader = *parent;
+    enter(&reader, fields_find(&reader, KEYS(key)));
     return reader;
 }
 
@@ -67,6 +73,28 @@ const cJSON *fields_list(field_reader *reader, const char *const *keys) {
     return NULL;
 }
 
+/* Some families give a size once for each layer. */
+static int64_t read_integer(field_reader *reader, const cJSON *member, int64_t min) {
+    int64_t value = 0;
+    if (!cJSON_IsArray(member) || !member->child) {
+        reader->status = json_integer(reader->file, member, min, FIELD_MAX_SIZE, &value);
+        return value;
+    }
+    const cJSON *item = NULL;
+    cJSON_ArrayForEach(item, member) {
+        const int64_t layers = fields_item_size(reader, member, item);
+        if (layers > 0 && value > 0 && layers != value)
+            FIELDS_FAIL(reader, item,
+                        "%s gives both %" PRId64 " and %" PRId64
+                        ": layers must agree. Record a manifest for this model",
+                        member->string, value, layers);
+        value = layers > 0 ? layers : value;
+    }
+    if (value < min)
+        FIELDS_FAIL(reader, member, "%s is 0 in every layer", member->string);
+    return value;
+}
+
 static model_size read_size(field_reader *reader, const char *const *keys, int64_t min) {
     const cJSON *scope = NULL;
     model_size size = {0};
@@ -76,7 +104,7 @@ static model_size read_size(field_reader *reader, const char *const *keys, int64
         model_size spelled = {.source = find_in(reader, scope, *key)};
         if (!spelled.source)
             continue;
-        reader->status = json_integer(reader->file, spelled.source, min, FIELD_MAX_SIZE, &spelled.value);
+        spelled.value = read_integer(reader, spelled.source, min);
         if (!size.source)
             size = spelled;
         else if (spelled.value != size.value)

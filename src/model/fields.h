@@ -3,7 +3,7 @@
 
 #include "manifest/json.h"
 
-enum { FIELDS_MAX_SCOPES = 4, FIELD_MAX_SIZE = 1 << 20 };
+enum { FIELDS_MAX_SCOPES = 5, FIELD_MAX_SIZE = 1 << 20 };
 
 typedef struct {
     const json_file *file;
@@ -23,6 +23,8 @@ typedef struct {
 
 /* Reads the language model's fields, which a multimodal config nests. */
 field_reader fields_of_model(const json_file *file);
+/* Reads the member `key` of the model, if there is one, before the model's own fields. Close it with fields_join. */
+field_reader fields_within(field_reader *parent, const char *key);
 /* Reads `object` alone, which may be null. Close it with fields_join. */
 field_reader fields_of(field_reader *parent, const cJSON *object);
 void fields_join(field_reader *parent, const field_reader *child);
@@ -30,7 +32,7 @@ void fields_join(field_reader *parent, const field_reader *child);
 /* The first spelling that is there, or null. */
 const cJSON *fields_find(field_reader *reader, const char *const *keys);
 const cJSON *fields_list(field_reader *reader, const char *const *keys);
-/* From 0 to FIELD_MAX_SIZE. Spellings that are there together must agree. */
+/* From 0 to FIELD_MAX_SIZE. Spellings that are there together must agree, as must the layers in a list, zeros aside. */
 model_size fields_size(field_reader *reader, const char *const *keys);
 /* The same, but at least 1. */
 model_size fields_required_size(field_reader *reader, const char *const *keys);

@@ -40,6 +40,10 @@ static void add_dense_mlp(model_calls *calls, int64_t width) {
     calls_add_linear(calls, calls->model->hidden, width);
 }
 
+static int64_t router_width(const experts_config *experts) {
+    return experts->count.value + experts->idle_count;
+}
+
 /* The types of logits, bias and ids depend on the engine and its MoE backend. */
 static void add_gates(model_calls *calls, int64_t fused_shared) {
     const experts_config *experts = &calls->model->experts;
@@ -50,7 +54,7 @@ static void add_gates(model_calls *calls, int64_t fused_shared) {
                 calls_add(calls,
                           "moe_gate experts=%" PRId64 " topk=%" PRId64 " shared_experts=%" PRId64 " groups=%" PRId64
                           " topk_groups=%" PRId64 " score=%s type=%s bias=%s ids=%s renormalize=%d scale_output=%d%s",
-                          experts->count.value, experts->topk + fused_shared, fused_shared, experts->groups,
+                          router_width(experts), experts->topk + fused_shared, fused_shared, experts->groups,
                           experts->topk_groups, experts->score, *type, *bias, *ids, experts->renormalize,
                           experts->factor != 1, key_unless("factor", experts->factor, 1).text);
 }
@@ -58,8 +62,8 @@ static void add_gates(model_calls *calls, int64_t fused_shared) {
 static void add_router(model_calls *calls) {
     const experts_config *experts = &calls->model->experts;
     calls_begin(calls, "router", PART_UNQUANTIZED);
-    calls_add_linear(calls, experts->count.value, calls->model->hidden);
-    calls_add_fp32_linear(calls, experts->count.value, calls->model->hidden);
+    calls_add_linear(calls, router_width(experts), calls->model->hidden);
+    calls_add_fp32_linear(calls, router_width(experts), calls->model->hidden);
 
     calls_begin_weightless(calls, "gate");
     const size_t length = strlen(experts->score);
@@ -84,7 +88,7 @@ static void add_grouped_gemms(model_calls *calls, int64_t groups, int64_t max_ro
 static void add_routed_experts(model_calls *calls) {
     const experts_config *experts = &calls->model->experts;
     const model_options *options = &calls->options;
-    const int64_t hidden = calls->model->hidden;
+    const int64_t hidden = experts->hidden;
     calls_begin(calls, "routed experts", PART_ROUTED_EXPERTS);
     const int64_t groups = calls_split(calls, experts->count, options->ep, "--ep");
     const int64_t width = calls_split(calls, experts->width, max64(options->tp / options->ep, 1),
@@ -115,6 +119,11 @@ void add_mlp(model_calls *calls) {
         add_dense_mlp(calls, calls_split(calls, model->experts.shared_width, tp, "--tp"));
         if (calls->options.ep > 1) /* With all-to-all dispatch, each rank holds them whole. */
             add_dense_mlp(calls, model->experts.shared_width.value);
+    }
+    if (model->experts.hidden != model->hidden) {
+        calls_begin(calls, "experts' latent projections", PART_SHARED_EXPERTS);
+        calls_add_linear(calls, model->experts.hidden, model->hidden);
+        calls_add_linear(calls, model->hidden, model->experts.hidden);
     }
     add_routed_experts(calls);
 }

@@ -4,7 +4,9 @@
 #include "base/error.h"
 #include "model/calls.h"
 
+#include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 /* Engines pad the vocabulary to the first, and a GEMM's N is a multiple of the second. */
 enum { VOCABULARY_MULTIPLE = 64, COLUMN_MULTIPLE = 8, SCALE_BLOCK = 128 };
@@ -15,6 +17,14 @@ static void add_prediction_layer(model_calls *calls) {
     const bool apart = calls->model->residual_streams > 0;
     calls_begin(calls, "multi-token prediction", apart ? PART_ATTENTION : PART_UNQUANTIZED);
     calls_add_linear(calls, hidden, apart ? hidden : 2 * hidden);
+}
+
+/* Each layer mixes the streams by a matrix and two vectors. The output head needs only one vector. */
+static void add_hyper_connections(model_calls *calls) {
+    const int64_t streams = calls->model->residual_streams;
+    calls_begin_weightless(calls, "hyper-connections");
+    calls_add(calls, "hc_prenorm n=%" PRId64 " k=%" PRId64, streams * (streams + 2), streams * calls->model->hidden);
+    calls_add(calls, "hc_prenorm n=%" PRId64 " k=%" PRId64, streams, streams * calls->model->hidden);
 }
 
 static void add_output_head(model_calls *calls) {
@@ -59,6 +69,8 @@ dg_status model_add_json(manifest *list, const json_file *file, const model_opti
                          .skipped = skipped};
     add_attention(&calls);
     add_mlp(&calls);
+    if (model.residual_streams > 0)
+        add_hyper_connections(&calls);
     if (model.predicts_ahead)
         add_prediction_layer(&calls);
     if (model.vocabulary > 0)
@@ -70,6 +82,17 @@ dg_status model_add_json(manifest *list, const json_file *file, const model_opti
     return calls.status;
 }
 
+/* NVIDIA's ModelOpt may leave the config as it was, and describe its formats in a file beside it. */
+static void note_separate_quantization(const char *config, text *skipped) {
+    static const char name[] = "hf_quant_config.json";
+    const char *slash = strrchr(config, '/');
+    text path = {0};
+    text_printf(&path, "%.*s%s", slash ? (int)(slash + 1 - config) : 0, config, name);
+    if (!path.failed && access(path.data, F_OK) == 0)
+        text_printf(skipped, "%s: only the config's own quantization is read\n", name);
+    text_free(&path);
+}
+
 dg_status model_add_path(manifest *list, const char *path, const model_options *options, const device_info *device,
                          text *skipped) {
     struct stat about;
@@ -78,6 +101,7 @@ dg_status model_add_path(manifest *list, const char *path, const model_options *
     json_file file;
     dg_status status = name.failed ? FAIL(DG_OUT_OF_MEMORY, "out of memory") : json_read(name.data, &file);
     if (status == DG_OK) {
+        note_separate_quantization(name.data, skipped);
         status = model_add_json(list, &file, options, device, skipped);
         json_free(&file);
     }
