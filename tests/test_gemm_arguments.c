@@ -1,0 +1,272 @@
+/* Good arguments of the GEMM functions become the right calls, and bad ones are refused by name. */
+#include "support/arguments.h"
+
+#include "jit/device_profile.h"
+#include "manifest/call.h"
+
+enum { M = 40, N = 264, K = 400, K_BLOCKS = 4, N_BLOCKS = 3, G = 5 };
+
+/* The arguments are the call `words`, and a cache warmed with those words has their kernels. */
+#define BECOMES(words, ...) (assert_ok(OUTCOME(__VA_ARGS__)), expect_planned(function, &args, words))
+
+static void expect_planned(dg_function function, const void *args, const char *words) {
+    op_call call;
+    text written = {0};
+    assert_ok(op_describe(op_find_function(function), args, true, &call));
+    call_format_one(&call, &written);
+    assert_string_equal(text_string(&written), words);
+    text_free(&written);
+
+    call_range range;
+    device_info device;
+    kernel_set warmed = {0};
+    assert_ok(call_parse(words, &range));
+    assert_ok(device_profile_load("h100", &device));
+    assert_ok(kernel_set_add_call(&warmed, &range.call, range.min_rows, range.max_rows, &device));
+    assert_true(plan.step_count > 0);
+    for (int step = 0; step < plan.step_count; step++) {
+        bool found = false;
+        for (int i = 0; i < warmed.count; i++)
+            found |= kernel_spec_equal(&warmed.kernels[i], &plan.steps[step].kernel);
+        assert_true(found);
+    }
+    kernel_set_free(&warmed);
+}
+
+/* The same shape, with stride 1 along the last dimension but one. */
+static dg_tensor transposed(dg_tensor tensor) {
+    tensor.stride[tensor.ndim - 2] = 1;
+    tensor.stride[tensor.ndim - 1] = tensor.shape[tensor.ndim - 2];
+    return tensor;
+}
+
+static dg_gemm_args fp8_args(int64_t m, int64_t n, int64_t k) {
+    return (dg_gemm_args){.size = sizeof(dg_gemm_args),
+                          .a = TENSOR(DG_E4M3, m, k),
+                          .a_scale = TENSOR(DG_FP32, m, (k + 127) / 128),
+                          .b = TENSOR(DG_E4M3, n, k),
+                          .b_scale = TENSOR(DG_FP32, (n + 127) / 128, (k + 127) / 128),
+                          .d = TENSOR(DG_BF16, m, n)};
+}
+
+static void dense_fp8(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_GEMM;
+    const dg_gemm_args good = fp8_args(M, N, K);
+    dg_gemm_args args;
+    BECOMES("fp8_dense m=40 n=264 k=400", args.a_scale = transposed(args.a_scale));
+    BECOMES("fp8_dense m=40 n=264 k=400", args.b_scale = transposed(args.b_scale), args.a_scale.data = somewhere + 4);
+    BECOMES("fp8_dense m=40 n=264 k=400", args.a.stride[0] = 4096, args.d.stride[0] = 272);
+    BECOMES("fp8_dense m=40 n=264 k=400 out=fp32 c=1 b_scale=row", args.c = args.d = TENSOR(DG_FP32, M, N),
+            args.b_scale = TENSOR(DG_FP32, N, K_BLOCKS));
+    BECOMES("fp8_dense m=1 n=264 k=400", args = fp8_args(1, N, K), args.a.stride[0] = args.d.stride[0] = -3);
+    ACCEPTED(0, args = fp8_args(0, N, K), args.a.data = args.b.data = args.d.data = NULL);
+    ACCEPTED(1, args = fp8_args(M, N, 0), args.a.data = args.b.data = args.a_scale.data = NULL);
+
+    assert_fails(OUTCOME(args.flags = 1U << 31), DG_UNSUPPORTED, "flags = 0x80000000");
+    REFUSED("reserved = 1", args.reserved = 1);
+    REFUSED("a.dtype = 3 (FP16)", args.a.dtype = DG_FP16);
+    REFUSED("a.dtype = 99 (unknown)", args.a.dtype = 99);
+    REFUSED("b.dtype = 2 (BF16)", args.b.dtype = DG_BF16);
+    REFUSED("d.dtype = 4 (E4M3)", args.d.dtype = DG_E4M3);
+    REFUSED("c.dtype = 1 (FP32): must be BF16", args.c = TENSOR(DG_FP32, M, N));
+    REFUSED("a_scale.dtype = 0 (none)", args.a_scale = (dg_tensor){0});
+    REFUSED("b_scale.dtype = 2 (BF16)", args.b_scale.dtype = DG_BF16);
+
+    REFUSED("a.ndim = 3", args.a.ndim = 3);
+    REFUSED("d.ndim = -1", args.d.ndim = -1);
+    REFUSED("a.shape[0] = -1", args.a.shape[0] = -1);
+    REFUSED("b.shape[0] = 1073741832", args.b.shape[0] = (1 << 30) + 8);
+    REFUSED("b.shape[1] = 416", args.b.shape[1] = 416);
+    REFUSED("d.shape[0] = 41", args.d.shape[0] = 41);
+    REFUSED("d.shape[1] = 256", args.d.shape[1] = 256);
+    REFUSED("c.shape[0] = 1", args.c = TENSOR(DG_BF16, 1, N));
+    REFUSED("a_scale.shape[0] = 39", args.a_scale.shape[0] = 39);
+    REFUSED("a_scale.shape[1] = 3", args.a_scale.shape[1] = 3);
+    REFUSED("b_scale.shape[0] = 2", args.b_scale.shape[0] = 2);
+    REFUSED("N = 260", args = fp8_args(M, 260, K));
+    REFUSED("K = 392", args = fp8_args(M, N, 392), args.a.stride[0] = args.b.stride[0] = K);
+
+    REFUSED("a.stride[0] = 408", args.a.stride[0] = 408);
+    REFUSED("a.stride[0] = -400", args.a.stride[0] = -K);
+    REFUSED("b.stride[0] = 1", args.b = transposed(args.b));
+    REFUSED("b.stride[1] = 2", args.b.stride[1] = 2);
+    REFUSED("b.stride[0] = 4611686018427387904", args.b.stride[0] = INT64_C(1) << 62);
+    REFUSED("a_scale.stride[1] = -1", args.a_scale.stride[1] = -1);
+    REFUSED("d.stride[0] = 268", args.d.stride[0] = 268);
+    REFUSED("d.stride[0] = 256", args.d.stride[0] = 256);
+    REFUSED("d.stride[0] = 1", args.d = transposed(args.d));
+
+    REFUSED("a.data is null", args.a.data = NULL);
+    REFUSED("b_scale.data is null", args.b_scale.data = NULL);
+    REFUSED("b.data", args.b.data = somewhere + 8);
+    REFUSED("a_scale.data", args.a_scale.data = somewhere + 2);
+    REFUSED("d.data", args.d.data = somewhere + 2);
+    REFUSED("c.data", args.c = args.d, args.c.data = somewhere + 8);
+}
+
+static void dense_bf16_and_head_gaps(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_GEMM;
+    const dg_gemm_args good = {
+        .size = sizeof good, .a = TENSOR(DG_BF16, M, K), .b = TENSOR(DG_BF16, N, K), .d = TENSOR(DG_BF16, M, N)};
+    dg_gemm_args args;
+    BECOMES("bf16_dense m=40 n=264 k=400 c=1", args.c = args.d);
+    BECOMES("bf16_dense m=40 n=264 k=400 a_major=mn", args.a = transposed(args.a));
+    BECOMES("bf16_dense m=40 n=264 k=400 b_major=mn", args.b = transposed(args.b));
+    BECOMES("bf16_dense m=40 n=264 k=7 a_major=mn b_major=mn", args.a = transposed(TENSOR(DG_BF16, M, 7)),
+            args.b = transposed(TENSOR(DG_BF16, N, 7)));
+    BECOMES("bf16_dense m=40 n=264 k=400 head_left=64 head_mid=8 head_right=24", args.head_left = 64, args.head_mid = 8,
+            args.head_right = 24, args.d = TENSOR(DG_BF16, M, N + 3 * 8));
+
+    REFUSED("a_scale is given", args.a_scale = TENSOR(DG_FP32, M, K_BLOCKS));
+    REFUSED("b_scale is given", args.b_scale.data = somewhere);
+    REFUSED("b.dtype = 4 (E4M3)", args.b.dtype = DG_E4M3);
+    REFUSED("K = 396", args.a.shape[1] = args.b.shape[1] = 396);
+    REFUSED("a.stride[1] = 44", args.a = transposed(args.a), args.a.stride[1] = 44);
+    REFUSED("a.stride[1] = 2", args.a.stride[1] = 2);
+    REFUSED("must not be negative", args.head_mid = -8);
+    REFUSED("head_mid = 8", args.head_mid = 8);
+    REFUSED("head_left = 4", args.head_left = 4, args.head_right = 8);
+    REFUSED("N = 264", args.head_left = args.head_right = 64);
+    REFUSED("d.shape[1] = 264: must be 288", args.head_left = 64, args.head_mid = 8, args.head_right = 24);
+}
+
+static void batch_reduced(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_BATCH_REDUCE_GEMM;
+    const dg_gemm_args good = {
+        .size = sizeof good, .a = TENSOR(DG_BF16, G, M, K), .b = TENSOR(DG_BF16, G, N, K), .d = TENSOR(DG_FP32, M, N)};
+    dg_gemm_args args;
+    BECOMES("bmk_bnk_mn s=5 m=40 n=264 k=400", args.c = args.d);
+    BECOMES("bmk_bnk_mn s=5 m=40 n=264 k=400 out=bf16 c=0", args.d.dtype = DG_BF16);
+    BECOMES("bmk_bnk_mn s=0 m=40 n=264 k=400 c=0", args.a.shape[0] = args.b.shape[0] = 0, args.a.data = NULL);
+    REFUSED("a.dtype = 4 (E4M3): must be BF16", args.a.dtype = args.b.dtype = DG_E4M3);
+    REFUSED("a.shape[0] = 4", args.a.shape[0] = 4);
+    REFUSED("d.ndim = 3", args.d = TENSOR(DG_FP32, G, M, N));
+    REFUSED("b.stride[1] = 1", args.b = transposed(args.b));
+    REFUSED("a.stride[0] = 16004", args.a.stride[0] += 4);
+    REFUSED("only dg_gemm writes head gaps", args.head_left = 8);
+}
+
+/* [b, h, columns] seen as [h, b, columns]. */
+static dg_tensor by_head(int dtype, int64_t columns) {
+    return (dg_tensor){somewhere, dtype, 3, {G, M, columns}, {columns, G * columns, 1}};
+}
+
+static void batched(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_BATCHED_GEMM;
+    const dg_gemm_args good = {
+        .size = sizeof good, .a = by_head(DG_BF16, K), .b = TENSOR(DG_BF16, G, N, K), .d = by_head(DG_BF16, N)};
+    dg_gemm_args args;
+    BECOMES("bhr_hdr_bhd b=40 h=5 r=400 d=264", args.b.stride[0] = 0);
+    BECOMES("bhd_hdr_bhr b=40 h=5 r=264 d=400", args.b = transposed(args.b));
+    BECOMES("bhr_hdr_bhd b=40 h=5 r=400 d=264 type=fp8", args.a.dtype = args.b.dtype = DG_E4M3,
+            args.a_scale = by_head(DG_FP32, K_BLOCKS), args.b_scale = TENSOR(DG_FP32, G, N_BLOCKS, K_BLOCKS));
+    REFUSED("a.shape[0] = 6", args.a.shape[0] = 6);
+    REFUSED("d.shape[0] = 4", args.d.shape[0] = 4);
+    REFUSED("b.ndim = 2", args.b = TENSOR(DG_BF16, N, K));
+    REFUSED("d.stride[0] = 0", args.d.stride[0] = 0);
+    REFUSED("elements overlap", args.d.stride[1] = 4 * (int64_t)N);
+    REFUSED("a_scale.ndim = 2", args.a.dtype = args.b.dtype = DG_E4M3, args.a_scale = TENSOR(DG_FP32, M, K_BLOCKS));
+}
+
+static void contiguous_groups(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_GROUPED_GEMM;
+    const dg_grouped_gemm_args good = {.size = sizeof good,
+                                       .a = TENSOR(DG_E4M3, 640, K),
+                                       .a_scale = TENSOR(DG_FP32, 640, K_BLOCKS),
+                                       .b = TENSOR(DG_E4M3, G, N, K),
+                                       .b_scale = TENSOR(DG_FP32, G, N_BLOCKS, K_BLOCKS),
+                                       .d = TENSOR(DG_BF16, 640, N),
+                                       .layout = TENSOR(DG_INT32, 640)};
+    dg_grouped_gemm_args args;
+    BECOMES("fp8_contiguous groups=5 rows=128 n=264 k=400 m=640", args.alignment = 128);
+    BECOMES("fp8_contiguous groups=5 rows=7 n=264 k=400 m=640 layout=prefix_sums alignment=16 keep_padding=1",
+            args.expected_m = 7, args.grouping = DG_GROUP_BY_PREFIX_SUMS, args.layout.shape[0] = G, args.alignment = 16,
+            args.flags = DG_GROUPED_KEEP_PADDING);
+    BECOMES("fp8_contiguous groups=5 rows=640 n=264 k=400 m=640 layout=offsets", args.expected_m = INT32_MAX,
+            args.grouping = DG_GROUP_BY_OFFSETS, args.layout.shape[0] = G + 1);
+    BECOMES("bf16_contiguous groups=5 rows=128 n=264 k=400 m=640 b_major=mn", args.a.dtype = DG_BF16,
+            args.b = transposed(TENSOR(DG_BF16, G, N, K)), args.a_scale = args.b_scale = (dg_tensor){0});
+
+    assert_fails(OUTCOME(args.flags = 1U << 31), DG_UNSUPPORTED, "flags = 0x80000000");
+    REFUSED("grouping = 5", args.grouping = 5);
+    REFUSED("grouping = -1", args.grouping = -1);
+    REFUSED("alignment = 24", args.alignment = 24);
+    REFUSED("alignment = 512", args.alignment = 512);
+    REFUSED("alignment = -16", args.alignment = -16);
+    REFUSED("expected_m = -1", args.expected_m = -1);
+    REFUSED("c is given", args.c = args.d);
+    REFUSED("groups = 65537", args.b.shape[0] = args.b_scale.shape[0] = 65537);
+    REFUSED("b_scale.shape[0] = 4", args.b_scale.shape[0] = 4);
+    REFUSED("b_scale.shape[1] = 264", args.b_scale = TENSOR(DG_FP32, G, N, K_BLOCKS));
+    REFUSED("layout.dtype = 10 (int64)", args.layout.dtype = DG_INT64);
+    REFUSED("layout.shape[0] = 5: must be 640", args.layout.shape[0] = G);
+    REFUSED("layout.shape[0] = 640: must be 5", args.grouping = DG_GROUP_BY_PREFIX_SUMS);
+    REFUSED("layout.shape[0] = 5: must be 6", args.grouping = DG_GROUP_BY_OFFSETS, args.layout.shape[0] = G);
+    REFUSED("layout.stride[0] = 2", args.layout.stride[0] = 2);
+    REFUSED("layout.data is null", args.layout.data = NULL);
+}
+
+static void masked_groups(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_GROUPED_GEMM;
+    const dg_grouped_gemm_args good = {.size = sizeof good,
+                                       .a = TENSOR(DG_BF16, G, M, K),
+                                       .b = TENSOR(DG_BF16, G, N, K),
+                                       .d = TENSOR(DG_BF16, G, M, N),
+                                       .layout = TENSOR(DG_INT32, G),
+                                       .grouping = DG_GROUP_MASKED};
+    dg_grouped_gemm_args args;
+    BECOMES("bf16_masked groups=5 rows=40 n=264 k=400 max_m=40", args.expected_m = 0);
+    BECOMES("fp8_masked groups=5 rows=3 n=264 k=400 max_m=40", args.expected_m = 3,
+            args.a.dtype = args.b.dtype = DG_E4M3, args.a_scale = transposed(TENSOR(DG_FP32, G, M, K_BLOCKS)),
+            args.b_scale = TENSOR(DG_FP32, G, N_BLOCKS, K_BLOCKS));
+    ACCEPTED(0, args.a.shape[1] = args.d.shape[1] = 0, args.layout.data = NULL);
+    REFUSED("a.ndim = 2", args.a = TENSOR(DG_BF16, M, K));
+    REFUSED("a.stride[1] = 1", args.a = transposed(args.a));
+    REFUSED("d.shape[1] = 32", args.d.shape[1] = 32);
+    REFUSED("d.stride[0] = 528", args.d.stride[0] = 2 * (int64_t)N);
+    REFUSED("layout.shape[0] = 4", args.layout.shape[0] = 4);
+}
+
+static void groups_along_k(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_GROUPED_GEMM;
+    const dg_grouped_gemm_args bf16 = {.size = sizeof bf16,
+                                       .a = TENSOR(DG_BF16, 1280, M),
+                                       .b = TENSOR(DG_BF16, 1280, N),
+                                       .d = TENSOR(DG_FP32, G, M, N),
+                                       .layout = TENSOR(DG_INT32, G),
+                                       .grouping = DG_GROUP_ALONG_K};
+    dg_grouped_gemm_args args, good = bf16;
+    BECOMES("bf16_k_grouped groups=5 m=40 n=264 k=1280 c=1", args.c = args.d);
+    REFUSED("d.dtype = 2 (BF16): must be FP32", args.d.dtype = DG_BF16);
+    REFUSED("K = 1200", args.a.shape[0] = args.b.shape[0] = 1200);
+    REFUSED("a.shape[1] = 48", args.a.shape[1] = 48);
+    REFUSED("b.shape[0] = 1152", args.b.shape[0] = 1152);
+    REFUSED("b.stride[0] = 1", args.b = transposed(args.b));
+
+    good.a = TENSOR(DG_E4M3, INT64_C(1280) * M);
+    good.b = TENSOR(DG_E4M3, INT64_C(1280) * N);
+    good.a_scale = TENSOR(DG_FP32, M, 10);
+    good.b_scale = TENSOR(DG_FP32, N, 10);
+    BECOMES("fp8_k_grouped groups=5 m=40 n=264 k=1280", args.b_scale = transposed(args.b_scale));
+    REFUSED("a.ndim = 2", args.a = TENSOR(DG_E4M3, M, 1280));
+    REFUSED("a.shape[0] = 1280: must be 51200", args.a.shape[0] = 1280);
+    REFUSED("b.stride[0] = 2", args.b.stride[0] = 2);
+    REFUSED("b_scale.shape[0] = 3", args.b_scale.shape[0] = N_BLOCKS);
+    REFUSED("b_scale.shape[1] = 9", args.b_scale.shape[1] = 9);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(dense_fp8),      cmocka_unit_test(dense_bf16_and_head_gaps), cmocka_unit_test(batch_reduced),
+        cmocka_unit_test(batched),        cmocka_unit_test(contiguous_groups),        cmocka_unit_test(masked_groups),
+        cmocka_unit_test(groups_along_k),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
