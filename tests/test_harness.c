@@ -82,7 +82,7 @@ static void words_select_calls_ranges_and_default_cases(void **state) {
     assert_fails(select_cases("fp8_dense m=1..1000000 n=8 k=128", &list), DG_INVALID, "at most 4096 cases");
 }
 
-static void configs_are_the_pick_a_sweep_or_an_override(void **state) {
+static void configs_are_the_pick_a_sweep_or_another_candidate(void **state) {
     (void)state;
     const device_info device = h100();
     const op_call call = parsed("fp8_dense m=16 n=4096 k=7168");
@@ -109,15 +109,49 @@ static void configs_are_the_pick_a_sweep_or_an_override(void **state) {
     text_free(&values);
     configs_free(&all);
 
-    assert_ok(configs_select(&call, &device, (config_request){.values = "band=999"}, &one));
-    assert_true(isnan(one.choices[0].cost));
+    assert_ok(configs_select(&call, &device, (config_request){.sweep = true, .values = "split=2"}, &all));
+    assert_ok(configs_select(&call, &device, (config_request){.values = "split=2"}, &one));
+    assert_true(all.count > 1 && one.count == 1);
+    for (int i = 0; i < all.count; ++i)
+        assert_true(one.choices[0].cost <= all.choices[i].cost);
     configs_free(&one);
-    static const char *const refused[][2] = {{"stage=3", "stages"},         {"stages", "name=value"},
-                                             {"stages=", "whole number"},   {"stages=-1", "whole number"},
-                                             {"stages=3x", "whole number"}, {"stages=0", "positive"}};
+    configs_free(&all);
+
+    static const char *const refused[][2] = {
+        {"stage=3", "stages"},
+        {"stages", "name=value"},
+        {"=3", "name=value"},
+        {"stages=", "whole number"},
+        {"stages= 3", "whole number"},
+        {"stages=-1", "whole number"},
+        {"stages=3x", "whole number"},
+        {"stages=4294967299", "whole number"},
+        {"split=1 split=2", "split is given twice"},
+        {"stages=0", "no candidate of this call has stages=0; the nearest is tile_m"},
+        {"band=999 split=2 prefetch_blocks=2", "has split=2 band=999;"}};
     for (int i = 0; i < COUNT_OF(refused); ++i)
         assert_fails(configs_select(&call, &device, (config_request){.values = refused[i][0]}, &one), DG_INVALID,
                      refused[i][1]);
+}
+
+static void only_candidates_can_be_forced(void **state) {
+    (void)state;
+    const device_info device = h100();
+    case_list list;
+    assert_ok(cases_select(0, NULL, CASES_FOR_BENCH, &list));
+    for (int i = 0; i < list.count; ++i) {
+        const op_call *call = &list.cases[i].call;
+        op_config pick;
+        op_plan plan;
+        assert_ok(op_make_plan(call, &device, NULL, &pick, &plan));
+        assert_ok(op_make_plan(call, &device, &pick, NULL, &plan));
+        for (int value = 0; call->op->config_names[value]; ++value) {
+            op_config forced = pick;
+            forced.values[value] = 99999;
+            assert_fails(op_make_plan(call, &device, &forced, NULL, &plan), DG_INVALID, "=99999; the nearest");
+        }
+    }
+    cases_free(&list);
 }
 
 static void default_groups_ramp_from_seventy_percent(void **state) {
@@ -207,7 +241,8 @@ int main(void) {
         scratch_test(its_kernels_compile_even_where_operators_may_not),
         cmocka_unit_test(every_operator_has_cases_that_it_accepts),
         cmocka_unit_test(words_select_calls_ranges_and_default_cases),
-        cmocka_unit_test(configs_are_the_pick_a_sweep_or_an_override),
+        cmocka_unit_test(configs_are_the_pick_a_sweep_or_another_candidate),
+        cmocka_unit_test(only_candidates_can_be_forced),
         cmocka_unit_test(default_groups_ramp_from_seventy_percent),
         cmocka_unit_test(layouts_read_back_as_their_groups),
         cmocka_unit_test(graphs_last_long_enough_and_miss_l2),

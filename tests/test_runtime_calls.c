@@ -81,10 +81,15 @@ static void budget_and_forced_config_are_in_the_key(void **state) {
     assert_int_equal(toy_plan_count, 2);
 
     const toy_args args = toy_make_args(8, TOY_ONE_STEP);
-    assert_ok(runtime_call(toy_context, &toy_function, &args, NULL, &(op_config){{64}}));
-    assert_string_equal(fake_recent_launch(0)->kernel, "toy_tile_64");
+    assert_ok(runtime_call(toy_context, &toy_function, &args, NULL, &(op_config){{16, 256}}));
+    assert_int_equal(fake_recent_launch(0)->block[0], 256);
     assert_ok(toy_call(8, TOY_ONE_STEP, NULL));
-    assert_string_equal(fake_recent_launch(0)->kernel, "toy_tile_16");
+    assert_int_equal(fake_recent_launch(0)->block[0], 128);
+
+    const int launches = fake_driver.launches;
+    assert_fails(runtime_call(toy_context, &toy_function, &args, NULL, &(op_config){{16, 64}}), DG_INVALID,
+                 "no candidate of this call has tile=16 threads=64; the nearest is tile=16 threads=128");
+    assert_int_equal(fake_driver.launches, launches);
 }
 
 static void memo_is_bounded_and_keeps_what_is_used(void **state) {
@@ -150,8 +155,7 @@ static void refused_calls_launch_nothing(void **state) {
     assert_fails(runtime_call(toy_context, &toy_function, NULL, NULL, NULL), DG_INVALID, "dg_toy: args is null");
     args.input = fake_memory(0, 0x1008);
     assert_fails(runtime_call(toy_context, &toy_function, &args, NULL, NULL), DG_CUDA_FAILED, "ReplaceAddress");
-    assert_fails(runtime_call(toy_context, &toy_function, &args, NULL, &(op_config){{257}}), DG_CUDA_FAILED,
-                 "(extent 8, stride 128 bytes, box 257)");
+    assert_fails(toy_call(8, TOY_BROKEN_MAP, NULL), DG_CUDA_FAILED, "(extent 8, stride 128 bytes, box 257)");
     fake_driver.allocation_result = CUDA_ERROR_OUT_OF_MEMORY;
     assert_fails(toy_call(8, TOY_TWO_STEPS, NULL), DG_OUT_OF_MEMORY, "no workspace of 2048 bytes was given");
     assert_int_equal(fake_driver.launches, 0);
@@ -267,7 +271,7 @@ static const char *output_of_two_calls(const char *variable) {
 
 static void prints_only_what_was_asked_for(void **state) {
     (void)state;
-    const char *config_line = "dgjit: toy rows=8 on 132 SMs: tile=16 -> toy_tile_16\n";
+    const char *config_line = "dgjit: toy rows=8 on 132 SMs: tile=16 threads=128 -> toy_tile_16\n";
     const char *cold = output_of_two_calls("DG_JIT_DEBUG");
     assert_int_equal(count_occurrences(cold, config_line), 1);
     assert_contains(cold, "miss");

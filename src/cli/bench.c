@@ -14,7 +14,7 @@ static const cli_option options[] = {
     [OPTION_CSV] = {"csv", 0, NULL, "Print comma-separated rows"},
     [OPTION_SWEEP] = {"sweep", 0, NULL, "Time every candidate config beside its predicted cost, and no peers"},
     [OPTION_QUICK] = {"quick", 0, NULL, "Time with PDL only, from fewer and shorter replays"},
-    [OPTION_CONFIG] = {"config", 0, "VALUES", "\"name=value ...\": replace values of the pick, or narrow a sweep"},
+    [OPTION_CONFIG] = {"config", 0, "VALUES", CONFIG_OPTION_HELP},
     [OPTION_NO_PEERS] = {"no-peers", 0, NULL, "Do not time cuBLASLt"},
     [OPTION_OVERHEADS] = {"overheads", 0, NULL, "Measure compile, load and call costs; alone, time no operator"},
     [OPTION_TIMEOUT] = {"timeout", 0, "SECONDS", "Exit if one config runs longer. Default 30; 0: never"},

@@ -12,6 +12,7 @@ enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2 };
 enum { COMMAND_MAX_OPTIONS = 16 };
 
 #define DEVICE_OPTION_HELP "h100, h200 or a profile file, in place of the first GPU"
+#define CONFIG_OPTION_HELP "\"name=value ...\": take the best candidate that has these, or narrow a sweep"
 
 typedef struct {
     const char *name;       /* "jobs", for --jobs N and --jobs=N. */

@@ -5,12 +5,12 @@
 
 typedef struct {
     bool sweep;         /* Every candidate, and not only the planner's pick. */
-    const char *values; /* Null, or "name=value ...": replaces values of the pick, or narrows a sweep. */
+    const char *values; /* Null, or "name=value ...": asks for the cheapest candidate with these, or narrows a sweep. */
 } config_request;
 
 typedef struct {
     op_config config;
-    double cost; /* As the planner predicts it. NaN for a config that is not one of its candidates. */
+    double cost; /* As the planner predicts it. */
     bool picked; /* What a plain call runs. */
 } config_choice;
 

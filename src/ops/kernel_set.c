@@ -11,7 +11,7 @@ typedef struct {
     kernel_set *set;
     const device_info *device;
     op_call call;
-    bool out_of_memory;
+    dg_status status;
     op_plan plan;
 } collector;
 
@@ -31,14 +31,21 @@ static bool add_kernel(kernel_set *set, const kernel_spec *kernel) {
     return true;
 }
 
+dg_status kernel_set_add_plan(kernel_set *set, const op_plan *plan) {
+    for (int i = 0; i < plan->step_count; i++)
+        if (!add_kernel(set, &plan->steps[i].kernel))
+            return FAIL(DG_OUT_OF_MEMORY, "no memory for a list of kernels");
+    return DG_OK;
+}
+
 static void collect_kernels(config_sink *sink, const op_config *config, double cost) {
     (void)cost;
     collector *state = (collector *)sink;
     state->plan.workspace_bytes = 0;
     state->plan.step_count = 0;
     state->call.op->plan(&state->call.problem, state->device, config, &state->plan);
-    for (int i = 0; i < state->plan.step_count; i++)
-        state->out_of_memory |= !add_kernel(state->set, &state->plan.steps[i].kernel);
+    if (state->status == DG_OK)
+        state->status = kernel_set_add_plan(state->set, &state->plan);
 }
 
 static dg_status collect_at(collector *state, const op_call *call, int64_t rows) {
@@ -50,7 +57,7 @@ static dg_status collect_at(collector *state, const op_call *call, int64_t rows)
     }
     TRY(op_check(&state->call, state->device));
     call->op->candidates(&state->call.problem, state->device, &state->sink);
-    return state->out_of_memory ? FAIL(DG_OUT_OF_MEMORY, "no memory for a list of kernels") : DG_OK;
+    return state->status;
 }
 
 dg_status kernel_set_add_call(kernel_set *set, const op_call *call, int64_t min_rows, int64_t max_rows,

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/sized_struct.h"
+#include "ops/config.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -56,33 +57,12 @@ dg_status op_check(const op_call *call, const device_info *device) {
     return call->op->check(&call->problem, device);
 }
 
-typedef struct {
-    config_sink sink;
-    op_config config;
-    double cost;
-    bool found;
-} cheapest_sink;
-
-static void keep_cheapest(config_sink *sink, const op_config *config, double cost) {
-    cheapest_sink *cheapest = (cheapest_sink *)sink;
-    if (cheapest->found && cost >= cheapest->cost)
-        return;
-    cheapest->config = *config;
-    cheapest->cost = cost;
-    cheapest->found = true;
-}
-
 dg_status op_make_plan(const op_call *call, const device_info *device, const op_config *forced, op_config *chosen,
                        op_plan *plan) {
     TRY(op_check(call, device));
-    cheapest_sink cheapest = {.sink = {keep_cheapest}};
-    if (forced)
-        keep_cheapest(&cheapest.sink, forced, 0);
-    else
-        call->op->candidates(&call->problem, device, &cheapest.sink);
-    if (!cheapest.found)
-        return FAIL(DG_UNSUPPORTED, "no kernel fits %s, with %d bytes of shared memory a block", device->name,
-                    device->shared_bytes_per_block);
+    const config_filter filter = forced ? config_filter_of(forced) : (config_filter){0};
+    config_candidate cheapest;
+    TRY(config_require(call, device, &filter, &cheapest));
     if (chosen)
         *chosen = cheapest.config;
     plan->workspace_bytes = 0;

@@ -104,7 +104,8 @@ static inline int64_t *field_integer(op_problem *problem, const op_field *field)
 dg_status op_describe(const op_function *function, const void *args, bool check_addresses, op_call *call);
 /* The fields' limits, then the operator's rules. */
 dg_status op_check(const op_call *call, const device_info *device);
-/* Checks the call, then plans it with `forced` or, if that is null, the cheapest candidate. `chosen` may be null. */
+/* Checks the call, then plans it with `forced`, which must be a candidate, or if that is null the cheapest.
+ * `chosen` may be null. */
 dg_status op_make_plan(const op_call *call, const device_info *device, const op_config *forced, op_config *chosen,
                        op_plan *plan);
 
@@ -120,4 +121,5 @@ typedef struct {
 /* Adds every kernel that the call may need at any SM budget, with its row count anywhere in the range. */
 dg_status kernel_set_add_call(kernel_set *set, const op_call *call, int64_t min_rows, int64_t max_rows,
                               const device_info *device);
+dg_status kernel_set_add_plan(kernel_set *set, const op_plan *plan);
 void kernel_set_free(kernel_set *set);

@@ -4,7 +4,7 @@
 #include "dgjit/core.h"
 #include "ops/operator.h"
 
-/* Runs `function` with the config `forced` or, if that is null, the planner's choice. Error text starts with the
+/* Runs `function` with the candidate `forced` or, if that is null, the planner's choice. Error text starts with the
  * function's name. */
 dg_status runtime_call(dg_context *context, const op_function *function, const void *args, const dg_queue *queue,
                        const op_config *forced);

@@ -30,7 +30,9 @@ static dg_status check(const op_problem *problem, const device_info *device) {
 
 static void candidates(const op_problem *problem, const device_info *device, config_sink *sink) {
     (void)device;
-    sink->add(sink, &(op_config){{problem->values[ROWS] > 16 ? 64 : 16}}, 1);
+    const int tile = problem->values[ROWS] > 16 ? 64 : 16;
+    sink->add(sink, &(op_config){{tile, 128}}, 1);
+    sink->add(sink, &(op_config){{tile, 256}}, 2);
 }
 
 static void fill_step(plan_step *step, int tile, const op_problem *problem, const device_info *device) {
@@ -50,17 +52,19 @@ static void plan(const op_problem *problem, const device_info *device, const op_
         return;
     plan_step *first = plan_add_step(result, "toy_tile_%d", tile);
     fill_step(first, tile, problem, device);
+    first->threads = (uint32_t)config->values[1];
     first->grid[0] = 16;
     first->grid[1] = (uint32_t)ceil_div(rows, tile);
     first->shared_bytes = TOY_SHARED_BYTES;
     if (device->capability >= 90) {
         first->cluster = 16;
-        const tensor_map_layout layout = {.dtype = DG_BF16,
-                                          .rank = 2,
-                                          .swizzle_bytes = 128,
-                                          .extent = {TOY_COLUMNS, (uint64_t)rows},
-                                          .stride_bytes = {0, sizeof(uint16_t) * TOY_COLUMNS},
-                                          .box = {TOY_COLUMNS, (uint32_t)tile}};
+        const tensor_map_layout layout = {
+            .dtype = DG_BF16,
+            .rank = 2,
+            .swizzle_bytes = 128,
+            .extent = {TOY_COLUMNS, (uint64_t)rows},
+            .stride_bytes = {0, sizeof(uint16_t) * TOY_COLUMNS},
+            .box = {TOY_COLUMNS, problem->values[KIND] == TOY_BROKEN_MAP ? 257 : (uint32_t)tile}};
         step_bind_map(first, offsetof(toy_params, input), SLOT_INPUT, 0, &layout);
     }
     if (problem->values[KIND] == TOY_ONE_STEP)
@@ -75,9 +79,9 @@ static void plan(const op_problem *problem, const device_info *device, const op_
 static const op_definition toy_definition = {
     .name = "toy",
     .fields = (const op_field[]){{.name = "rows", .required = true, .counts_rows = true, .max = 1 << 20},
-                                 {.name = "kind", .offset = KIND * sizeof(int64_t), .max = TOY_BROKEN_STEP},
+                                 {.name = "kind", .offset = KIND * sizeof(int64_t), .max = TOY_BROKEN_MAP},
                                  {0}},
-    .config_names = (const char *const[]){"tile", NULL},
+    .config_names = (const char *const[]){"tile", "threads", NULL},
     .derive = derive,
     .check = check,
     .candidates = candidates,

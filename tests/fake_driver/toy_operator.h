@@ -8,9 +8,10 @@
 enum { TOY_COLUMNS = 64, TOY_OUTPUT_OFFSET = 32, TOY_SHARED_BYTES = 200000, TOY_WORKSPACE_BYTES_PER_ROW = 256 };
 
 typedef enum {
-    TOY_ONE_STEP,   /* toy_tile_16, or toy_tile_64 above 16 rows, in clusters of 16 where there are clusters. */
-    TOY_TWO_STEPS,  /* Then toy_finish, through the workspace. */
-    TOY_BROKEN_STEP /* Then a kernel that does not compile. */
+    TOY_ONE_STEP,    /* toy_tile_16, or toy_tile_64 above 16 rows, in clusters of 16 where there are clusters. */
+    TOY_TWO_STEPS,   /* Then toy_finish, through the workspace. */
+    TOY_BROKEN_STEP, /* Then a kernel that does not compile. */
+    TOY_BROKEN_MAP   /* The first step has a tensor map that the driver refuses. */
 } toy_kind;
 
 typedef struct {

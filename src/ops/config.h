@@ -1,0 +1,27 @@
+/* Configs as people write them, "tile_n=128 split=2", and the search for one among a planner's candidates. Only
+ * candidates are ever planned: another config may not fit the GPU, or may compute something else. */
+#pragma once
+
+#include "ops/operator.h"
+
+/* Some values of a config. {0} has none, and so matches every config. */
+typedef struct {
+    op_config config;
+    uint32_t given; /* A bit for each value. */
+} config_filter;
+
+typedef struct {
+    op_config config;
+    double cost;
+} config_candidate;
+
+/* With a null `op` it checks only the syntax. */
+dg_status config_filter_parse(const op_definition *op, const char *words, config_filter *filter);
+config_filter config_filter_of(const op_config *config);
+bool config_matches(const op_config *config, const config_filter *filter);
+
+/* Finds the cheapest candidate that matches, for a call that has passed op_check. */
+bool config_find(const op_call *call, const device_info *device, const config_filter *filter, config_candidate *found);
+/* The same, with an error that names the first value that no candidate has. */
+dg_status config_require(const op_call *call, const device_info *device, const config_filter *filter,
+                         config_candidate *found);
