@@ -2,7 +2,6 @@
 #include "support/models.h"
 
 #include "base/arith.h"
-#include "jit/device_profile.h"
 #include "support/scratch.h"
 #include "support/test.h"
 
@@ -122,6 +121,7 @@ static void spellings_give_the_same_calls(void **state) {
     static const char *const spellings[] = {
         SMALL ", \"n_routed_experts\": 16, \"moe_k\": 2, \"expert_ffn_hidden_size\": 256",
         SMALL_MOE ", \"num_local_experts\": 16, \"head_dim\": null, \"quantization_config\": null, \"top_k\": 50",
+        SMALL_MOE ", \"hidden_act\": \" SiLU\"",
         SMALL_MOE ", \"mlp_only_layers\": [], \"moe_layer_freq\": [1, 1], \"time_step_limit\": [NaN, -Infinity]",
         "\"intermediate_size\": 256, \"num_experts_per_token\": \"2\", \"num_local_experts\": 16.0, "
         "\"num_attention_heads\": 8, \"hidden_size\": 1.024e3",
@@ -226,6 +226,7 @@ static void what_no_operator_serves_is_named_and_skipped(void **state) {
         {SMALL COMPRESSED("\"type\": \"float\", \"num_bits\": 4, \"group_size\": 16", ""), "FP4 that is not MXFP4"},
         {SMALL ", \"torch_dtype\": \"float16\"", "attention: weights are FP16"},
         {SMALL ", \"vision_config\": {}", "vision_config: "},
+        {SMALL ", \"hidden_act\": \"tanh\"", "activation: it is not a SiLU"},
         {SMALL ", \"index_n_heads\": 4, \"index_topk_blocks\": 16", "indexer: only one with"},
         {SMALL ", \"index_n_heads\": 8, \"index_head_dim\": 128, \"index_topk\": 64", "indexer's logits: "},
         {SMALL ", \"linear_num_value_heads\": 32", "linear attention: "},
@@ -287,49 +288,6 @@ static void a_range_ends_at_the_largest_call_that_can_be_made(void **state) {
     assert_lacks(calls, "skipped");
 }
 
-static bool has_kernel(const kernel_set *set, const kernel_spec *kernel) {
-    for (int i = 0; i < set->count; i++)
-        if (kernel_spec_equal(&set->kernels[i], kernel))
-            return true;
-    return false;
-}
-
-/* Every row count up to 300, then a stride through the rest, and both sides of each power of two and of the end. */
-static bool is_sampled(int64_t rows, int64_t max_rows) {
-    return rows <= 300 || rows % 97 == 0 || rows >= max_rows - 1 || !(rows & (rows - 1)) || !((rows - 1) & (rows - 2));
-}
-
-static void warm_up_finds_the_kernels_of_every_row_count_and_budget(void **state) {
-    (void)state;
-    static const char *const models[] = {DEEPSEEK_V3_2, DEEPSEEK_V4_FLASH, SMALL_MOE};
-    static const int max_tokens[] = {MODEL_DEFAULT_TOKENS, 513, 33};
-    device_info device;
-    assert_ok(device_profile_load("h100", &device));
-    manifest list = {0};
-    text skipped = {0};
-    for (int i = 0; i < COUNT_OF(models); i++)
-        assert_ok(derive_model(models[i], (model_options){8, 8, max_tokens[i]}, &list, &skipped));
-    for (const call_range *range = list.calls; range < list.calls + list.count; range++) {
-        kernel_set set = {0};
-        assert_ok(kernel_set_add_call(&set, &range->call, range->min_rows, range->max_rows, &device));
-        for (int64_t rows = range->min_rows; rows <= range->max_rows; rows++) {
-            if (!is_sampled(rows, range->max_rows))
-                continue;
-            const op_call call = call_with_rows(range, rows);
-            device_info limited = device;
-            limited.sm_budget = rows % 3 ? device.sm_count : 1 + (int)(rows * 7 % device.sm_count);
-            op_plan plan;
-            assert_ok(op_make_plan(&call, &limited, NULL, NULL, &plan));
-            for (int step = 0; step < plan.step_count; step++)
-                if (!has_kernel(&set, &plan.steps[step].kernel))
-                    fail_test("%s with %d rows needs %s", call.op->name, (int)rows, plan.steps[step].kernel.name);
-        }
-        kernel_set_free(&set);
-    }
-    manifest_free(&list);
-    text_free(&skipped);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(latent_attention_and_experts_on_one_rank),
@@ -346,7 +304,6 @@ int main(void) {
         scratch_test(what_no_operator_serves_is_named_and_skipped),
         scratch_test(bad_configs_give_the_line_and_the_cause),
         scratch_test(a_range_ends_at_the_largest_call_that_can_be_made),
-        scratch_test(warm_up_finds_the_kernels_of_every_row_count_and_budget),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -96,13 +96,13 @@ static void read_router(field_reader *reader, attention_kind attention, experts_
     const char *method = fields_string(reader, KEYS("topk_method"));
     const int64_t groups = fields_size(reader, KEYS("n_group", "num_expert_group")).value;
     const int64_t topk_groups = fields_size(reader, KEYS("topk_group")).value;
-    const bool limited = topk_groups > 0 && topk_groups < groups && strcmp(method, "greedy") != 0;
+    const bool limited = topk_groups > 0 && topk_groups < groups && strcasecmp(method, "greedy") != 0;
     experts->groups = limited ? groups : 1;
     experts->topk_groups = limited ? topk_groups : 0;
 
     /* Families that have only the sigmoid router with a bias keep its groups in the config, but do not name it. */
     experts->surely_biased =
-        strcmp(method, "noaux_tc") == 0 ||
+        strcasecmp(method, "noaux_tc") == 0 ||
         fields_flag(reader, KEYS("use_expert_bias", "use_routing_bias", "moe_router_enable_expert_bias"), false);
     experts->score = fields_string(reader, KEYS("scoring_func", "score_function", "score_func",
                                                 "moe_router_activation_func", "expert_selection_fn"));
@@ -176,18 +176,27 @@ static model_size read_dense_width(field_reader *reader, int64_t hidden) {
     return fields_required_size(reader, usual);
 }
 
-static void read_mlp(field_reader *reader, model_config *model) {
+static void read_activation(field_reader *reader, model_config *model, text *skipped) {
+    const char *name = fields_string(
+        reader, KEYS("hidden_act", "hidden_activation", "mlp_hidden_act", "activation_function", "activation"));
+    model->swiglu = !*name || strcasestr(name, "silu") || strcasestr(name, "swish") || strcasestr(name, "swiglu");
+    model->swiglu_limit = fields_real(reader, KEYS("swiglu_limit"), 0);
+    model->gated_mlp = true;
+    if (model->swiglu || strcasestr(name, "glu"))
+        return;
+    if (strcasestr(name, "gelu")) /* No field says whether it is gated. The families that gate it have RMSNorm. */
+        model->gated_mlp = fields_find(reader, KEYS("rms_norm_eps")) != NULL;
+    else if (strcasestr(name, "elu"))
+        model->gated_mlp = false;
+    else
+        text_printf(skipped, "activation: it is not a SiLU, GELU or ReLU, and is taken to have a gate\n");
+}
+
+static void read_mlp(field_reader *reader, model_config *model, text *skipped) {
     read_experts(reader, model);
     if (model->experts.count.value == 0 || mixes_in_dense_layers(reader))
         model->dense_width = read_dense_width(reader, model->hidden);
-    const char *activation = fields_string(
-        reader, KEYS("hidden_act", "hidden_activation", "mlp_hidden_act", "activation_function", "activation"));
-    model->swiglu = !*activation || strcmp(activation, "silu") == 0 || strcmp(activation, "swish") == 0 ||
-                    strcmp(activation, "swiglu") == 0;
-    /* No field says whether a GELU is gated. The families that gate it are those with RMSNorm. */
-    model->gated_mlp = model->swiglu || strstr(activation, "glu") ||
-                       (strstr(activation, "gelu") && fields_find(reader, KEYS("rms_norm_eps")));
-    model->swiglu_limit = fields_real(reader, KEYS("swiglu_limit"), 0);
+    read_activation(reader, model, skipped);
 }
 
 static void note_other_parts(field_reader *reader, text *skipped) {
@@ -213,7 +222,7 @@ dg_status model_config_read(const json_file *file, model_config *model, text *sk
     read_attention(&attention, model->hidden, &model->attention);
     fields_join(&reader, &attention);
     field_reader mlp = fields_within(&reader, "ffn_config");
-    read_mlp(&mlp, model);
+    read_mlp(&mlp, model, skipped);
     fields_join(&reader, &mlp);
     model_weights_read(&reader, &model->weights);
     note_other_parts(&reader, skipped);
