@@ -123,6 +123,16 @@ static void plan_shows_what_the_planner_chose(void **state) {
     assert_contains(expect_dgjit(0, "plan fp8_dense m=0 n=8 k=16 --device h100").out, "nothing to compute");
 }
 
+static void plan_splits_k_unless_batch_invariant(void **state) {
+    (void)state;
+    assert_lacks(expect_dgjit(0, "plan fp8_dense m=1 n=576 k=7168 --device h100").out, " split=1 ");
+    const char *shown = expect_dgjit(0, "plan fp8_dense m=1 n=576 k=7168 --device h100 --batch-invariant").out;
+    assert_contains(shown, "132 SMs, batch-invariant");
+    assert_contains(shown, " split=1 ");
+    assert_contains(expect_dgjit(1, "plan bmk_bnk_mn s=9 m=8 n=8 k=8 --device h100 --batch-invariant").err,
+                    "batch-invariant");
+}
+
 static void plan_lists_the_kernels_of_a_range(void **state) {
     (void)state;
     call_range range;
@@ -144,6 +154,7 @@ int main(void) {
         scratch_test(bad_usage_and_bad_input_exit_with_2),
         scratch_test(output_that_cannot_be_written_is_a_failure),
         scratch_test(plan_shows_what_the_planner_chose),
+        scratch_test(plan_splits_k_unless_batch_invariant),
         scratch_test(plan_lists_the_kernels_of_a_range),
         /* These come last, as they leave the environment changed. */
         scratch_test(with_no_gpu_it_says_what_to_do),

@@ -291,6 +291,29 @@ static void sixteen_kernels_serve_every_dense_shape(void **state) {
     }
 }
 
+static void expect_invariance_to_split_no_sum(sample *each) {
+    const op_call *call = &each->range.call;
+    const sample usual = *each;
+    each->device.batch_invariant = true;
+    each->device.sm_budget = below(each, 2) ? each->device.sm_count : (int)up_to(each, each->device.sm_count);
+    if (strcmp(call->op->name, "bmk_bnk_mn") == 0) {
+        assert_fails(op_check(call, &each->device), DG_UNSUPPORTED, "batch-invariant");
+        return;
+    }
+    expect_no_new_kernel(each, kernels_of(&usual));
+    config_list all, whole;
+    assert_ok(configs_select(call, &each->device, (config_request){.sweep = true}, &all));
+    assert_ok(configs_select(call, &each->device, (config_request){.sweep = true, .values = "split=1"}, &whole));
+    EXPECT(each, all.count > 0 && whole.count == all.count);
+    configs_free(&all);
+    configs_free(&whole);
+}
+
+static void batch_invariance_splits_no_sum_and_adds_no_kernel(void **state) {
+    (void)state;
+    for_random_calls(10, expect_invariance_to_split_no_sum);
+}
+
 static void expect_no_launch_without_rows(sample *each) {
     static op_plan plan;
     for (const op_field *field = each->range.call.op->fields; field->name; field++)
@@ -325,6 +348,7 @@ int main(void) {
         cmocka_unit_test(alignment_and_padded_sizes_add_no_kernel),
         cmocka_unit_test(sixteen_kernels_serve_a_shape_at_every_row_count),
         cmocka_unit_test(sixteen_kernels_serve_every_dense_shape),
+        cmocka_unit_test(batch_invariance_splits_no_sum_and_adds_no_kernel),
         cmocka_unit_test(no_rows_need_no_launch),
         cmocka_unit_test(other_gpus_are_unsupported),
     };

@@ -92,6 +92,17 @@ static void budget_and_forced_config_are_in_the_key(void **state) {
     assert_int_equal(fake_driver.launches, launches);
 }
 
+static void batch_invariance_reaches_the_planner_and_is_in_the_key(void **state) {
+    (void)state;
+    for (int i = 0; i < 4; i++) {
+        const dg_queue queue = {.size = sizeof queue, .flags = i % 2 ? DG_QUEUE_BATCH_INVARIANT : 0};
+        assert_ok(toy_call(8, TOY_ONE_STEP, &queue));
+        assert_int_equal(fake_recent_launch(0)->block[0], i % 2 ? 256 : 128);
+        assert_false(fake_recent_launch(0)->overlaps);
+    }
+    assert_int_equal(toy_plan_count, 2);
+}
+
 static void memo_is_bounded_and_keeps_what_is_used(void **state) {
     (void)state;
     enum { FIRST = 100, SHAPES = 4 * MEMO_SETS * MEMO_WAYS };
@@ -215,7 +226,7 @@ static void queues_of_other_versions(void **state) {
     const uint32_t size = sizeof(dg_queue);
     assert_fails(toy_call(8, TOY_ONE_STEP, &(dg_queue){0}), DG_INVALID, "queue.size = 0");
     assert_fails(toy_call(8, TOY_ONE_STEP, &(dg_queue){.size = UINT32_MAX}), DG_INVALID, "queue.size = 4294967295");
-    assert_fails(toy_call(8, TOY_ONE_STEP, &(dg_queue){.size = size, .flags = 2}), DG_UNSUPPORTED, "queue.flags = 0x2");
+    assert_fails(toy_call(8, TOY_ONE_STEP, &(dg_queue){.size = size, .flags = 4}), DG_UNSUPPORTED, "queue.flags = 0x4");
     assert_fails(toy_call(8, TOY_ONE_STEP, &(dg_queue){.size = size, .reserved = 1}), DG_INVALID, "queue.reserved = 1");
     assert_fails(toy_call(8, TOY_ONE_STEP, &(dg_queue){.size = size, .sm_budget = -1}), DG_INVALID, "sm_budget = -1");
     assert_int_equal(fake_driver.launches, 1);
@@ -311,6 +322,7 @@ int main(void) {
         toy_test(later_steps_always_overlap),
         toy_test(older_gpu_gets_no_attributes),
         toy_test(budget_and_forced_config_are_in_the_key),
+        toy_test(batch_invariance_reaches_the_planner_and_is_in_the_key),
         toy_test(memo_is_bounded_and_keeps_what_is_used),
         toy_test(uses_the_callers_workspace),
         toy_test(takes_stream_ordered_workspace_even_in_a_capture),

@@ -78,7 +78,9 @@ DG_API void dg_context_destroy(dg_context *context);
 
 /* Bits of dg_queue.flags. */
 enum {
-    DG_QUEUE_PDL = 1 /* Programmatic dependent launch: set up while the stream's previous kernel still runs. */
+    DG_QUEUE_PDL = 1, /* Programmatic dependent launch: set up while the stream's previous kernel still runs. */
+    /* A row's result has the same bits whatever else is in the batch. See docs/batch-invariance.md. */
+    DG_QUEUE_BATCH_INVARIANT = 2
 };
 
 /* Where a call runs, in the calling thread's current CUDA context. A null queue means all defaults. */

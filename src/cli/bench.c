@@ -8,7 +8,16 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { OPTION_CSV, OPTION_SWEEP, OPTION_QUICK, OPTION_CONFIG, OPTION_NO_PEERS, OPTION_OVERHEADS, OPTION_TIMEOUT };
+enum {
+    OPTION_CSV,
+    OPTION_SWEEP,
+    OPTION_QUICK,
+    OPTION_CONFIG,
+    OPTION_NO_PEERS,
+    OPTION_OVERHEADS,
+    OPTION_TIMEOUT,
+    OPTION_BATCH_INVARIANT
+};
 
 static const cli_option options[] = {
     [OPTION_CSV] = {"csv", 0, NULL, "Print comma-separated rows"},
@@ -18,11 +27,13 @@ static const cli_option options[] = {
     [OPTION_NO_PEERS] = {"no-peers", 0, NULL, "Do not time cuBLASLt"},
     [OPTION_OVERHEADS] = {"overheads", 0, NULL, "Measure compile, load and call costs; alone, time no operator"},
     [OPTION_TIMEOUT] = {"timeout", 0, "SECONDS", "Exit if one config runs longer. Default 30; 0: never"},
+    [OPTION_BATCH_INVARIANT] = BATCH_INVARIANT_OPTION,
     {0},
 };
 
 typedef struct {
     bool csv, sweep, peers;
+    const char *impl;
     timing_mode mode;
     bool printed_notes;
     double best, picked; /* Microseconds in the case that is running. 0: none yet. */
@@ -78,7 +89,7 @@ static dg_status time_config(void *context, const session_step *step) {
         print_swept(state, step, time.best);
         return DG_OK;
     }
-    print_time(state, step, "dgjit", time.best);
+    print_time(state, step, state->impl, time.best);
     if (state->csv)
         return DG_OK;
     if (state->mode == TIMING_FULL)
@@ -145,12 +156,14 @@ static int run(const cli_args *args) {
     bench state = {.csv = given[OPTION_CSV] != NULL,
                    .sweep = given[OPTION_SWEEP] != NULL,
                    .peers = !given[OPTION_NO_PEERS] && !given[OPTION_SWEEP],
+                   .impl = given[OPTION_BATCH_INVARIANT] ? "dgjit_invariant" : "dgjit",
                    .mode = given[OPTION_QUICK] ? TIMING_QUICK : TIMING_FULL};
     int64_t timeout = SESSION_DEFAULT_TIMEOUT;
     dg_status status = cli_integer(args, OPTION_TIMEOUT, 0, SESSION_MAX_TIMEOUT, &timeout);
     if (status == DG_OK && given[OPTION_OVERHEADS] && args->word_count == 0)
         return run_overheads_alone(&state);
-    const session_options chosen = {CASES_FOR_BENCH, {state.sweep, given[OPTION_CONFIG]}, (int)timeout};
+    const session_options chosen = {
+        CASES_FOR_BENCH, {state.sweep, given[OPTION_CONFIG]}, (int)timeout, given[OPTION_BATCH_INVARIANT] != NULL};
     case_session timed;
     if (status == DG_OK)
         status = session_open(args->word_count, args->words, chosen, &timed);

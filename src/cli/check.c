@@ -5,12 +5,13 @@
 
 #include <stdio.h>
 
-enum { OPTION_SWEEP, OPTION_CONFIG, OPTION_TIMEOUT };
+enum { OPTION_SWEEP, OPTION_CONFIG, OPTION_TIMEOUT, OPTION_BATCH_INVARIANT };
 
 static const cli_option options[] = {
     [OPTION_SWEEP] = {"sweep", 0, NULL, "Check every candidate config, not only the planner's pick"},
     [OPTION_CONFIG] = {"config", 0, "VALUES", CONFIG_OPTION_HELP},
     [OPTION_TIMEOUT] = {"timeout", 0, "SECONDS", "Exit if one config runs longer. Default 30; 0: never"},
+    [OPTION_BATCH_INVARIANT] = BATCH_INVARIANT_OPTION,
     {0},
 };
 
@@ -49,8 +50,10 @@ static dg_status print_case(void *context, const session_step *step) {
 static int run(const cli_args *args) {
     int64_t timeout = SESSION_DEFAULT_TIMEOUT;
     dg_status status = cli_integer(args, OPTION_TIMEOUT, 0, SESSION_MAX_TIMEOUT, &timeout);
-    const session_options chosen = {
-        CASES_FOR_CHECK, {args->values[OPTION_SWEEP] != NULL, args->values[OPTION_CONFIG]}, (int)timeout};
+    const session_options chosen = {CASES_FOR_CHECK,
+                                    {args->values[OPTION_SWEEP] != NULL, args->values[OPTION_CONFIG]},
+                                    (int)timeout,
+                                    args->values[OPTION_BATCH_INVARIANT] != NULL};
     case_session checks;
     if (status == DG_OK)
         status = session_open(args->word_count, args->words, chosen, &checks);

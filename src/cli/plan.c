@@ -6,7 +6,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-enum { OPTION_SOURCE, OPTION_DEVICE, OPTION_SM_BUDGET };
+enum { OPTION_SOURCE, OPTION_DEVICE, OPTION_SM_BUDGET, OPTION_BATCH_INVARIANT };
 
 static void format_heading(const call_range *range, const device_info *device, text *out) {
     text_printf(out, "call:       ");
@@ -14,7 +14,7 @@ static void format_heading(const call_range *range, const device_info *device, t
     text_printf(out, "\ndevice:     %s, ", device->name);
     if (device->sm_budget < device->sm_count)
         text_printf(out, "%d of ", device->sm_budget);
-    text_printf(out, "%d SMs\n", device->sm_count);
+    text_printf(out, "%d SMs%s\n", device->sm_count, device->batch_invariant ? ", batch-invariant" : "");
 }
 
 static void format_step(const plan_step *step, text *out) {
@@ -76,6 +76,7 @@ static dg_status format_plan(const cli_args *args, text *out) {
     int64_t sm_budget = device.sm_count;
     TRY(cli_integer(args, OPTION_SM_BUDGET, 1, device.sm_count, &sm_budget));
     device.sm_budget = (int)sm_budget;
+    device.batch_invariant = args->values[OPTION_BATCH_INVARIANT] != NULL;
     TRY(call_check(&range, &device));
     const bool source = args->values[OPTION_SOURCE] != NULL;
     return range.min_rows == range.max_rows ? format_one_call(&range, &device, source, out)
@@ -95,13 +96,14 @@ static int run(const cli_args *args) {
 
 const cli_command plan_command = {
     .name = "plan",
-    .usage = "CALL [--source] [--device NAME] [--sm-budget N]",
+    .usage = "CALL [options]",
     .summary = "Show how a call would run, without compiling it.",
     .details = "Prints the chosen config, the workspace, and each kernel's grid, cluster and shared memory.\n"
                "For a range of rows, such as m=1..8192, it lists the kernels that warmup would compile.",
     .options = (const cli_option[]){{"source", 0, NULL, "Print the CUDA source of the kernels instead"},
                                     {"device", 0, "NAME", DEVICE_OPTION_HELP},
                                     {"sm-budget", 0, "N", "Plan for at most N SMs (default: all)"},
+                                    BATCH_INVARIANT_OPTION,
                                     {0}},
     .takes_calls = true,
     .run = run,

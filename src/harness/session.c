@@ -9,11 +9,12 @@
 #include <stdio.h>
 
 static dg_status load_kernels(case_session *session) {
+    session->device = *gpu_device(session->gpu);
+    session->device.batch_invariant = session->options.batch_invariant;
     kernel_set set = {0};
     for (int i = 0; i < session->cases.count; ++i) {
         const trial_case *subject = &session->cases.cases[i];
-        const dg_status status =
-            configs_add_kernels(&subject->call, gpu_device(session->gpu), session->options.request, &set);
+        const dg_status status = configs_add_kernels(&subject->call, &session->device, session->options.request, &set);
         if (status != DG_OK && status != DG_UNSUPPORTED) {
             kernel_set_free(&set);
             return FAIL(status, "%s %s: %s", subject->call.op->name, subject->fields, error_text());
@@ -62,9 +63,12 @@ static void watch(const case_session *session, const trial_case *subject, const 
 static dg_status set_up(case_session *session, const trial_case *subject, op_trial *created, config_list *configs) {
     const trial_options options = {.timed = session->options.purpose == CASES_FOR_BENCH};
     op_call described;
+    TRY(op_check(&subject->call, &session->device));
     TRY(trial_create(session->gpu, &subject->call, &options, created));
+    if (session->device.batch_invariant)
+        created->queue.flags |= DG_QUEUE_BATCH_INVARIANT;
     TRY(trial_describe(created, &described));
-    return configs_select(&described, gpu_device(session->gpu), session->options.request, configs);
+    return configs_select(&described, &session->device, session->options.request, configs);
 }
 
 static bool run_config(case_session *session, const session_visitor *visitor, session_step step) {

@@ -11,12 +11,14 @@ typedef struct {
     case_purpose purpose;
     config_request request;
     int timeout_seconds; /* For each config of a case. 0: none. */
+    bool batch_invariant;
 } session_options;
 
 typedef struct {
     session_options options;
     case_list cases;
     gpu_rig *gpu;
+    device_info device; /* With the options. */
     int passed, failed, skipped;
 } case_session;
 

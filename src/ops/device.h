@@ -1,5 +1,7 @@
-/* A GPU as planners see it: read from the driver or from a profile. */
+/* A GPU as planners see it: read from the driver or from a profile, with the options of one call's queue. */
 #pragma once
+
+#include <stdbool.h>
 
 typedef struct {
     char name[96];
@@ -8,5 +10,6 @@ typedef struct {
     int sm_budget; /* SMs that this call may occupy: 1 to sm_count. */
     int shared_bytes_per_block, shared_bytes_per_sm;
     int l2_bytes;
-    int memory_gb_per_s; /* The nominal peak: clock times bus width. */
+    int memory_gb_per_s;  /* The nominal peak: clock times bus width. */
+    bool batch_invariant; /* This call may only use configs under which a row's bits depend on no other row. */
 } device_info;

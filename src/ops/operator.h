@@ -61,8 +61,8 @@ typedef struct {
     /* The shape rules, and whether the device can run it. Fields are already within their limits. */
     dg_status (*check)(const op_problem *problem, const device_info *device);
     /* Offers at least one config. So that warm-up can find every kernel from a few row counts, the kernels of all the
-     * candidates together may depend on the row count only through ceil(log2(rows)), and a smaller SM budget may not
-     * add any. */
+     * candidates together may depend on the row count only through ceil(log2(rows)), and neither a smaller SM budget
+     * nor batch invariance may add any. */
     void (*candidates)(const op_problem *problem, const device_info *device, config_sink *sink);
     /* `plan` starts with no steps. */
     void (*plan)(const op_problem *problem, const device_info *device, const op_config *config, op_plan *plan);

@@ -6,7 +6,8 @@
 enum { WORKSPACE_ALIGNMENT = 256 };
 
 dg_status queue_read(const dg_queue *given, dg_queue *queue) {
-    static const struct_format format = {"queue", SIZE_THROUGH(dg_queue, reserved), sizeof(dg_queue), DG_QUEUE_PDL};
+    static const struct_format format = {"queue", SIZE_THROUGH(dg_queue, reserved), sizeof(dg_queue),
+                                         DG_QUEUE_PDL | DG_QUEUE_BATCH_INVARIANT};
     if (given == NULL) {
         *queue = (dg_queue){0};
         return DG_OK;

@@ -24,7 +24,8 @@ static void make_key(const gpu_state *gpu, const request *from, memo_key *key) {
     key->op = from->call.op;
     key->problem = from->call.problem;
     key->sm_budget = budget > 0 && budget < gpu->device.sm_count ? budget : gpu->device.sm_count;
-    key->is_forced = from->forced != NULL;
+    key->batch_invariant = (int16_t)((from->queue.flags & DG_QUEUE_BATCH_INVARIANT) != 0);
+    key->is_forced = (int16_t)(from->forced != NULL);
     key->forced = from->forced != NULL ? *from->forced : (op_config){0};
 }
 
@@ -32,13 +33,14 @@ static dg_status make_plan(const gpu_state *gpu, const request *from, const memo
                            op_plan *plan) {
     device_info device = gpu->device;
     device.sm_budget = key->sm_budget;
+    device.batch_invariant = key->batch_invariant;
     return op_make_plan(&from->call, &device, from->forced, chosen, plan);
 }
 
-static void print_config(const op_call *call, int sm_budget, const op_config *config, const op_plan *plan) {
+static void print_config(const op_call *call, const memo_key *key, const op_config *config, const op_plan *plan) {
     text line = {0};
     call_format_one(call, &line);
-    text_printf(&line, " on %d SMs: ", sm_budget);
+    text_printf(&line, " on %d SMs%s: ", key->sm_budget, key->batch_invariant ? ", batch-invariant" : "");
     op_format_config(call->op, config, &line);
     for (int i = 0; i < plan->step_count; i++)
         text_printf(&line, "%s%s", i == 0 ? " -> " : ", ", plan->steps[i].kernel.name);
@@ -64,7 +66,7 @@ __attribute__((noinline)) static dg_status make_ready(gpu_state *gpu, const requ
     op_plan plan;
     TRY(make_plan(gpu, from, key, &config, &plan));
     if (context->settings.debug || context->settings.print_configs)
-        print_config(&from->call, key->sm_budget, &config, &plan);
+        print_config(&from->call, key, &config, &plan);
     /* Before compiling, so that a run under DG_JIT_NO_COMPILE records what its cache lacks. */
     recorder_add(context->recorder, &from->call);
     TRY(name_the_call(&from->call, ready_plan_make(gpu, &plan, ready)));

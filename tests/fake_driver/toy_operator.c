@@ -29,9 +29,9 @@ static dg_status check(const op_problem *problem, const device_info *device) {
 }
 
 static void candidates(const op_problem *problem, const device_info *device, config_sink *sink) {
-    (void)device;
     const int tile = problem->values[ROWS] > 16 ? 64 : 16;
-    sink->add(sink, &(op_config){{tile, 128}}, 1);
+    if (!device->batch_invariant)
+        sink->add(sink, &(op_config){{tile, 128}}, 1);
     sink->add(sink, &(op_config){{tile, 256}}, 2);
 }
 

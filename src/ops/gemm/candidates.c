@@ -88,7 +88,8 @@ static void offer(const search *in, gemm_config config) {
     gemm_load load = {.cluster_tiles = expected_m_tiles(gemm, &config) * (double)gemm_n_tiles(gemm, &config) *
                                        (double)(reduces ? config.partials : gemm->batches),
                       .tile_blocks = ceil_div(k_blocks, (int64_t)config.partials * config.split)};
-    if (config.split > 1 && (!kernel.can_split || load.tile_blocks < MIN_SPLIT_BLOCKS))
+    /* Tiles of every shape add a row's K blocks in the same order, but a split does not. */
+    if (config.split > 1 && (!kernel.can_split || in->device->batch_invariant || load.tile_blocks < MIN_SPLIT_BLOCKS))
         return;
 
     for (load.resident = 1; load.resident <= kernel.blocks_per_sm; load.resident++) {
