@@ -157,8 +157,10 @@ static dg_status prepare(dg_context *context, const op_function *function, const
     TRY(runtime_device(context, &device));
     kernel_set set = {0};
     dg_status status = kernel_set_add_call(&set, &call, min_rows, max_rows, &device);
-    if (status == DG_OK)
+    if (status == DG_OK) {
+        recorder_add_range(context->recorder, &call, min_rows, max_rows, &device);
         status = name_the_call(&call, runtime_load_kernels(context, &set));
+    }
     kernel_set_free(&set);
     return status;
 }
