@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <unistd.h>
 
 static sigset_t watched;
 static _Atomic(atomic_bool *) stop_flag;
@@ -13,6 +14,7 @@ static void die_of(int number) {
     signal(number, SIG_DFL);
     pthread_sigmask(SIG_UNBLOCK, &watched, NULL);
     raise(number);
+    _exit(128 + number); /* The first process of a container is not ended by a signal that it raises. */
 }
 
 static void *watch(void *unused) {
