@@ -45,7 +45,8 @@ enum {
     DG_UE8M0X4 = 7, /* An int32 with four UE8M0 bytes, the lowest k in the low byte. */
     DG_UINT8 = 8,
     DG_INT32 = 9,
-    DG_INT64 = 10
+    DG_INT64 = 10,
+    DG_E2M1X2_PACKED = 11 /* MXFP4 codes as dg_pack_fp4 orders them. */
 };
 
 /* A view of GPU memory. Strides count elements; that of a dimension of size 1 is ignored. */

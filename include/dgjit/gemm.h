@@ -14,7 +14,7 @@ typedef struct dg_gemm_args {
     uint32_t size, flags;
     dg_tensor a;       /* [M, K], E4M3 or BF16. BF16 may also be M-major. */
     dg_tensor a_scale; /* E4M3 only: FP32 [M, ceil(K / 128)], fastest column-major. */
-    dg_tensor b;       /* [N, K], of A's type. BF16 may also be N-major. */
+    dg_tensor b;       /* [N, K], of A's type; BF16 may also be N-major. Or MXFP4, as below. */
     dg_tensor b_scale; /* E4M3 only: FP32 [ceil(N / 128), ceil(K / 128)], or [N, ceil(K / 128)]. */
     dg_tensor c;       /* Optional, of D's type and shape. May be D. */
     dg_tensor d;       /* [M, N], BF16 or FP32. */
@@ -23,6 +23,9 @@ typedef struct dg_gemm_args {
     int32_t head_left, head_mid, head_right, reserved;
 } dg_gemm_args;
 
+/* MXFP4 weights, here and for groups of rows: `b` is E2M1X2 or E2M1X2_PACKED [N, K / 2], and A is E4M3. `b_scale` has a
+ * power of two for each 32 of K: UE8M0 or FP32 [N, K / 32], or UE8M0X4 [N, ceil(K / 128)]. `a_scale` may then also have
+ * one for each 32, as UE8M0 or UE8M0X4. See docs/fp4.md. */
 DG_API dg_status dg_gemm(dg_context *context, const dg_gemm_args *args, const dg_queue *queue);
 
 /* bmk,bnk->mn: D [M, N] = C + the sum over s of A[s] B[s]^T, with BF16 A [S, M, K] and B [S, N, K].

@@ -10,7 +10,7 @@
 extern "C" {
 #endif
 
-enum { DG_FN_QUANTIZE = 18, DG_FN_SWIGLU_QUANTIZE = 19, DG_FN_TRANSFORM_SCALES = 20 };
+enum { DG_FN_QUANTIZE = 18, DG_FN_SWIGLU_QUANTIZE = 19, DG_FN_TRANSFORM_SCALES = 20, DG_FN_PACK_FP4 = 21 };
 
 /* Values of `block`: the rows and columns that share a scale. */
 enum { DG_BLOCK_1X128 = 0, DG_BLOCK_1X32 = 1, DG_BLOCK_128X1 = 2, DG_BLOCK_128X128 = 3 };
@@ -68,6 +68,16 @@ typedef struct dg_transform_scales_args {
 /* Copies scales to other strides, another type, or both. FP32 is rounded up to UE8M0. The GEMMs read scales fastest
  * with strides (1, M rounded up to 4). */
 DG_API dg_status dg_transform_scales(dg_context *context, const dg_transform_scales_args *args, const dg_queue *queue);
+
+typedef struct dg_pack_fp4_args {
+    uint32_t size, flags;
+    dg_tensor input;  /* E2M1X2 [N, K / 2] or [G, N, K / 2], with K a multiple of 32 and 16-byte aligned rows. */
+    dg_tensor output; /* E2M1X2_PACKED, likewise. Either the input's memory and strides, or apart from it. */
+} dg_pack_fp4_args;
+
+/* Puts MXFP4 weights in the order that the GEMMs read fastest. Bits move only within each group of 32 values. The
+ * scales are fastest as UE8M0X4 with strides (1, N), which dg_transform_scales makes. */
+DG_API dg_status dg_pack_fp4(dg_context *context, const dg_pack_fp4_args *args, const dg_queue *queue);
 
 #ifdef __cplusplus
 }

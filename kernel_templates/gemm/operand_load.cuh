@@ -11,7 +11,7 @@ enum Operand { OPERAND_A, OPERAND_B };
 template <Operand OPERAND>
 struct OperandLoad {
     static constexpr bool IS_A = OPERAND == OPERAND_A, MN_MAJOR = IS_A ? A_MN_MAJOR : B_MN_MAJOR;
-    static constexpr int BLOCK_K = ROW_BYTES / ELEMENT_BYTES;
+    static constexpr int BYTES_IN_ROW = IS_A ? ROW_BYTES : B_ROW_BYTES, BLOCK_K = BYTES_IN_ROW / ELEMENT_BYTES;
     const GemmParams &p;
     const TensorMap *map;
     const Divisor &box = IS_A ? p.a_box_rows : p.b_box_rows;
@@ -23,7 +23,7 @@ struct OperandLoad {
         : p(p), map(map), first_row(uniform(IS_A ? tile.row : tile.column)),
           own_row((IS_A ? place.n : place.m) * box_rows), rows(uniform(IS_A ? tile.rows : tile.columns)),
           batch(uniform(IS_A ? tile.a_batch : tile.b_batch)), k(uniform(tile.k_first) * BLOCK_K),
-          k_count(uniform(tile.k_count)), bytes(uniform((rows + box_rows - 1u) / box * box_rows * ROW_BYTES)) {
+          k_count(uniform(tile.k_count)), bytes(uniform((rows + box_rows - 1u) / box * box_rows * BYTES_IN_ROW)) {
         ranks = uniform(IS_A ? ((1 << p.cluster_n) - 1) << (place.plane_first + place.m * p.cluster_n)
                              : p.b_sharers << (place.plane_first + place.n));
     }
@@ -63,13 +63,13 @@ struct OperandLoad {
         if (sharers > 1)
             fill_stages(stages, [&](u32 to, u32 full) {
                 for_each_box(
-                    [&](int row) { multicast_box(to + row * ROW_BYTES, map, box_at(row), full, ranks, policy); });
+                    [&](int row) { multicast_box(to + row * BYTES_IN_ROW, map, box_at(row), full, ranks, policy); });
             });
-        else if (bytes == box_rows * ROW_BYTES)
+        else if (bytes == box_rows * BYTES_IN_ROW)
             fill_stages(stages, [&](u32 to, u32 full) { load_box(to, map, box_at(0), full, policy); });
         else
             fill_stages(stages, [&](u32 to, u32 full) {
-                for_each_box([&](int row) { load_box(to + row * ROW_BYTES, map, box_at(row), full, policy); });
+                for_each_box([&](int row) { load_box(to + row * BYTES_IN_ROW, map, box_at(row), full, policy); });
             });
     }
 

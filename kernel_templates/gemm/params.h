@@ -40,6 +40,8 @@ typedef struct {
     ScaleView a_scale, b_scale;
     OutputView c, d;
     int m, n, k_blocks; /* A K block is 128 bytes of a row. */
+    /* MXFP4 scales that do not lie in words: the bytes of each, and how many a row has. 0 bytes: they do. */
+    int gathered_bytes, gathered_groups;
     int head_left, head_mid, head_width;
 
     /* A cluster is cluster_n x cluster_m x split blocks, in that order. Each plane of cluster_n x cluster_m covers
@@ -73,6 +75,18 @@ typedef struct {
     OutputView c, d;
     int m, n, count, unused;
 } SumParams;
+
+/* Gives A one scale for each 128 of K. Strides count bytes. */
+typedef struct {
+    const char *a;
+    const unsigned char *exponents;
+    const int *counts; /* Null, or the rows in use of each matrix. */
+    char *rebased;     /* [batches, m, k] */
+    float *scales;     /* [batches, K blocks, scale_rows] */
+    long long a_row_stride, a_batch_stride;
+    long long row_stride, block_stride, group_stride, batch_stride; /* Of `exponents`: four groups make a block. */
+    int m, k, batches, scale_rows;
+} RebaseParams;
 
 /* Turns a group id for each row into runs. */
 typedef struct {

@@ -44,7 +44,7 @@ struct Schedule {
         const u32 height = m_tiles(end - start), first = __shfl_sync(ALL_LANES, tiles_end, lane) - height * p.n_tiles;
 
         // Where narrower tiles cost less, a group's rows are spread evenly and not left as a short tail.
-        constexpr int GRAIN = SWAPPED ? WIDTH_STEP : TILE_M;
+        constexpr int GRAIN = SWAPPED ? WIDTH_STEP * Y_PASSES : TILE_M;
         const int step = GRAIN == TILE_M ? TILE_M : ceil_div(end - start, GRAIN * height * p.cluster_m) * GRAIN;
         place_tile<true>(tile, p, place, index - first, height, end - start, step);
         tile.row += start;

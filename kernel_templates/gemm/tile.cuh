@@ -11,13 +11,14 @@ constexpr int ROW_BYTES = 128;
 constexpr int MATH_WARPS = 4 * WARPGROUPS;
 constexpr int X_ROWS = SWAPPED ? TILE_N : TILE_M, Y_ROWS = SWAPPED ? TILE_M : TILE_N;
 constexpr int X_PASSES = X_ROWS / (64 * WARPGROUPS), Y_UNITS = Y_ROWS / 8;
+constexpr int Y_PASSES = Y_ROWS / MMA_WIDTH;
 
 // A stage holds one K block of the tile's rows of A, then of B.
 constexpr int B_OFFSET = TILE_M * ROW_BYTES;
 constexpr int X_OFFSET = SWAPPED ? B_OFFSET : 0, Y_OFFSET = SWAPPED ? 0 : B_OFFSET;
 
 static_assert(X_PASSES * 64 * WARPGROUPS == X_ROWS && Y_ROWS % MMA_WIDTH == 0);
-static_assert(OPERAND_BYTES == (TILE_M + TILE_N) * ROW_BYTES && PARAM_BYTES == sizeof(GemmParams));
+static_assert(OPERAND_BYTES == B_OFFSET + TILE_N * B_ROW_BYTES && PARAM_BYTES == sizeof(GemmParams));
 
 __forceinline__ u32 operator/(u32 dividend, const Divisor &divisor) {
     return u64{dividend} * divisor.multiplier >> divisor.shift;
@@ -55,5 +56,12 @@ struct Accumulator {
     __forceinline__ void add_to_unit(int pass, int index, float4 addend) {
         float *at = values[pass] + 4 * index;
         at[0] += addend.x, at[1] += addend.y, at[2] += addend.z, at[3] += addend.w;
+    }
+
+    // `half` is 0 for the lane's first X row, and 1 for the one 8 rows on.
+    __forceinline__ void scale_row(int pass, int half, float factor) {
+#pragma unroll
+        for (int i = 2 * half; i < 4 * Y_UNITS; i += 4)
+            values[pass][i] *= factor, values[pass][i + 1] *= factor;
     }
 };

@@ -33,6 +33,17 @@ inline u32 load_global(const void *from) {
     return word;
 }
 
+// For a walk along a row in small steps: L2 fetches the 256 bytes around the address.
+template <int BYTES>
+inline u32 load_and_fetch_ahead(const void *from) {
+    u32 word;
+    if constexpr (BYTES == 4)
+        asm volatile("ld.global.L2::256B.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+    else
+        asm volatile("ld.global.L2::256B.u8 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+    return word;
+}
+
 // Stores of under 4 bytes take the low bytes.
 template <int BYTES>
 inline void store_global(void *to, const u32 *from) {

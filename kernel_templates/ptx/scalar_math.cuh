@@ -37,6 +37,11 @@ inline float fp16_to_float(u32 low_bits) {
     return value;
 }
 
+// 2^(byte - 127), but infinite for 255.
+inline float ue8m0_to_float(u32 byte) {
+    return __uint_as_float(byte == 0 ? 1 << 22 : byte << 23);
+}
+
 // Two bytes, rounded to nearest even and saturated at 448.
 inline u32 pack_e4m3(float low, float high) {
     u16 pair;

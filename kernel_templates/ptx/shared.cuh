@@ -13,6 +13,11 @@ __forceinline__ T *shared_pointer(u32 offset) {
     return (T *)(shared_memory + offset);
 }
 
+template <class T>
+__forceinline__ T *pointer_to_shared(u32 address) {
+    return (T *)__cvta_shared_to_generic(address);
+}
+
 // Where TMA and wgmma keep a byte of rows that are ROW_BYTES long, 32, 64 or 128, in a buffer aligned to 1024.
 template <int ROW_BYTES>
 __forceinline__ u32 swizzle(u32 offset) {

@@ -49,3 +49,10 @@ typedef struct {
 } transform_scales_params;
 
 enum { TRANSFORM_BLOCKS_PER_THREAD = 8 };
+
+typedef struct {
+    const char *input;
+    char *output;
+    long long input_strides[2], output_strides[2];
+    unsigned rows, blocks;
+} pack_fp4_params;

@@ -18,11 +18,6 @@ inline float max_over_lanes(float amax) {
         return amax;
 }
 
-// 2^(byte - 127), but infinite for 255.
-inline float ue8m0_to_float(u32 byte) {
-    return __uint_as_float(byte == 0 ? 1 << 22 : byte << 23);
-}
-
 // The least byte that means as much as |value|; 255 for NaN.
 inline u32 ceil_to_ue8m0(float value) {
     const u32 bits = __float_as_uint(value) & 0x7FFFFFFF;

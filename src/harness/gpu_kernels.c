@@ -75,6 +75,14 @@ element_type element_type_of(int dtype) {
         return ELEMENT_FP16;
     case DG_E4M3:
         return ELEMENT_E4M3;
+    case DG_E2M1X2:
+        return ELEMENT_E2M1X2;
+    case DG_E2M1X2_PACKED:
+        return ELEMENT_E2M1X2_PACKED;
+    case DG_UE8M0:
+        return ELEMENT_UE8M0;
+    case DG_UE8M0X4:
+        return ELEMENT_UE8M0X4;
     default:
         return ELEMENT_FP32;
     }

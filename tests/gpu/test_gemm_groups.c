@@ -162,12 +162,13 @@ static void groups_change_between_replays(void **state) {
 /* Each random number has a statement of its own, since C leaves the order of arguments open. */
 static void add_random_call(text *calls) {
     static const char *const layouts[] = {"ids", "prefix_sums", "offsets"};
-    const bool fp8 = random_below(2);
-    const char *type = fp8 ? "fp8" : "bf16", *out = random_below(4) ? "bf16" : "fp32";
-    const int m = random_size(1500), n = 8 * random_size(300), k = (fp8 ? 16 : 8) * random_size(200);
+    const int kind = random_below(6);
+    const bool fp8 = random_below(3), fp4 = fp8 && (kind == 0 || kind == 3 || kind == 4) && random_below(2);
+    const char *type = fp4 ? "fp4" : fp8 ? "fp8" : "bf16", *out = random_below(4) ? "bf16" : "fp32";
+    const int m = random_size(1500), n = 8 * random_size(300), k = (fp4 ? 32 : fp8 ? 16 : 8) * random_size(200);
     const int groups = random_size(MAX_GROUPS), rows = random_size(300), c = random_below(2);
     const int layout = random_below(3), alignment = 16 * random_size(16);
-    switch (random_below(6)) {
+    switch (kind) {
     case 0:
         text_printf(calls, "%s_dense m=%d n=%d k=%d out=%s c=%d ", type, m, n, k, out, c);
         break;

@@ -27,12 +27,15 @@ void gemm_bench_cases(text *lines) {
     static const size_pair bf16_nks[] = {{256, 7168}, {2112, 7168}, {7168, 2048}, {4096, 7168}};
     static const size_pair contiguous[] = {{4, 8192}, {32, 256}, {32, 1024}};
     static const size_pair masked[] = {{32, 4}, {32, 20}, {32, 64}, {32, 192}, {6, 20}, {6, 1024}};
+    enum { DECODING_CASES = 3 };
     static const int reduced[] = {129, 4096}, tokens[] = {4, 128, 4096};
 
     add_dense(lines, "fp8_dense", fp8_ms, COUNT_OF(fp8_ms), fp8_nks, COUNT_OF(fp8_nks));
     add_dense(lines, "bf16_dense", bf16_ms, COUNT_OF(bf16_ms), bf16_nks, COUNT_OF(bf16_nks));
     add_experts(lines, "fp8_contiguous", contiguous, COUNT_OF(contiguous));
     add_experts(lines, "fp8_masked", masked, COUNT_OF(masked));
+    add_experts(lines, "fp4_contiguous", contiguous + 1, COUNT_OF(contiguous) - 1);
+    add_experts(lines, "fp4_masked", masked, DECODING_CASES);
     text_printf(lines, "fp8_wgrad m=4096 n=4096 k=7168\nfp8_wgrad m=7168 n=4096 k=2048\n");
     for (int i = 0; i < COUNT_OF(reduced); ++i)
         for (int size = 128; size <= 384; size += 128)
@@ -82,6 +85,13 @@ void gemm_check_cases(text *lines) {
         "fp8_masked groups=6 rows=1024 n=1024 k=1152",
         "bf16_masked groups=32 rows=20 n=576 k=1000",
         "bf16_masked groups=8 rows=192 n=1096 k=520",
+        "fp4_dense m=1 n=2112 k=7168",
+        "fp4_dense m=133 n=584 k=2880 b_layout=checkpoint a_scale=ue8m0",
+        "fp4_dense m=700 n=1096 k=1152 out=fp32 c=1",
+        "fp4_contiguous groups=8 rows=256 n=2112 k=1152",
+        "fp4_contiguous groups=32 rows=40 n=576 k=1152 layout=offsets b_layout=checkpoint",
+        "fp4_masked groups=32 rows=4 n=1024 k=2048 b_layout=checkpoint",
+        "fp4_masked groups=8 rows=64 n=2112 k=1152 a_scale=ue8m0",
         "fp8_k_grouped groups=4 m=520 n=1096 k=4096 c=1",
         "fp8_k_grouped groups=8 m=128 n=256 k=640 c=0",
         "bf16_k_grouped groups=4 m=520 n=1096 k=4096 c=1",

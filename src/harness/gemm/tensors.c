@@ -7,6 +7,7 @@
 
 enum { ALIGN_BYTES = 16, SEED_STEP = 1 << 24 };
 #define FP8_DEVIATION 128.0f
+#define FP4_DEVIATION 2.5f
 
 typedef struct {
     bool transposed;  /* Rows have stride 1. */
@@ -50,6 +51,8 @@ static void allocate_operand(op_trial *trial, int slot, int64_t matrices, int64_
     const gemm_problem *problem = &((gemm_trial *)trial->state)->problem;
     if (problem->kind == GEMM_ALONG_K && problem->type == DG_E4M3)
         allocate(trial, slot, problem->type, 1, 1, rows * problem->k, (arrangement){0});
+    else if (slot == GEMM_B && problem->fp4_type)
+        allocate(trial, slot, problem->fp4_type, matrices, rows, problem->k / 2, how);
     else
         allocate(trial, slot, problem->type, matrices, rows, problem->k, how);
 }
@@ -65,6 +68,34 @@ static void allocate_c_like_d(op_trial *trial) {
         c->view.data = c->buffer.start + ((char *)d->view.data - d->buffer.start);
 }
 
+/* One scale for each 32 of K. */
+static void allocate_exponents(op_trial *trial, int slot, int64_t dtype, int64_t matrices, int64_t rows,
+                               bool column_major) {
+    const int64_t k = ((gemm_trial *)trial->state)->problem.k;
+    allocate(trial, slot, dtype, matrices, rows, ceil_div(k, dtype == DG_UE8M0X4 ? GEMM_SCALE_BLOCK : GEMM_FP4_GROUP),
+             (arrangement){.transposed = column_major, .unaligned = !column_major});
+}
+
+static void allocate_scales(op_trial *trial, int64_t a_count, int64_t b_count) {
+    const gemm_problem *problem = &((gemm_trial *)trial->state)->problem;
+    const gemm_variation *vary = &((gemm_trial *)trial->state)->variation;
+    const int64_t k_blocks = ceil_div(problem->k, GEMM_SCALE_BLOCK);
+    const bool per_row = problem->kind == GEMM_ALONG_K || problem->b_scale_per_row;
+    const bool flip_a = vary->flip_a_scale, flip_b = vary->flip_b_scale;
+    if (problem->a_scale_per_group)
+        allocate_exponents(trial, GEMM_A_SCALE, vary->a_scale_type ? vary->a_scale_type : DG_UE8M0X4, a_count,
+                           problem->m, !flip_a);
+    else
+        allocate(trial, GEMM_A_SCALE, DG_FP32, a_count, problem->m, k_blocks,
+                 (arrangement){.transposed = !flip_a, .unaligned = flip_a});
+    if (problem->fp4_type)
+        allocate_exponents(trial, GEMM_B_SCALE, vary->b_scale_type ? vary->b_scale_type : problem->b_scale_type,
+                           b_count, problem->n, (problem->fp4_type == DG_E2M1X2_PACKED) != flip_b);
+    else
+        allocate(trial, GEMM_B_SCALE, DG_FP32, b_count, per_row ? problem->n : ceil_div(problem->n, GEMM_SCALE_BLOCK),
+                 k_blocks, (arrangement){.transposed = per_row != flip_b, .unaligned = !per_row || flip_b});
+}
+
 void gemm_allocate(op_trial *trial) {
     const gemm_trial *state = trial->state;
     const gemm_problem *problem = &state->problem;
@@ -78,15 +109,8 @@ void gemm_allocate(op_trial *trial) {
     allocate_operand(trial, GEMM_A, a_count, m,
                      (arrangement){.transposed = a_transposed, .interleaved = batched && !a_transposed});
     allocate_operand(trial, GEMM_B, b_count, n, (arrangement){.transposed = along_k || problem->b_major == MAJOR_MN});
-    if (problem->type == DG_E4M3) {
-        const int64_t k_blocks = ceil_div(problem->k, GEMM_SCALE_BLOCK);
-        const bool per_row = along_k || problem->b_scale_per_row;
-        const bool flip_a = state->variation.flip_a_scale, flip_b = state->variation.flip_b_scale;
-        allocate(trial, GEMM_A_SCALE, DG_FP32, a_count, m, k_blocks,
-                 (arrangement){.transposed = !flip_a, .unaligned = flip_a});
-        allocate(trial, GEMM_B_SCALE, DG_FP32, b_count, per_row ? n : ceil_div(n, GEMM_SCALE_BLOCK), k_blocks,
-                 (arrangement){.transposed = per_row != flip_b, .unaligned = !per_row || flip_b});
-    }
+    if (problem->type == DG_E4M3)
+        allocate_scales(trial, a_count, b_count);
 
     const arrangement output = {.interleaved = batched};
     allocate(trial, GEMM_D, problem->out, d_count, m, gemm_output_columns(problem), output);
@@ -120,7 +144,14 @@ static void fill_input(op_trial *trial, int slot, dg_tensor view, int64_t part) 
     const gemm_values kind = state->variation.values;
     const uint64_t seed = (trial->options.seed * GEMM_SLOTS + (uint64_t)slot) * SEED_STEP + (uint64_t)part;
     fill_values values = {kind == VALUES_POSITIVE ? FILL_POSITIVE_NORMAL : FILL_NORMAL, 1, 0, seed};
-    if (slot == GEMM_A_SCALE || slot == GEMM_B_SCALE)
+    const float spread = state->variation.b_scale_spread ? (float)state->variation.b_scale_spread : 2;
+    if (slot == GEMM_B_SCALE && state->problem.fp4_type)
+        values = (fill_values){FILL_POWER_OF_TWO, spread + 1, -spread, seed};
+    else if (slot == GEMM_A_SCALE && state->problem.a_scale_per_group)
+        values = (fill_values){FILL_POWER_OF_TWO, 3, -log2f(FP8_DEVIATION) - 1, seed};
+    else if (slot == GEMM_B && state->problem.fp4_type)
+        values.scale = FP4_DEVIATION;
+    else if (slot == GEMM_A_SCALE || slot == GEMM_B_SCALE)
         values = (fill_values){FILL_UNIFORM, 1 / FP8_DEVIATION, 0.5f / FP8_DEVIATION, seed};
     else if (slot == GEMM_C)
         values.scale = sqrtf((float)max64(state->problem.k, 1));
@@ -134,6 +165,8 @@ static void fill_input(op_trial *trial, int slot, dg_tensor view, int64_t part) 
                              : slot == GEMM_A_SCALE ? narrow(view, 1, view.shape[1] - 1, 1)
                              : slot == GEMM_B       ? narrow(view, 2, 0, GEMM_SCALE_BLOCK)
                                                     : narrow(view, 2, view.shape[2] - 1, 1);
+    if (slot == GEMM_A_SCALE && state->problem.a_scale_per_group)
+        return; /* The least scale would leave only subnormal results. */
     gpu_fill(trial->gpu, &zeroed, (fill_values){.kind = FILL_UNIFORM});
 }
 

@@ -19,10 +19,14 @@ typedef enum {
 typedef struct {
     bool strided;        /* Gaps follow every row and matrix, and addresses are only 16-byte aligned. */
     bool flip_a_scale;   /* Row-major. */
-    bool flip_b_scale;   /* Block scales column-major, row scales row-major. */
+    bool flip_b_scale;   /* Column-major where it is usually row-major, and the reverse. */
     bool finite_padding; /* Padding rows and their scales hold numbers, not poison. */
     bool no_expected_m;
     c_placement c;
+    /* MXFP4: the types of B's scales and of A's for each 32. 0: as the weights' layout usually has them, and UE8M0X4.
+     */
+    int b_scale_type, a_scale_type;
+    int b_scale_spread; /* MXFP4: binades between the least and the largest scale of B. 0: a few. */
     gemm_values values;
 } gemm_variation;
 

@@ -3,21 +3,23 @@
 #include "harness/gemm/state.h"
 #include "ops/tensor.h"
 
-static const char *const operators[] = {
-    "fp8_dense",       "fp8_wgrad",  "bf16_dense",  "bmk_bnk_mn",    "bhr_hdr_bhd",    "bhd_hdr_bhr", "fp8_contiguous",
-    "bf16_contiguous", "fp8_masked", "bf16_masked", "fp8_k_grouped", "bf16_k_grouped", NULL};
+static const char *const operators[] = {"fp8_dense",   "fp8_wgrad",      "bf16_dense",     "bmk_bnk_mn",
+                                        "bhr_hdr_bhd", "bhd_hdr_bhr",    "fp8_contiguous", "bf16_contiguous",
+                                        "fp8_masked",  "bf16_masked",    "fp8_k_grouped",  "bf16_k_grouped",
+                                        "fp4_dense",   "fp4_contiguous", "fp4_masked",     NULL};
 
 static void count_work(op_trial *trial) {
     const gemm_trial *state = trial->state;
     const gemm_problem *problem = &state->problem;
     const double n = (double)problem->n, input_bytes = dtype_bytes(problem->type);
+    const double weight_bytes = problem->fp4_type ? 0.5 + 1.0 / GEMM_FP4_GROUP : input_bytes;
     const double output_bytes = dtype_bytes(problem->out) * (problem->has_c ? 2 : 1);
     trial->bytes = trial->flops = 0;
     trial->computes_in_fp8 = problem->type == DG_E4M3;
     for (int64_t i = 0; i < state->part_count; ++i) {
         const double rows = (double)state->parts[i].rows, k = (double)state->parts[i].k;
         trial->flops += 2 * rows * n * k;
-        trial->bytes += rows > 0 ? (rows + n) * k * input_bytes : 0;
+        trial->bytes += rows > 0 ? (rows * input_bytes + n * weight_bytes) * k : 0;
         trial->bytes += i == 0 || problem->kind != GEMM_BATCH_REDUCE ? rows * n * output_bytes : 0;
     }
 }

@@ -12,9 +12,24 @@ __device__ float draw(const fill_values &values, unsigned long long index) {
     const float u = unsigned(bits >> 40) * 0x1p-24f, v = (unsigned(bits) >> 8) * 0x1p-24f;
     if (values.kind == FILL_UNIFORM)
         return values.offset + values.scale * u;
+    if (values.kind == FILL_POWER_OF_TWO)
+        return ldexpf(1, int(floorf(values.offset + values.scale * u)));
     // Box-Muller. The fast logarithm can be slightly positive near 1.
     const float normal = sqrtf(fabsf(2 * __logf(1 - u))) * __cosf(6.2831853f * (v - 0.5f));
     return values.offset + values.scale * (values.kind == FILL_POSITIVE_NORMAL ? fabsf(normal) : normal);
+}
+
+__device__ unsigned draw_element(const fill_values &values, unsigned long long index, int type) {
+    unsigned bits = 0;
+    if (type == ELEMENT_E2M1X2 || type == ELEMENT_E2M1X2_PACKED)
+        for (int i = 0; i < 2; ++i)
+            bits |= encode_fp4(draw(values, 2 * index + i)) << 4 * i;
+    else if (type == ELEMENT_UE8M0 || type == ELEMENT_UE8M0X4)
+        for (int i = 0; i < (type == ELEMENT_UE8M0 ? 1 : 4); ++i)
+            bits |= __float_as_uint(draw(values, 4 * index + i)) >> 23 << 8 * i;
+    else
+        bits = encode_element(draw(values, index), type);
+    return bits;
 }
 
 extern "C" __global__ void harness_fill(const fill_params p) {
@@ -22,7 +37,7 @@ extern "C" __global__ void harness_fill(const fill_params p) {
         for_each_element(p.shape[1], p.shape[2], [&](long long row, long long column) {
             const long long index = (matrix * p.shape[1] + row) * p.shape[2] + column;
             store_bits(p.to, matrix * p.stride[0] + row * p.stride[1] + column * p.stride[2], p.type,
-                       p.values.kind == FILL_POISON ? POISON_BITS : encode_element(draw(p.values, index), p.type));
+                       p.values.kind == FILL_POISON ? POISON_BITS : draw_element(p.values, index, p.type));
         });
 }
 

@@ -32,15 +32,33 @@ __device__ unsigned encode_element(float value, int type) {
     return bits;
 }
 
+// MXFP4 has the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
+__device__ float load_fp4(const unsigned char *row, long long k, int type) {
+    unsigned code = row[k / 2] >> k % 2 * 4 & 0xF;
+    if (type == ELEMENT_E2M1X2_PACKED) {
+        const unsigned word = reinterpret_cast<const unsigned *>(row)[k / 32 * 4 + k % 16 / 4], half = k / 16 % 2;
+        code = (word >> (16 * half + k % 4 * 4) & 7) | (word >> (k % 4 * 8 + (half ? 3 : 7)) & 1) << 3;
+    }
+    const int step = code & 7;
+    const float magnitude = step <= 4 ? step * 0.5f : step == 7 ? 6 : step - 2;
+    return code & 8 ? -magnitude : magnitude;
+}
+
+__device__ unsigned encode_fp4(float value) {
+    const float size = fabsf(value);
+    const int step = size < 2.25f ? __float2int_rn(2 * size) : size < 5 ? min(__float2int_rn(size) + 2, 6) : 7;
+    return step | (value < 0) << 3;
+}
+
 constexpr unsigned POISON_BITS = 0xFFFFFFFF;
 
 __device__ void store_bits(void *to, long long index, int type, unsigned bits) {
-    if (type == ELEMENT_FP32)
+    if (type == ELEMENT_FP32 || type == ELEMENT_UE8M0X4)
         static_cast<unsigned *>(to)[index] = bits;
-    else if (type == ELEMENT_E4M3)
-        static_cast<unsigned char *>(to)[index] = bits;
-    else
+    else if (type == ELEMENT_BF16 || type == ELEMENT_FP16)
         static_cast<unsigned short *>(to)[index] = bits;
+    else
+        static_cast<unsigned char *>(to)[index] = bits;
 }
 
 // Calls visit(row, column) for all of a matrix, spread over the warps along the grid's x.

@@ -7,12 +7,22 @@ __device__ long long sample_count(long long rows, long long step) {
 constexpr int REFERENCE_DEPTH = 16, REFERENCE_SIDE = 16, REFERENCE_EACH = REFERENCE_TILE / REFERENCE_SIDE;
 static_assert(REFERENCE_SIDE * REFERENCE_SIDE == HARNESS_THREADS && REFERENCE_DEPTH == REFERENCE_SIDE);
 
-__device__ double scaled_value(const reference_operand &from, long long row, long long k, int type) {
-    const double value = load_element(from.data, row * from.row_stride + k * from.k_stride, type);
-    if (!from.scale)
-        return value;
-    const long long scale_row = unsigned(row) / unsigned(from.rows_per_scale);
-    return value * from.scale[scale_row * from.scale_row_stride + k / 128 * from.scale_k_stride];
+__device__ double scale_of(const reference_operand &from, long long row, long long k) {
+    const unsigned block = unsigned(k) / unsigned(from.k_per_scale);
+    const long long first = unsigned(row) / unsigned(from.rows_per_scale) * from.scale_row_stride;
+    if (from.scale_type == ELEMENT_FP32)
+        return static_cast<const float *>(from.scale)[first + block * from.scale_k_stride];
+    const long long at = from.scale_type == ELEMENT_UE8M0 ? first + block * from.scale_k_stride
+                                                          : 4 * (first + block / 4 * from.scale_k_stride) + block % 4;
+    return __hiloint2double((static_cast<const unsigned char *>(from.scale)[at] - 127 + 1023) << 20, 0);
+}
+
+__device__ double scaled_value(const reference_operand &from, long long row, long long k) {
+    const double value =
+        from.type == ELEMENT_E2M1X2 || from.type == ELEMENT_E2M1X2_PACKED
+            ? load_fp4(static_cast<const unsigned char *>(from.data) + row * from.row_stride, k, from.type)
+            : load_element(from.data, row * from.row_stride + k * from.k_stride, from.type);
+    return from.scale ? value * scale_of(from, row, k) : value;
 }
 
 __device__ void add_reference_tile(const reference_params &p, const reference_piece &piece, long long first_sample,
@@ -31,8 +41,8 @@ __device__ void add_reference_tile(const reference_params &p, const reference_pi
             const int line = y + i * REFERENCE_SIDE;
             const long long sample = first_sample + line, column = first_column + line;
             const long long row = min(sample * p.sample_step, piece.rows - 1);
-            const double a = k < piece.k && sample < samples ? scaled_value(piece.a, row, k, p.type) : 0;
-            const double b = k < piece.k && column < p.n ? scaled_value(piece.b, column, k, p.type) : 0;
+            const double a = k < piece.k && sample < samples ? scaled_value(piece.a, row, k) : 0;
+            const double b = k < piece.k && column < p.n ? scaled_value(piece.b, column, k) : 0;
             values[0][x][line] = a;
             values[1][x][line] = b;
             sizes[0][x][line] = fabs(a);

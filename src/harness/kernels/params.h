@@ -4,12 +4,22 @@
 
 enum { HARNESS_THREADS = 256, HARNESS_RUN = 1024 /* Elements of a row that a warp takes at a time. */ };
 
-typedef enum { ELEMENT_FP32, ELEMENT_BF16, ELEMENT_FP16, ELEMENT_E4M3 } element_type;
+typedef enum {
+    ELEMENT_FP32,
+    ELEMENT_BF16,
+    ELEMENT_FP16,
+    ELEMENT_E4M3,
+    ELEMENT_E2M1X2,
+    ELEMENT_E2M1X2_PACKED,
+    ELEMENT_UE8M0,
+    ELEMENT_UE8M0X4
+} element_type;
 
 typedef enum {
     FILL_NORMAL,          /* offset + scale * normal */
     FILL_POSITIVE_NORMAL, /* offset + scale * |normal| */
     FILL_UNIFORM,         /* offset + scale * a value in [0, 1) */
+    FILL_POWER_OF_TWO,    /* 2^floor(the same) */
     FILL_POISON
 } fill_kind;
 
@@ -40,8 +50,9 @@ typedef struct {
 /* One side of a product. Strides count elements. */
 typedef struct {
     const void *data;
-    const float *scale; /* Null, or one for each 128 of K and each `rows_per_scale` rows. */
-    long long row_stride, k_stride, scale_row_stride, scale_k_stride, rows_per_scale;
+    const void *scale; /* Null, or one for each `k_per_scale` of K and each `rows_per_scale` rows. */
+    long long row_stride, k_stride, scale_row_stride, scale_k_stride;
+    int rows_per_scale, k_per_scale, type, scale_type;
 } reference_operand;
 
 /* Adds A B^T to the reference from row `first_sample` on. Of A's rows, every `sample_step`-th and the last count. */
@@ -55,7 +66,6 @@ typedef struct {
     long long piece_count, n, sample_step;
     double *product;  /* [samples, N] */
     float *magnitude; /* The same sums over |a| |b|. */
-    int type;
 } reference_params;
 
 enum { REFERENCE_TILE = 64 };
@@ -71,7 +81,7 @@ typedef struct {
 typedef struct {
     double squared_error, squared_reference;
     double squared_rounding; /* The error that rounding the reference to D's type would leave. */
-    double judged; /* Elements. */
+    double judged;           /* Elements. */
     unsigned long long wrong;
     /* The corners of the box around all wrong elements. Minima are complemented, so that they start from zero. */
     unsigned int min_complement[3], max[3];

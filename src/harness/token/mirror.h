@@ -36,6 +36,7 @@ typedef struct {
         dg_quantize_args quantize;
         dg_swiglu_quantize_args swiglu;
         dg_transform_scales_args transform;
+        dg_pack_fp4_args pack;
     } args;
 } token_state;
 

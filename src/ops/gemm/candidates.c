@@ -99,7 +99,8 @@ static void offer(const search *in, gemm_config config) {
         const bool one_wave = !groups && load.cluster_tiles * size <= at_once;
         if (!one_wave && config.split > 1)
             continue;
-        const int clusters = one_wave ? (int)load.cluster_tiles : budget / size;
+        /* Widening takes long enough that an SM needs more warps than one block has. */
+        const int clusters = one_wave ? (int)load.cluster_tiles : (gemm->fp4_type ? at_once : budget) / size;
         config.blocks = clusters * size;
         load.waves = (int64_t)ceil(load.cluster_tiles / clusters);
         if (!share_out_memory(in, &kernel, &load, &config))

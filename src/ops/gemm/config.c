@@ -12,7 +12,8 @@ enum {
     SM_REGISTERS = 65536,
     MAX_MATH_REGISTERS = 232,
     SERVICE_REGISTERS = 40,
-    OTHER_REGISTERS = 28,   /* What a math warp needs beside its sums and scales. */
+    OTHER_REGISTERS = 28, /* What a math warp needs beside its sums and scales. */
+    WIDENING_REGISTERS = 20,
     RESERVED_SHARED = 1024, /* What the driver keeps for each resident block. */
     SWIZZLE_ALIGNMENT = 1024,
     UNIT_BYTES = 16 * 8 * 4
@@ -45,20 +46,21 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
     gemm_kernel kernel = {.x_passes = (tile->swapped ? tile->n : tile->m) / (64 * tile->warpgroups),
                           .y_rows = tile->swapped ? tile->m : tile->n,
                           .threads = 128 * (tile->warpgroups + 1),
-                          .operand_bytes = (tile->m + tile->n) * GEMM_ROW_BYTES};
+                          .operand_bytes = tile->m * GEMM_ROW_BYTES + tile->n * gemm_b_row_bytes(gemm)};
     /* Scaled sums need a second set of registers, so wide tiles take two wgmmas. */
-    kernel.mma_width = scaled && kernel.y_rows > 192 ? kernel.y_rows / 2 : kernel.y_rows;
+    kernel.mma_width = scaled && kernel.y_rows > (gemm->fp4_type ? 128 : 192) ? kernel.y_rows / 2 : kernel.y_rows;
     const bool ragged = gemm_groups_rows(gemm) && tile->swapped && kernel.mma_width >= 32;
     kernel.width_step = !ragged ? kernel.mma_width : kernel.mma_width > 96 ? 32 : 16;
 
     int registers = kernel.x_passes * kernel.y_rows / 2 + OTHER_REGISTERS;
     if (scaled) {
-        const int b_grain = gemm->b_scale_per_row ? 1 : common_power_of_two(tile->n, GEMM_SCALE_BLOCK);
+        const int b_grain =
+            gemm->b_scale_per_row || gemm->fp4_type ? 1 : common_power_of_two(tile->n, GEMM_SCALE_BLOCK);
         kernel.scale_bytes = (int)round_up(tile->m + tile->n / b_grain, 4) * 4;
-        registers += kernel.mma_width / 2 * (tile->loop == LOOP_IN_PAIRS ? 2 : 1) +
+        registers += kernel.mma_width / 2 * (tile->loop == LOOP_IN_PAIRS && !gemm->fp4_type ? 2 : 1) +
                      (tile->swapped || b_grain == 1 ? kernel.mma_width / 4 : 0);
     }
-    budget_registers(tile, registers, &kernel);
+    budget_registers(tile, registers + (gemm->fp4_type ? WIDENING_REGISTERS : 0), &kernel);
 
     /* With fewer rows, stores straight from registers finish sooner. */
     if (tile->m >= 32 && (gemm->out == DG_BF16 || !tile->swapped)) {

@@ -55,6 +55,11 @@ gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_con
 int gemm_fit_stages(const gemm_kernel *kernel, const gemm_config *config, const device_info *device, int resident,
                     int64_t wanted);
 
+/* Of a K block. */
+static inline int gemm_b_row_bytes(const gemm_problem *gemm) {
+    return gemm->fp4_type ? GEMM_ROW_BYTES / 2 : GEMM_ROW_BYTES;
+}
+
 int64_t gemm_k_blocks(const gemm_problem *gemm);
 /* The K blocks of all batches of a batch-reduced product. */
 int64_t gemm_reduced_blocks(const gemm_problem *gemm);

@@ -13,7 +13,7 @@ static const double CLUSTER_LAUNCH = 0.132;
 
 /* For each K block. An area of 1 is 64 x 128. */
 static const double MMA_PER_AREA = 0.118, SCALING_PER_WARPGROUP = 0.0214, FINE_B_GRAIN = 0.0367;
-static const double ROW_SCALES_PER_AREA = 0.15;
+static const double ROW_SCALES_PER_AREA = 0.15, WIDENING_PER_WARPGROUP = 0.09;
 static const double LEAST_STEP = 0.096, LOAD_LATENCY = 0.7;
 
 static const double SM_INTAKE = 142e3, L2_RATE = 14.9e6, A_WEIGHT_IN_L2 = 1.24, POWER_LIMITED_RATE = 2230e6;
@@ -36,7 +36,8 @@ static double memory_bytes(const gemm_problem *gemm, const device_info *device, 
     const double row_bytes = batches * (double)gemm_k_blocks(gemm) * GEMM_ROW_BYTES, a = rows * row_bytes;
     const bool reduces = gemm->kind == GEMM_BATCH_REDUCE;
     const double d = (reduces ? 1 : (double)gemm->batches) * rows * (double)gemm->n * dtype_bytes(gemm->out);
-    return (double)gemm->n * row_bytes + (a > kept || reduces ? a : 0) + (d > kept ? d : 0);
+    return (double)gemm->n * row_bytes * gemm_b_row_bytes(gemm) / GEMM_ROW_BYTES + (a > kept || reduces ? a : 0) +
+           (d > kept ? d : 0);
 }
 
 /* A soft maximum: limits that are close together slow each other down. */
@@ -48,6 +49,8 @@ static double slowest(const double *times, int count) {
 }
 
 static double math_step(const gemm_problem *gemm, const gemm_tile *tile, double area) {
+    if (gemm->fp4_type)
+        return MMA_PER_AREA * area + WIDENING_PER_WARPGROUP * tile->warpgroups;
     if (gemm->type == DG_BF16)
         return MMA_PER_AREA * area;
     const double b_scales = gemm->b_scale_per_row ? ROW_SCALES_PER_AREA * area : tile->n % 32 ? FINE_B_GRAIN : 0;
@@ -62,13 +65,13 @@ double gemm_cost(const gemm_problem *gemm, const device_info *device, const gemm
     const double rounds = ceil(per_sm / load->resident), more_tiles = (double)load->waves - 1;
     const double rows = (double)(gemm_groups_rows(gemm) ? gemm->group_rows : gemm->m), a_rows = fmin(tile->m, rows);
     const double area = tile->m * tile->n / 8192.0, steps = (double)load->waves * (double)load->tile_blocks;
+    const double b_rows = (double)tile->n * gemm_b_row_bytes(gemm) / GEMM_ROW_BYTES; /* Counted in rows of A. */
     const double all_steps = load->cluster_tiles * cluster_size * (double)load->tile_blocks;
 
     const double limits[] = {steps * fmax(per_sm * math_step(gemm, tile, area), rounds * LEAST_STEP),
-                             steps * per_sm * (a_rows + tile->n) * GEMM_ROW_BYTES / SM_INTAKE,
+                             steps * per_sm * (a_rows + b_rows) * GEMM_ROW_BYTES / SM_INTAKE,
                              steps * rounds * LOAD_LATENCY / config->stages,
-                             all_steps *
-                                 (A_WEIGHT_IN_L2 * a_rows / config->cluster_n + (double)tile->n / config->cluster_m) *
+                             all_steps * (A_WEIGHT_IN_L2 * a_rows / config->cluster_n + b_rows / config->cluster_m) *
                                  GEMM_ROW_BYTES / L2_RATE,
                              all_steps * tile->m * tile->n * 2 * GEMM_ROW_BYTES / POWER_LIMITED_RATE,
                              memory_bytes(gemm, device, rows) / (MEMORY_EFFICIENCY * 1e3 * device->memory_gb_per_s)};

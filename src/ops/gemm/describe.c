@@ -57,8 +57,13 @@ static dg_status read_operand(const operands *in, int slot, bool batched, bool m
 static dg_status read_scale(const operands *in, int slot, bool batched, int64_t rows, const char *rows_meaning,
                             scale_strides *strides) {
     const dg_tensor *tensor = in->tensors[slot];
-    TRY(tensor_expect(names[slot], tensor, DTYPE_BIT(DG_FP32), batched + 2));
-    TRY(expect_shape(in, slot, batched, rows, rows_meaning, ceil_div(in->gemm->k, GEMM_SCALE_BLOCK), "ceil(K / 128)"));
+    const uint32_t exponents = in->gemm->fp4_type ? DTYPE_BIT(DG_UE8M0) | DTYPE_BIT(DG_UE8M0X4) : 0;
+    TRY(tensor_expect(names[slot], tensor, DTYPE_BIT(DG_FP32) | exponents, batched + 2));
+    if (tensor->dtype == DG_UE8M0 || (in->gemm->fp4_type && slot == GEMM_B_SCALE && tensor->dtype == DG_FP32))
+        TRY(expect_shape(in, slot, batched, rows, rows_meaning, in->gemm->k / GEMM_FP4_GROUP, "K / 32"));
+    else
+        TRY(expect_shape(in, slot, batched, rows, rows_meaning, ceil_div(in->gemm->k, GEMM_SCALE_BLOCK),
+                         "ceil(K / 128)"));
     *strides = (scale_strides){tensor_stride(tensor, batched, 0), tensor_stride(tensor, batched + 1, 0),
                                batched ? tensor_stride(tensor, 0, 0) : 0};
     return DG_OK;
@@ -71,6 +76,11 @@ static dg_status read_scales(const operands *in) {
         return expect_absent(in, GEMM_B_SCALE, "BF16 has no scales");
     }
     TRY(read_scale(in, GEMM_A_SCALE, in->a_batched, gemm->m, "M", &gemm->a_scale));
+    gemm->a_scale_type = in->tensors[GEMM_A_SCALE]->dtype;
+    gemm->b_scale_type = in->tensors[GEMM_B_SCALE]->dtype;
+    gemm->a_scale_per_group = gemm->a_scale_type != DG_FP32;
+    if (gemm->fp4_type)
+        return read_scale(in, GEMM_B_SCALE, in->b_batched, gemm->n, "N", &gemm->b_scale);
     const bool either = !gemm_groups_rows(gemm) && gemm->kind != GEMM_ALONG_K;
     if (either)
         gemm->b_scale_per_row = gemm->n > 1 && in->tensors[GEMM_B_SCALE]->shape[in->b_batched] == gemm->n;
@@ -106,14 +116,20 @@ static dg_status read_matrices(const operands *in) {
     const dg_tensor *a = in->tensors[GEMM_A], *b = in->tensors[GEMM_B];
     const bool reduces = gemm->kind == GEMM_BATCH_REDUCE;
     TRY(tensor_expect("a", a, DTYPE_BIT(DG_BF16) | (reduces ? 0 : DTYPE_BIT(DG_E4M3)), in->a_batched + 2));
-    TRY(tensor_expect("b", b, DTYPE_BIT(a->dtype), in->b_batched + 2));
+    const bool takes_fp4 = a->dtype == DG_E4M3 && gemm->kind != GEMM_BATCHED;
+    const uint32_t fp4_types = takes_fp4 ? DTYPE_BIT(DG_E2M1X2) | DTYPE_BIT(DG_E2M1X2_PACKED) : 0;
+    TRY(tensor_expect("b", b, DTYPE_BIT(a->dtype) | fp4_types, in->b_batched + 2));
     gemm->type = a->dtype;
+    gemm->fp4_type = b->dtype == a->dtype ? 0 : b->dtype;
     gemm->batches = in->b_batched ? b->shape[0] : 1;
     gemm->m = a->shape[in->a_batched];
     gemm->k = a->shape[in->a_batched + 1];
     gemm->n = b->shape[in->b_batched];
     TRY(expect_shape(in, GEMM_A, in->a_batched, gemm->m, "M", gemm->k, "K"));
-    TRY(expect_shape(in, GEMM_B, in->b_batched, gemm->n, "N", gemm->k, "K, from a"));
+    if (gemm->fp4_type && gemm->k % GEMM_FP4_GROUP != 0)
+        return FAIL(DG_INVALID, "K = %" PRId64 ": must be a multiple of 32", gemm->k);
+    TRY(expect_shape(in, GEMM_B, in->b_batched, gemm->n, "N", gemm->fp4_type ? gemm->k / 2 : gemm->k,
+                     gemm->fp4_type ? "K / 2, from a" : "K, from a"));
     TRY(read_operand(in, GEMM_A, in->a_batched, !reduces && !gemm_groups_rows(gemm), &gemm->a_major, &gemm->a));
     TRY(read_operand(in, GEMM_B, in->b_batched, !reduces, &gemm->b_major, &gemm->b));
     TRY(read_scales(in));
@@ -163,7 +179,8 @@ static dg_status describe_product(const dg_gemm_args *args, gemm_kind kind, bool
 
 static dg_status describe_dense(const void *args, bool check_addresses, op_call *call) {
     TRY(describe_product(args, GEMM_DENSE, check_addresses, call));
-    call->op = as_gemm(&call->problem)->type == DG_E4M3 ? &fp8_dense_op : &bf16_dense_op;
+    const gemm_problem *gemm = as_gemm(&call->problem);
+    call->op = gemm->fp4_type ? &fp4_dense_op : gemm->type == DG_E4M3 ? &fp8_dense_op : &bf16_dense_op;
     return DG_OK;
 }
 
@@ -258,9 +275,9 @@ static dg_status describe_grouped(const void *untyped, bool check_addresses, op_
     if (along_k)
         call->op = fp8 ? &fp8_k_grouped_op : &bf16_k_grouped_op;
     else if (masked)
-        call->op = fp8 ? &fp8_masked_op : &bf16_masked_op;
+        call->op = gemm->fp4_type ? &fp4_masked_op : fp8 ? &fp8_masked_op : &bf16_masked_op;
     else
-        call->op = fp8 ? &fp8_contiguous_op : &bf16_contiguous_op;
+        call->op = gemm->fp4_type ? &fp4_contiguous_op : fp8 ? &fp8_contiguous_op : &bf16_contiguous_op;
     return read_addresses(&in, check_addresses, call);
 }
 

@@ -5,6 +5,7 @@
 static void add_mmas(plan_step *step, const gemm_problem *gemm, const gemm_tile *tile, const gemm_kernel *kernel) {
     const bool a_transposed = gemm->a_major == MAJOR_MN, b_transposed = gemm->b_major == MAJOR_MN;
     kernel_mma mma = {.dtype = (int16_t)gemm->type,
+                      .a_in_registers = gemm->fp4_type != 0,
                       .a_transposed = tile->swapped ? b_transposed : a_transposed,
                       .b_transposed = tile->swapped ? a_transposed : b_transposed};
     for (int width = kernel->width_step; mma.width < kernel->mma_width; width += kernel->width_step) {
@@ -15,8 +16,12 @@ static void add_mmas(plan_step *step, const gemm_problem *gemm, const gemm_tile 
 
 plan_step *gemm_add_pipeline_step(op_plan *plan, const gemm_problem *gemm, const gemm_tile *tile,
                                   const gemm_kernel *kernel) {
-    const bool fp8 = gemm->type == DG_E4M3, row_groups = gemm_groups_rows(gemm), k_groups = gemm->kind == GEMM_ALONG_K;
-    plan_step *step = plan_add_step(plan, "dg_%s_%s_%dx%d%s", fp8 ? "fp8" : "bf16",
+    const bool fp4 = gemm->fp4_type != 0, fp8 = gemm->type == DG_E4M3, row_groups = gemm_groups_rows(gemm),
+               k_groups = gemm->kind == GEMM_ALONG_K;
+    plan_step *step = plan_add_step(plan, "dg_%s_%s_%dx%d%s",
+                                    fp4   ? "fp4"
+                                    : fp8 ? "fp8"
+                                          : "bf16",
                                     row_groups ? "grouped"
                                     : k_groups ? "k_grouped"
                                                : "gemm",
@@ -25,7 +30,7 @@ plan_step *gemm_add_pipeline_step(op_plan *plan, const gemm_problem *gemm, const
     step_add_template(step, row_groups ? "gemm/schedule_row_groups.cuh"
                             : k_groups ? "gemm/schedule_k_groups.cuh"
                                        : "gemm/schedule_uniform.cuh");
-    step_add_template(step, fp8 ? "gemm/math_fp8.cuh" : "gemm/math_bf16.cuh");
+    step_add_template(step, fp4 ? "gemm/math_fp4.cuh" : fp8 ? "gemm/math_fp8.cuh" : "gemm/math_bf16.cuh");
     step_add_template(step, "gemm/epilogue_store.cuh");
     step_add_template(step, "gemm/pipeline.cuh");
     add_mmas(step, gemm, tile, kernel);
@@ -34,7 +39,11 @@ plan_step *gemm_add_pipeline_step(op_plan *plan, const gemm_problem *gemm, const
     step_add_constant(step, "OUTPUT_BYTES", dtype_bytes(gemm->out));
     step_add_constant(step, "A_MN_MAJOR", gemm->a_major == MAJOR_MN);
     step_add_constant(step, "B_MN_MAJOR", gemm->b_major == MAJOR_MN);
-    step_add_constant(step, "B_SCALE_ROWS", gemm->b_scale_per_row ? 1 : GEMM_SCALE_BLOCK);
+    step_add_constant(step, "B_ROW_BYTES", gemm_b_row_bytes(gemm));
+    if (fp4)
+        step_add_constant(step, "B_PACKED", gemm->fp4_type == DG_E2M1X2_PACKED);
+    else
+        step_add_constant(step, "B_SCALE_ROWS", gemm->b_scale_per_row ? 1 : GEMM_SCALE_BLOCK);
     step_add_constant(step, "HAS_C", gemm->has_c);
     step_add_constant(step, "HEAD_GAPS", gemm->head_mid != 0);
     step_add_constant(step, "TILE_M", tile->m);

@@ -10,6 +10,7 @@ typedef struct {
 } menu_entry;
 
 // clang-format off
+#define MENU(entries) {entries, COUNT_OF(entries)}
 #define NARROW(m) {m, 64, .warpgroups = 1, .swapped = 1, .loop = LOOP_IN_PAIRS}
 #define SHORT(n) {64, n, .warpgroups = 1, .loop = LOOP_IN_PAIRS}
 #define TALL(n) {128, n, .warpgroups = 2, .loop = (n) <= 128 ? LOOP_SCALES_AHEAD : LOOP_PLAIN}
@@ -25,6 +26,20 @@ static const menu_entry uniform_menu[] = {
 static const menu_entry row_groups_menu[] = {
     {NARROW(8), 0, 4}, {NARROW(16), 2, 16}, {NARROW(32), 8, 32}, {SHORT(128), 16, 64},
     {TALL(128), 32, 0}, {TALL(192), 64, 0}, {TALL(256), 32, 0}};
+
+/* MXFP4 weights are widened in registers, so they always take wgmma's 64-row side. */
+#define WIDENING(m, n) {m, n, .warpgroups = (n) / 64, .swapped = 1}
+#define WIDENING2(m, n) {m, n, .warpgroups = (n) / 64, .swapped = 1, .loop = LOOP_IN_PAIRS}
+#define BOTH(m, n, a, b) {WIDENING(m, n), a, b}, {WIDENING2(m, n), a, b}
+static const menu_entry fp4_uniform_menu[] = {
+    {WIDENING2(8, 64), 0, 8}, {WIDENING2(16, 64), 8, 16}, {WIDENING2(32, 64), 16, 128}, {WIDENING2(64, 64), 32, 512},
+    {WIDENING2(8, 128), 0, 8}, {WIDENING2(16, 128), 8, 16}, {WIDENING2(32, 128), 16, 128}, {WIDENING2(64, 128), 32, 1024},
+    {WIDENING2(96, 128), 64, 0}, {WIDENING2(128, 128), 64, 0}, {WIDENING2(192, 128), 128, 0}};
+static const menu_entry fp4_row_groups_menu[] = {
+    BOTH(8, 128, 0, 4), BOTH(8, 256, 0, 4), {WIDENING2(16, 128), 2, 16}, {WIDENING2(16, 256), 2, 16},
+    BOTH(32, 128, 8, 32), BOTH(32, 256, 8, 32), {WIDENING2(32, 192), 8, 32},
+    BOTH(64, 192, 16, 64), BOTH(96, 192, 32, 0), BOTH(96, 128, 32, 64),
+    BOTH(128, 128, 64, 0), BOTH(192, 128, 64, 0)};
 // clang-format on
 
 _Static_assert(sizeof uniform_menu / sizeof uniform_menu[0] <= GEMM_MAX_TILES, "one shape needs few kernels");
@@ -41,10 +56,14 @@ static bool suits(const gemm_problem *gemm, const gemm_tile *tile) {
 
 int gemm_tiles_for(const gemm_problem *gemm, gemm_tile tiles[GEMM_MAX_TILES]) {
     const bool groups = gemm_groups_rows(gemm);
-    const menu_entry *menu = groups ? row_groups_menu : uniform_menu;
+    const struct {
+        const menu_entry *entries;
+        int count;
+    } menus[2][2] = {{MENU(uniform_menu), MENU(row_groups_menu)}, {MENU(fp4_uniform_menu), MENU(fp4_row_groups_menu)}};
+    const menu_entry *menu = menus[gemm->fp4_type != 0][groups].entries;
     const int64_t rows = max64(groups ? gemm->group_rows : gemm->m, gemm->a_major == MAJOR_MN ? 64 : 1);
     int count = 0;
-    for (int i = 0; i < (groups ? COUNT_OF(row_groups_menu) : COUNT_OF(uniform_menu)); i++) {
+    for (int i = 0; i < menus[gemm->fp4_type != 0][groups].count; i++) {
         if (rows <= menu[i].after || (menu[i].through && rows > menu[i].through) || !suits(gemm, &menu[i].tile))
             continue;
         tiles[count] = menu[i].tile;

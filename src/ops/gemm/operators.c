@@ -9,6 +9,8 @@ static const field_choice outputs[] = {{"bf16", DG_BF16}, {"fp32", DG_FP32}, {0}
 static const field_choice types[] = {{"bf16", DG_BF16}, {"fp8", DG_E4M3}, {0}};
 static const field_choice majors[] = {{"k", MAJOR_K}, {"mn", MAJOR_MN}, {0}};
 static const field_choice b_scales[] = {{"block", 0}, {"row", 1}, {0}};
+static const field_choice b_layouts[] = {{"packed", DG_E2M1X2_PACKED}, {"checkpoint", DG_E2M1X2}, {0}};
+static const field_choice a_scales[] = {{"fp32", 0}, {"ue8m0", 1}, {0}};
 static const field_choice layouts[] = {
     {"ids", DG_GROUP_BY_IDS}, {"prefix_sums", DG_GROUP_BY_PREFIX_SUMS}, {"offsets", DG_GROUP_BY_OFFSETS}, {0}};
 
@@ -25,6 +27,9 @@ static const field_choice layouts[] = {
 #define OUT(value) CHOICE("out", out, "type of D", outputs, value)
 #define ADDS_C(value) FLAG("c", has_c, "add C", value)
 #define B_SCALE CHOICE("b_scale", b_scale_per_row, "B has a scale for each block of 128 rows, or each row", b_scales, 0)
+#define FP4 \
+    CHOICE("b_layout", fp4_type, "order of B's codes: dg_pack_fp4's, or a checkpoint's", b_layouts, DG_E2M1X2_PACKED), \
+    CHOICE("a_scale", a_scale_per_group, "A's scales: FP32 for each 128 of K, or UE8M0 for each 32", a_scales, 0)
 #define A_MAJOR CHOICE("a_major", a_major, "A's dimension of stride 1", majors, MAJOR_K)
 #define B_MAJOR CHOICE("b_major", b_major, "B's dimension of stride 1", majors, MAJOR_K)
 #define GROUPS FIELD("groups", batches, "groups", .required = true, .max = GEMM_MAX_GROUPS)
@@ -64,12 +69,26 @@ static const op_field fp8_contiguous_fields[] = {CONTIGUOUS, {0}};
 static const op_field bf16_contiguous_fields[] = {CONTIGUOUS, B_MAJOR, {0}};
 static const op_field fp8_masked_fields[] = {MASKED, {0}};
 static const op_field bf16_masked_fields[] = {MASKED, B_MAJOR, {0}};
+static const op_field fp4_dense_fields[] = {M, N_AND_K, OUT(DG_BF16), ADDS_C(0), FP4, HEADS, {0}};
+static const op_field fp4_contiguous_fields[] = {CONTIGUOUS, FP4, {0}};
+static const op_field fp4_masked_fields[] = {MASKED, FP4, {0}};
 static const op_field k_grouped_fields[] = {
     GROUPS, M, SIZE("n", n, "columns of D"), SIZE("k", k, "the groups' slices together"), ADDS_C(0), {0}};
 
 static matrix_strides packed_operand(int64_t rows, int64_t k, int64_t major) {
     const int64_t outer = round_up(major == MAJOR_K ? k : rows, 16);
     return (matrix_strides){outer, outer * (major == MAJOR_K ? rows : k)};
+}
+
+static void derive_fp4_strides(gemm_problem *gemm) {
+    const int64_t k_blocks = ceil_div(gemm->k, GEMM_SCALE_BLOCK), groups = gemm->k / GEMM_FP4_GROUP;
+    const bool packed = gemm->fp4_type == DG_E2M1X2_PACKED;
+    gemm->b = packed_operand(gemm->n, gemm->k / 2, MAJOR_K);
+    gemm->b_scale_type = packed ? DG_UE8M0X4 : DG_UE8M0;
+    gemm->b_scale =
+        packed ? (scale_strides){1, gemm->n, gemm->n * k_blocks} : (scale_strides){groups, 1, gemm->n * groups};
+    if (gemm->a_scale_per_group)
+        gemm->a_scale_type = DG_UE8M0X4;
 }
 
 static gemm_problem *derive(op_problem *problem, gemm_kind kind, int64_t type) {
@@ -93,6 +112,9 @@ static gemm_problem *derive(op_problem *problem, gemm_kind kind, int64_t type) {
     gemm->c = gemm->d = (matrix_strides){columns, columns * gemm->m};
     gemm->a_scale = (scale_strides){1, aligned_m, aligned_m * k_blocks};
     gemm->b_scale = (scale_strides){k_blocks, 1, b_scale_rows * k_blocks};
+    gemm->a_scale_type = gemm->b_scale_type = DG_FP32;
+    if (gemm->fp4_type)
+        derive_fp4_strides(gemm);
     return gemm;
 }
 
@@ -179,3 +201,9 @@ const op_definition fp8_k_grouped_op =
     GEMM_OPERATOR("fp8_k_grouped", "E4M3 weight gradients for slices of K", k_grouped_fields, derive_fp8_k_grouped);
 const op_definition bf16_k_grouped_op =
     GEMM_OPERATOR("bf16_k_grouped", "BF16 weight gradients for slices of K", k_grouped_fields, derive_bf16_k_grouped);
+const op_definition fp4_dense_op = GEMM_OPERATOR("fp4_dense", "E4M3 x MXFP4 GEMM", fp4_dense_fields, derive_fp8_dense);
+const op_definition fp4_contiguous_op =
+    GEMM_OPERATOR("fp4_contiguous", "E4M3 x MXFP4 GEMM for groups of rows in one matrix", fp4_contiguous_fields,
+                  derive_fp8_contiguous);
+const op_definition fp4_masked_op = GEMM_OPERATOR("fp4_masked", "E4M3 x MXFP4 GEMM for groups with a row count each",
+                                                  fp4_masked_fields, derive_fp8_masked);

@@ -4,6 +4,7 @@
 #include "gemm/params.h"
 #include "ops/gemm/kernels.h"
 #include "ops/gemm/planner.h"
+#include "ops/gemm/rebase.h"
 #include "ops/tensor.h"
 
 enum {
@@ -13,10 +14,6 @@ enum {
     SUM_THREADS = 256,
     SUM_LANES_PER_QUAD = 4
 };
-
-static int64_t a_batches(const gemm_problem *gemm) {
-    return gemm->kind == GEMM_CONTIGUOUS || gemm->kind == GEMM_ALONG_K ? 1 : gemm->batches;
-}
 
 static int64_t d_batches(const gemm_problem *gemm, const gemm_config *config) {
     return gemm->kind == GEMM_BATCH_REDUCE ? config->partials : gemm->kind == GEMM_CONTIGUOUS ? 1 : gemm->batches;
@@ -38,9 +35,11 @@ static tensor_map_layout map_layout(int64_t dtype, const int64_t extent[3], matr
 static tensor_map_layout operand_layout(const gemm_problem *gemm, int slot, int box_rows) {
     const bool is_a = slot == GEMM_A;
     const int64_t rows = is_a ? gemm->m : gemm->n,
-                  batches = is_a || gemm->kind == GEMM_ALONG_K ? a_batches(gemm) : gemm->batches;
+                  batches = is_a || gemm->kind == GEMM_ALONG_K ? gemm_a_batches(gemm) : gemm->batches;
     const int block_k = GEMM_ROW_BYTES / dtype_bytes(gemm->type);
     const matrix_strides strides = is_a ? gemm->a : gemm->b;
+    if (!is_a && gemm->fp4_type)
+        return map_layout(DG_UINT8, (int64_t[]){gemm->k / 2, rows, batches}, strides, block_k / 2, box_rows);
     if ((is_a ? gemm->a_major : gemm->b_major) == MAJOR_MN)
         return map_layout(gemm->type, (int64_t[]){rows, gemm->k, batches}, strides, box_rows, block_k);
     return map_layout(gemm->type, (int64_t[]){gemm->k, rows, batches}, strides, block_k, box_rows);
@@ -67,7 +66,19 @@ static OutputView output_view(matrix_strides strides) {
 }
 
 static ScaleView scale_view(scale_strides strides) {
-    return (ScaleView){.row_stride = strides.row, .k_stride = strides.k_block, .batch_stride = strides.batch};
+    return (ScaleView){.row_stride = strides.row, .k_stride = strides.k, .batch_stride = strides.batch};
+}
+
+/* MXFP4 scales load as words where four bytes of a row lie together and aligned. */
+static void view_fp4_scales(const gemm_problem *gemm, GemmParams *params) {
+    const scale_strides *strides = &gemm->b_scale;
+    if (gemm->b_scale_type == DG_UE8M0 && strides->k == 1 && (strides->row | strides->batch) % 4 == 0 &&
+        gemm->k % GEMM_SCALE_BLOCK == 0) {
+        params->b_scale = scale_view((scale_strides){strides->row / 4, 1, strides->batch / 4});
+    } else if (gemm->b_scale_type != DG_UE8M0X4) {
+        params->gathered_bytes = dtype_bytes(gemm->b_scale_type);
+        params->gathered_groups = (int)(gemm->k / GEMM_FP4_GROUP);
+    }
 }
 
 static int row_layout(const gemm_problem *gemm) {
@@ -133,9 +144,15 @@ static GemmParams pipeline_params(const gemm_problem *gemm, const gemm_config *c
                         .zero_padding = aligned_groups && !gemm->keep_padding};
 }
 
-static plan_step *add_pipeline(op_plan *plan, const gemm_problem *gemm, const gemm_config *config, int d_slot) {
+static plan_step *add_pipeline(op_plan *plan, const gemm_problem *given, const gemm_config *config, int d_slot) {
+    gemm_source source = {*given, GEMM_A, GEMM_A_SCALE};
+    if (given->a_scale_per_group)
+        source = gemm_add_rebase_step(plan, given);
+    const gemm_problem *gemm = &source.gemm;
     const gemm_kernel kernel = gemm_kernel_for(gemm, &config->tile);
-    const GemmParams params = pipeline_params(gemm, config, &kernel);
+    GemmParams params = pipeline_params(gemm, config, &kernel);
+    if (gemm->fp4_type)
+        view_fp4_scales(gemm, &params);
     plan_step *step = gemm_add_pipeline_step(plan, gemm, &config->tile, &kernel);
     step->grid[0] = (uint32_t)config->blocks;
     step->cluster = (uint32_t)gemm_cluster_size(config);
@@ -145,7 +162,7 @@ static plan_step *add_pipeline(op_plan *plan, const gemm_problem *gemm, const ge
     if (params.k_blocks > 0) {
         const tensor_map_layout a = operand_layout(gemm, GEMM_A, (int)params.a_box_rows.value);
         const tensor_map_layout b = operand_layout(gemm, GEMM_B, (int)params.b_box_rows.value);
-        step_bind_map(step, offsetof(GemmParams, a_map), GEMM_A, 0, &a);
+        step_bind_map(step, offsetof(GemmParams, a_map), source.a_slot, source.a_offset, &a);
         step_bind_map(step, offsetof(GemmParams, b_map), GEMM_B, 0, &b);
     }
     if (params.store_by_tma) {
@@ -154,7 +171,7 @@ static plan_step *add_pipeline(op_plan *plan, const gemm_problem *gemm, const ge
             map_layout(gemm->out, extent, gemm->d, kernel.strip_columns, config->tile.swapped ? config->tile.m : 64);
         step_bind_map(step, offsetof(GemmParams, d_map), d_slot, 0, &d);
     }
-    step_bind_address(step, offsetof(GemmParams, a_scale.data), GEMM_A_SCALE, 0);
+    step_bind_address(step, offsetof(GemmParams, a_scale.data), source.scale_slot, source.scale_offset);
     step_bind_address(step, offsetof(GemmParams, b_scale.data), GEMM_B_SCALE, 0);
     step_bind_address(step, offsetof(GemmParams, c.data), GEMM_C, 0);
     step_bind_address(step, offsetof(GemmParams, d.data), d_slot, 0);

@@ -17,7 +17,7 @@ typedef enum { MAJOR_K, MAJOR_MN } gemm_major;
 /* Address slots of an op_call. */
 enum { GEMM_A, GEMM_A_SCALE, GEMM_B, GEMM_B_SCALE, GEMM_C, GEMM_D, GEMM_LAYOUT };
 
-enum { GEMM_SCALE_BLOCK = 128 };
+enum { GEMM_SCALE_BLOCK = 128, GEMM_FP4_GROUP = 32 };
 
 /* In elements. `outer` steps along the matrix dimension whose stride is not 1. */
 typedef struct {
@@ -25,18 +25,21 @@ typedef struct {
 } matrix_strides;
 
 typedef struct {
-    int64_t row, k_block, batch;
+    int64_t row, k, batch;
 } scale_strides;
 
 typedef struct {
     int64_t kind; /* gemm_kind */
     int64_t m, n, k, batches;
-    int64_t group_rows;       /* Row groups: the expected rows in each. */
-    int64_t type, out;        /* DG_E4M3 or DG_BF16; DG_BF16 or DG_FP32. */
-    int64_t has_c;            /* Flag. */
-    int64_t b_scale_per_row;  /* 0: one for each 128 rows. */
-    int64_t a_major, b_major; /* gemm_major */
-    int64_t layout;           /* GEMM_CONTIGUOUS: DG_GROUP_BY_IDS, _PREFIX_SUMS or _OFFSETS. */
+    int64_t group_rows;                 /* Row groups: the expected rows in each. */
+    int64_t type, out;                  /* DG_E4M3 or DG_BF16; DG_BF16 or DG_FP32. */
+    int64_t has_c;                      /* Flag. */
+    int64_t b_scale_per_row;            /* 0: one for each 128 rows. */
+    int64_t fp4_type;                   /* 0: B has A's type. Otherwise DG_E2M1X2 or DG_E2M1X2_PACKED. */
+    int64_t a_scale_per_group;          /* MXFP4 only. 0: one for each 128 of K. */
+    int64_t a_scale_type, b_scale_type; /* Their strides count elements of these. */
+    int64_t a_major, b_major;           /* gemm_major */
+    int64_t layout;                     /* GEMM_CONTIGUOUS: DG_GROUP_BY_IDS, _PREFIX_SUMS or _OFFSETS. */
     int64_t alignment, keep_padding;
     int64_t head_left, head_mid, head_right;
     matrix_strides a, b, c, d;
@@ -53,6 +56,11 @@ static inline bool gemm_groups_rows(const gemm_problem *gemm) {
     return gemm->kind == GEMM_CONTIGUOUS || gemm->kind == GEMM_MASKED;
 }
 
+/* The matrices of A. */
+static inline int64_t gemm_a_batches(const gemm_problem *gemm) {
+    return gemm->kind == GEMM_CONTIGUOUS || gemm->kind == GEMM_ALONG_K ? 1 : gemm->batches;
+}
+
 /* A batch-reduced product of no batches still writes D. */
 static inline bool gemm_is_empty(const gemm_problem *gemm) {
     return gemm->m == 0 || gemm->n == 0 || (gemm->batches == 0 && gemm->kind != GEMM_BATCH_REDUCE);
@@ -65,4 +73,5 @@ static inline int64_t gemm_output_columns(const gemm_problem *gemm) {
 }
 
 extern const op_definition fp8_dense_op, fp8_wgrad_op, bf16_dense_op, bmk_bnk_mn_op, bhr_hdr_bhd_op, bhd_hdr_bhr_op,
-    fp8_contiguous_op, bf16_contiguous_op, fp8_masked_op, bf16_masked_op, fp8_k_grouped_op, bf16_k_grouped_op;
+    fp8_contiguous_op, bf16_contiguous_op, fp8_masked_op, bf16_masked_op, fp8_k_grouped_op, bf16_k_grouped_op,
+    fp4_dense_op, fp4_contiguous_op, fp4_masked_op;

@@ -38,7 +38,12 @@ typedef struct {
     scale_strides input_strides, output_strides;
 } transform_scales_problem;
 
+typedef struct {
+    int64_t rows, k, groups;
+    int64_t input_strides[2], output_strides[2];
+} pack_fp4_problem;
+
 extern const op_definition moe_gate_op, kv_store_mla_op, kv_store_indexer_op, quantize_op, swiglu_quantize_op,
-    transform_scales_op;
+    transform_scales_op, pack_fp4_op;
 extern const op_function moe_gate_function, kv_store_function, quantize_function, swiglu_quantize_function,
-    transform_scales_function;
+    transform_scales_function, pack_fp4_function;

@@ -41,4 +41,8 @@ bool gemm_output_equals(op_trial *trial, const void *snapshot);
     "fp8_masked groups=5 rows=9 n=584 k=656  fp8_masked groups=5 rows=150 n=584 k=656 "                                \
     "bf16_masked groups=5 rows=50 n=584 k=328 "                                                                        \
     "fp8_k_grouped groups=5 m=264 n=328 k=1280 c=1  bf16_k_grouped groups=5 m=264 n=328 k=1280 c=1 "
-#define EVERY_KIND_OF_CALL DENSE_CALLS STACKED_CALLS GROUPED_CALLS
+#define FP4_CALLS                                                                                                             \
+    "fp4_dense m=5 n=584 k=1184  fp4_dense m=300 n=584 k=672 b_layout=checkpoint a_scale=ue8m0 "                              \
+    "fp4_contiguous groups=5 rows=150 n=584 k=672 a_scale=ue8m0  fp4_masked groups=5 rows=9 n=584 k=640 b_layout=checkpoint " \
+    "fp4_masked groups=5 rows=50 n=584 k=672 a_scale=ue8m0 "
+#define EVERY_KIND_OF_CALL DENSE_CALLS STACKED_CALLS GROUPED_CALLS FP4_CALLS

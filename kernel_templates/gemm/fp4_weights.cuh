@@ -1,0 +1,145 @@
+// A warp's 16 rows of MXFP4 weights in a stage, and the exponents that they are widened against.
+#pragma once
+#include "gemm/fp4_codes.cuh"
+#include "gemm/ring.cuh"
+#include "ptx/scalar_math.cuh"
+
+// A lane serves two rows, 8 apart: its halves. A stage has four groups of 32 in each row, and a word of their
+// exponents.
+struct WarpWeights {
+    static constexpr int HALF_BYTES = 8 * B_ROW_BYTES;
+    const u32 codes_offset, exponents_address, token_scales_address;
+
+    static __forceinline__ u32 first_codes(MathWarp warp) {
+        const u32 row = warp.lane_x(0), lane = lane_index();
+        return swizzle<B_ROW_BYTES>(B_PACKED ? (row - lane / 4 + lane % 8) * B_ROW_BYTES + lane / 8 * 16
+                                             : row * B_ROW_BYTES + lane % 4 * 2);
+    }
+
+    __forceinline__ explicit WarpWeights(MathWarp warp)
+        : codes_offset(computed_once(B_OFFSET + first_codes(warp))),
+          exponents_address(computed_once(shared_address(GEMM_CONTROL_BYTES + 4 * (TILE_M + warp.lane_x(0))))),
+          token_scales_address(computed_once(shared_address(GEMM_CONTROL_BYTES + 4 * warp.lane_y(0)))) {}
+
+    __forceinline__ float2 token_scales(const Stage &stage, int unit) const {
+        return pointer_to_shared<float2>(token_scales_address + stage.slot * SCALE_BYTES)[4 * unit];
+    }
+
+    __forceinline__ u32 &exponents(const Stage &stage, int half) const {
+        return pointer_to_shared<u32>(exponents_address + stage.slot * SCALE_BYTES)[8 * half];
+    }
+
+    __forceinline__ void read(const Stage &stage, int half, LaneCodes (&groups)[4]) const {
+        const u32 first = stage.operands() + codes_offset;
+        u32 words[4];
+        if constexpr (B_PACKED)
+            load_matrices(words, first + half * HALF_BYTES);
+#pragma unroll
+        for (int group = 0; group < 4; group++) {
+            const u16 *pairs = pointer_to_shared<u16>((first ^ 16 * group) + half * HALF_BYTES);
+            groups[group] =
+                B_PACKED ? LaneCodes::from_packed(words[group]) : LaneCodes::from_halves(pairs[0], pairs[4]);
+        }
+    }
+};
+
+// A row's sums count in a unit of its own, so that its groups with exponents from `floor` to `floor` + MAX_SHIFT widen
+// exactly and share one wgmma sum. The window follows the row's largest exponent so far. A unit is a power of two and
+// at most 1, so it changes no rounding, and nothing underflows sooner than in FP32.
+struct Window {
+    static constexpr int HEADROOM = 4, HIGHEST_FLOOR = 127 - UNSHIFTED;
+    static constexpr u32 EACH_BYTE = 0x01010101;
+    u32 floors = 0; // In each byte.
+    int peak = 0;
+
+    __forceinline__ int floor() const { return floors & 0xff; }
+    __forceinline__ float unit() const { return __int_as_float((floor() + UNSHIFTED) << 23); }
+    __forceinline__ u32 shifts(u32 exponents) const { return exponents - floors; }
+
+    // The lowest byte that is out of range shows, whatever it borrows from the next.
+    static __forceinline__ u32 misfits(u32 shifts) { return (shifts | (MAX_SHIFT * EACH_BYTE - shifts)) & 0xf0f0f0f0; }
+
+    __forceinline__ void move_to(u32 exponents) {
+        int lowest = 255;
+#pragma unroll
+        for (int group = 0; group < 4; group++) {
+            const int exponent = exponents >> 8 * group & 0xff;
+            lowest = min(lowest, exponent), peak = max(peak, exponent);
+        }
+        floors = clamp(clamp(lowest, peak - MAX_SHIFT, peak - MAX_SHIFT + HEADROOM), 0, HIGHEST_FLOOR) * EACH_BYTE;
+    }
+};
+
+// The slow path, for a stage with exponents outside the windows. It moves the windows, adds each group that still does
+// not fit with an instruction that needs no other warp, and clears that group in the stage, which then takes the fast
+// path.
+struct Refit {
+    const Stage stage;
+    const MathWarp warp;
+    const WarpWeights &weights;
+    Window (&windows)[2];
+    Accumulator &sum;
+
+    __forceinline__ void move_windows() const {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int old_floor = windows[half].floor();
+            windows[half].move_to(weights.exponents(stage, half));
+            sum.scale_row(0, half, __int_as_float((127 + old_floor - windows[half].floor()) << 23));
+        }
+    }
+
+    __forceinline__ void add_product(int group, const u32 (&widened)[4], const float (&factors)[2]) const {
+        const u32 first =
+            stage.operands() + swizzle<ROW_BYTES>(lane_index() / 4 * ROW_BYTES + group * 32 + lane_index() % 4 * 4);
+#pragma unroll
+        for (int unit = 0; unit < Y_UNITS; unit++) {
+            const float4 part = warp_multiply_e4m3(widened, pointer_to_shared<u32>(first)[unit * 2 * ROW_BYTES],
+                                                   pointer_to_shared<u32>(first ^ 16)[unit * 2 * ROW_BYTES]);
+            const float2 y = weights.token_scales(stage, unit);
+            sum.add_to_unit(0, unit,
+                            {part.x * y.x * factors[0], part.y * y.y * factors[0], part.z * y.x * factors[1],
+                             part.w * y.y * factors[1]});
+        }
+    }
+
+    __forceinline__ void take_out(int group) const {
+        u32 widened[4] = {};
+        float factors[2] = {};
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            u8 &exponent = ((u8 *)&weights.exponents(stage, half))[group];
+            u16 *pairs =
+                pointer_to_shared<u16>(stage.operands() + B_OFFSET +
+                                       swizzle<B_ROW_BYTES>((warp.lane_x(0) + 8 * half) * B_ROW_BYTES + 16 * group));
+            u16 &low = pairs[lane_index() % 4 * (B_PACKED ? 2 : 1)], &high = (&low)[B_PACKED ? 1 : 4];
+            const LaneCodes codes =
+                B_PACKED ? LaneCodes::from_packed(low | u32{high} << 16) : LaneCodes::from_halves(low, high);
+            const int shift = exponent - windows[half].floor();
+            const bool misfit = u32(shift) > MAX_SHIFT;
+            // A group of zeros adds nothing, whatever its scale: those past K or N may hold anything.
+            const u32 nonzero = __ballot_sync(ALL_LANES, codes.magnitudes != 0) >> (lane_index() & ~3) & 0xf;
+            __syncwarp();
+            if (misfit) {
+                low = high = 0;
+                if (lane_index() % 4 == 0)
+                    exponent = windows[half].floor();
+            }
+            if (misfit && nonzero) {
+                codes.widen(UNSHIFTED, widened[half], widened[half + 2]);
+                factors[half] = ue8m0_to_float(shift + Window::HIGHEST_FLOOR);
+            }
+        }
+        if (__any_sync(ALL_LANES, factors[0] != 0 || factors[1] != 0))
+            add_product(group, widened, factors);
+    }
+
+    __forceinline__ void run() const {
+        move_windows();
+#pragma unroll 1
+        for (int group = 0; group < 4; group++)
+            take_out(group);
+        fence_for_async_reads();
+        __syncwarp();
+    }
+};

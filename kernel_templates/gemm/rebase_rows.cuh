@@ -1,0 +1,30 @@
+// Copies A, with its UE8M0 scale for each 32, to the workspace, with an FP32 scale for each 128. The grid covers K
+// along x, and strides over rows along y and over matrices along z.
+#include "gemm/params.h"
+#include "gemm/rebase.cuh"
+
+static_assert(PARAM_BYTES == sizeof(RebaseParams));
+
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ RebaseParams p) {
+    const int k = (blockIdx.x * THREADS + threadIdx.x) * 16, block = k / 128;
+    const i64 k_blocks = ceil_div(p.k, 128);
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+    for (int batch = blockIdx.z; batch < p.batches; batch += gridDim.z) {
+        const int rows = p.counts ? min(p.counts[batch], p.m) : p.m;
+        for (int row = blockIdx.y; row < rows; row += gridDim.y) {
+            uint4 values = {};
+            int exponent = 0;
+            if (k < p.k) {
+                values = *(const uint4 *)(p.a + batch * p.a_batch_stride + row * p.a_row_stride + k);
+                exponent = p.exponents[batch * p.batch_stride + row * p.row_stride + block * p.block_stride +
+                                       k / 32 % 4 * p.group_stride];
+            }
+            const float scale = rebase(values, exponent);
+            if (k < p.k)
+                *(uint4 *)(p.rebased + (i64{batch} * p.m + row) * p.k + k) = values;
+            if (k < p.k && k % 128 == 0)
+                p.scales[(batch * k_blocks + block) * p.scale_rows + row] = scale;
+        }
+    }
+}

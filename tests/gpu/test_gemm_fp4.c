@@ -1,0 +1,200 @@
+/* What only the MXFP4 GEMMs have. The other GEMM tests run them too. */
+#include "dgjit/quantize.h"
+#include "gpu/support/gemm_test.h"
+#include "harness/token/mirror.h"
+
+#include <math.h>
+
+enum { GROUP = 32, E4M3_ONE = 0x38, FP4_ONE = 2, UE8M0_ONE = 127 };
+
+static uint64_t random_state = 5;
+
+static int random_below(int limit) {
+    return (int)(random_next(&random_state) % (uint64_t)limit);
+}
+
+/* A dense trial's tensor on the host. Its view starts where its buffer does. */
+typedef struct {
+    dg_tensor view;
+    size_t bytes;
+    uint8_t *host;
+} host_tensor;
+
+static host_tensor on_host(op_trial *trial, int slot) {
+    const dg_gemm_args *args = trial->workload->arguments(trial, 0);
+    const dg_tensor *views[] = {&args->a, &args->a_scale, &args->b, &args->b_scale, &args->c, &args->d};
+    const size_t bytes = gemm_buffer_of(trial, slot).bytes;
+    uint8_t *host = gpu_alloc_host(trial->gpu, bytes);
+    assert_non_null(host);
+    return (host_tensor){*views[slot], bytes, host};
+}
+
+static uint8_t *byte_at(const host_tensor *tensor, int64_t row, int64_t column) {
+    return tensor->host + row * tensor->view.stride[0] + column * tensor->view.stride[1];
+}
+
+static float *float_at(const host_tensor *tensor, int64_t row, int64_t column) {
+    return (float *)tensor->host + row * tensor->view.stride[0] + column * tensor->view.stride[1];
+}
+
+/* Uploads the inputs, of which B is in a checkpoint's order, and returns D. */
+static host_tensor multiply(op_trial *trial, const op_config *config, const host_tensor inputs[GEMM_C]) {
+    for (int slot = 0; slot < GEMM_C; slot++)
+        gpu_upload(trial->gpu, inputs[slot].view.data, inputs[slot].host, inputs[slot].bytes);
+    dg_pack_fp4_args in_place = {sizeof in_place, .input = inputs[GEMM_B].view, .output = inputs[GEMM_B].view};
+    in_place.input.dtype = DG_E2M1X2;
+    if (in_place.output.dtype == DG_E2M1X2_PACKED)
+        assert_ok(dg_pack_fp4(trial->context, &in_place, &trial->queue));
+    trial->workload->reset(trial);
+    assert_ok(trial_launch(trial, 0, config));
+    const host_tensor d = on_host(trial, GEMM_D);
+    gpu_download(trial->gpu, d.host, d.view.data, d.bytes);
+    assert_ok(gpu_finish(trial->gpu));
+    return d;
+}
+
+static float weight_at(const host_tensor *inputs, int64_t row, int64_t k) {
+    static const float values[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, 0, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+    const int code = *byte_at(&inputs[GEMM_B], row, k / 2) >> (k % 2 * 4) & 0xF;
+    return ldexpf(values[code], *byte_at(&inputs[GEMM_B_SCALE], row, k / GROUP) - UE8M0_ONE);
+}
+
+/* Rows differ in their spread and in where it lies. Every other row also has groups of zeros with scale byte 0. */
+static void sample_weights(const host_tensor *inputs, int64_t n, int64_t k) {
+    enum { LARGEST = 252 /* 6 times its scale is still finite. */ };
+    static const int spreads[] = {0, 11, 12, 20, 100, LARGEST};
+    for (int64_t row = 0; row < n; row++) {
+        /* A warp has 16 rows: some warps get one spread, and others a mix. */
+        const int spread = spreads[(row < 96 ? row / 16 : row) % COUNT_OF(spreads)];
+        const int least = row % 4 < 2 && spread <= 100 ? UE8M0_ONE - spread : random_below(LARGEST - spread + 1);
+        for (int64_t group = 0; group < k / GROUP; group++) {
+            const bool zeros = row % 2 == 1 && random_below(5) == 0;
+            const int above = random_below(2) ? spread * random_below(2) : random_below(spread + 1);
+            *byte_at(&inputs[GEMM_B_SCALE], row, group) = (uint8_t)(zeros ? 0 : least + above);
+            for (int i = 0; i < GROUP / 2; i++)
+                *byte_at(&inputs[GEMM_B], row, group * GROUP / 2 + i) = (uint8_t)(zeros ? 0 : random_below(256));
+        }
+    }
+}
+
+/* Each token is 1 at a single k, so D holds weights, and even the least one shows. */
+static bool weights_come_out_exactly(op_trial *trial, const op_config *config) {
+    const gemm_problem *gemm = as_gemm(&trial->call.problem);
+    const host_tensor inputs[] = {on_host(trial, GEMM_A), on_host(trial, GEMM_A_SCALE), on_host(trial, GEMM_B),
+                                  on_host(trial, GEMM_B_SCALE)};
+    const int64_t first_k = random_below((int)gemm->k), k_step = 37;
+    sample_weights(inputs, gemm->n, gemm->k);
+    for (int64_t token = 0; token < gemm->m; token++) {
+        *byte_at(&inputs[GEMM_A], token, (first_k + token * k_step) % gemm->k) = E4M3_ONE;
+        for (int64_t block = 0; block < inputs[GEMM_A_SCALE].view.shape[1]; block++)
+            *float_at(&inputs[GEMM_A_SCALE], token, block) = 1;
+    }
+    const host_tensor d = multiply(trial, config, inputs);
+    for (int64_t token = 0; token < gemm->m; token++)
+        for (int64_t row = 0; row < gemm->n; row++) {
+            const int64_t k = (first_k + token * k_step) % gemm->k;
+            if (*float_at(&d, token, row) != weight_at(inputs, row, k))
+                return is_ok(FAIL(DG_CUDA_FAILED, "B[%d][%d] is %a, and came out as %a for token %d", (int)row, (int)k,
+                                  weight_at(inputs, row, k), *float_at(&d, token, row), (int)token));
+        }
+    return true;
+}
+
+static void weights_are_exact_at_any_spread(void **state) {
+    (void)state;
+    assert_gemms_right(
+        "fp4_dense m=8 n=200 k=1184 out=fp32  fp4_dense m=30 n=200 k=1024 out=fp32 b_layout=checkpoint "
+        "fp4_dense m=416 n=200 k=416 out=fp32  fp4_dense m=512 n=200 k=512 out=fp32 b_layout=checkpoint",
+        (gemm_test){.variation.b_scale_type = DG_UE8M0, .config_step = 2, .scenario = weights_come_out_exactly});
+}
+
+static double e4m3_value(uint8_t bits) {
+    const int exponent = bits >> 3 & 0xF, fraction = bits & 7;
+    return (bits & 0x80 ? -1 : 1) * (exponent ? ldexp(8 + fraction, exponent - 10) : ldexp(fraction, -9));
+}
+
+/* A token's outliers are 2^token above the rest. Its third group of each four is zeros, under a far larger scale. */
+static void sample_outliers(const host_tensor *inputs, int64_t m, int64_t k) {
+    for (int64_t token = 0; token < m; token++)
+        for (int64_t i = 0; i < k; i++) {
+            const int64_t group = i / GROUP % 4;
+            const int bits = random_below(0x7F) | random_below(2) << 7;
+            *byte_at(&inputs[GEMM_A], token, i) = (uint8_t)(group == 2 ? 0 : bits);
+            *byte_at(&inputs[GEMM_A_SCALE], token, i / GROUP) =
+                (uint8_t)(group == 2 ? 200 : 110 + (group == 1) * token);
+        }
+}
+
+/* B is the identity, so D holds A as the kernel saw it. */
+static void rebased_activations_keep_their_bound(void **state) {
+    (void)state;
+    enum { TOKENS = 30, K = 352 };
+    op_trial trial;
+    start_gemm(&trial, "fp4_dense m=30 n=352 k=352 out=fp32 a_scale=ue8m0",
+               &(gemm_variation){.a_scale_type = DG_UE8M0, .b_scale_type = DG_UE8M0});
+    const host_tensor inputs[] = {on_host(&trial, GEMM_A), on_host(&trial, GEMM_A_SCALE), on_host(&trial, GEMM_B),
+                                  on_host(&trial, GEMM_B_SCALE)};
+    sample_outliers(inputs, TOKENS, K);
+    for (int row = 0; row < K; row++) {
+        *byte_at(&inputs[GEMM_B], row, row / 2) = (uint8_t)(FP4_ONE << (row % 2 * 4));
+        for (int group = 0; group < K / GROUP; group++)
+            *byte_at(&inputs[GEMM_B_SCALE], row, group) = UE8M0_ONE;
+    }
+    const host_tensor d = multiply(&trial, NULL, inputs);
+    for (int token = 0; token < TOKENS; token++)
+        for (int k = 0; k < K; k++) {
+            const double largest = ldexp(1, 110 + token - UE8M0_ONE), seen = *float_at(&d, token, k);
+            const double value = ldexp(e4m3_value(*byte_at(&inputs[GEMM_A], token, k)),
+                                       *byte_at(&inputs[GEMM_A_SCALE], token, k / GROUP) - UE8M0_ONE);
+            if (!(fabs(seen - value) <= (fabs(value) >= 0x1p-6 * largest ? 0 : 0x1p-10 * largest)))
+                fail_test("A[%d][%d] is %a, and came out as %a", token, k, value, seen);
+        }
+}
+
+static void sums_are_right_at_any_spread(void **state) {
+    (void)state;
+    static const int spreads[] = {11, 12, 20, 100};
+    for (int i = 0; i < COUNT_OF(spreads); i++)
+        assert_gemms_right(FP4_CALLS, (gemm_test){.variation.b_scale_spread = spreads[i], .config_step = 3});
+}
+
+static void scales_of_every_type_and_order(void **state) {
+    (void)state;
+    static const int types[] = {DG_UE8M0, DG_UE8M0X4, DG_FP32};
+    for (int i = 0; i < 4 * COUNT_OF(types); i++)
+        assert_gemms_right(FP4_CALLS, (gemm_test){.variation = {.strided = i & 1,
+                                                                .flip_a_scale = i & 1,
+                                                                .flip_b_scale = i & 2,
+                                                                .b_scale_type = types[i / 4],
+                                                                .a_scale_type = i & 2 ? DG_UE8M0 : DG_UE8M0X4}});
+}
+
+static void edges_and_options(void **state) {
+    (void)state;
+    assert_gemms_right("fp4_dense m=1..200 n=136 k=416  fp4_dense m=0 n=8 k=32  fp4_dense m=3 n=8 k=32 "
+                       "fp4_dense m=20 n=136 k=0 a_scale=ue8m0  fp4_dense m=133 n=264 k=2880 c=1 b_layout=checkpoint "
+                       "fp4_dense m=133 n=512 k=512 head_left=128 head_mid=64 head_right=128 "
+                       "fp4_masked groups=3 rows=1..260 n=136 k=160  fp4_masked groups=3 rows=50 n=264 k=288 out=fp32 "
+                       "fp4_contiguous groups=37 rows=21 n=264 k=672 layout=offsets "
+                       "fp4_contiguous groups=5 rows=300 n=264 k=672 layout=prefix_sums alignment=16",
+                       (gemm_test){0});
+    assert_gemms_right("fp4_dense m=16 n=1024 k=16384  fp4_dense m=512 n=1024 k=16384",
+                       (gemm_test){.variation.values = VALUES_POSITIVE});
+}
+
+static void packing_gives_the_documented_bytes(void **state) {
+    (void)state;
+    for (int gap = 0; gap < 2; gap++) {
+        const trial_options options = {.variation = &(token_variation){.gap = gap}};
+        assert_call_right("pack_fp4 n=133 k=2880", &options);
+        assert_call_right("pack_fp4 n=24 k=32 groups=5", &options);
+        assert_call_right("pack_fp4 n=0 k=32", &options);
+    }
+}
+
+static const struct CMUnitTest tests[] = {
+    cmocka_unit_test(packing_gives_the_documented_bytes),   cmocka_unit_test(weights_are_exact_at_any_spread),
+    cmocka_unit_test(rebased_activations_keep_their_bound), cmocka_unit_test(sums_are_right_at_any_spread),
+    cmocka_unit_test(scales_of_every_type_and_order),       cmocka_unit_test(edges_and_options),
+};
+GPU_TEST_MAIN(tests)
