@@ -99,8 +99,7 @@ static void offer(const search *in, gemm_config config) {
         const bool one_wave = !groups && load.cluster_tiles * size <= at_once;
         if (!one_wave && config.split > 1)
             continue;
-        /* Widening takes long enough that an SM needs more warps than one block has. */
-        const int clusters = one_wave ? (int)load.cluster_tiles : (gemm->fp4_type ? at_once : budget) / size;
+        const int clusters = one_wave ? (int)load.cluster_tiles : budget / size;
         config.blocks = clusters * size;
         load.waves = (int64_t)ceil(load.cluster_tiles / clusters);
         if (!share_out_memory(in, &kernel, &load, &config))

@@ -28,18 +28,16 @@ static const menu_entry row_groups_menu[] = {
     {TALL(128), 32, 0}, {TALL(192), 64, 0}, {TALL(256), 32, 0}};
 
 /* MXFP4 weights are widened in registers, so they always take wgmma's 64-row side. */
-#define WIDENING(m, n) {m, n, .warpgroups = (n) / 64, .swapped = 1}
-#define WIDENING2(m, n) {m, n, .warpgroups = (n) / 64, .swapped = 1, .loop = LOOP_IN_PAIRS}
-#define BOTH(m, n, a, b) {WIDENING(m, n), a, b}, {WIDENING2(m, n), a, b}
+#define WIDENING(m, n) {m, n, .warpgroups = (n) / 64, .swapped = 1, .loop = LOOP_IN_PAIRS}
+
 static const menu_entry fp4_uniform_menu[] = {
-    {WIDENING2(8, 64), 0, 8}, {WIDENING2(16, 64), 8, 16}, {WIDENING2(32, 64), 16, 128}, {WIDENING2(64, 64), 32, 512},
-    {WIDENING2(8, 128), 0, 8}, {WIDENING2(16, 128), 8, 16}, {WIDENING2(32, 128), 16, 128}, {WIDENING2(64, 128), 32, 1024},
-    {WIDENING2(96, 128), 64, 0}, {WIDENING2(128, 128), 64, 0}, {WIDENING2(192, 128), 128, 0}};
+    {WIDENING(8, 64), 0, 8}, {WIDENING(16, 64), 8, 16}, {WIDENING(32, 64), 16, 128}, {WIDENING(64, 64), 32, 512},
+    {WIDENING(8, 128), 0, 8}, {WIDENING(16, 128), 8, 16}, {WIDENING(32, 128), 16, 128}, {WIDENING(64, 128), 32, 1024},
+    {WIDENING(96, 128), 64, 0}, {WIDENING(128, 128), 64, 0}, {WIDENING(192, 128), 128, 0}};
+
 static const menu_entry fp4_row_groups_menu[] = {
-    BOTH(8, 128, 0, 4), BOTH(8, 256, 0, 4), {WIDENING2(16, 128), 2, 16}, {WIDENING2(16, 256), 2, 16},
-    BOTH(32, 128, 8, 32), BOTH(32, 256, 8, 32), {WIDENING2(32, 192), 8, 32},
-    BOTH(64, 192, 16, 64), BOTH(96, 192, 32, 0), BOTH(96, 128, 32, 64),
-    BOTH(128, 128, 64, 0), BOTH(192, 128, 64, 0)};
+    {WIDENING(8, 128), 0, 4}, {WIDENING(16, 128), 2, 16}, {WIDENING(32, 128), 8, 32}, {WIDENING(64, 128), 16, 64},
+    {WIDENING(96, 128), 32, 64}, {WIDENING(128, 128), 64, 128}, {WIDENING(192, 128), 64, 0}};
 // clang-format on
 
 _Static_assert(sizeof uniform_menu / sizeof uniform_menu[0] <= GEMM_MAX_TILES, "one shape needs few kernels");
