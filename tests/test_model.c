@@ -95,6 +95,19 @@ static void shared_kv_attention_with_output_groups(void **state) {
     assert_has_call(calls, "swiglu_quantize tokens", "inter=2048 limit=10");
     assert_contains(calls, "experts=256 topk=6 score=sqrtsoftplus");
     assert_lacks(calls, "fp8_contiguous");
+    assert_lacks(calls, "skipped");
+}
+
+static void mxfp4_experts_get_both_layouts_and_both_kinds_of_scale(void **state) {
+    (void)state;
+    const char *calls = derived(DEEPSEEK_V4_FLASH, .tp = 8, .ep = 8);
+    assert_contains(calls, "\npack_fp4 n=4096 k=2048 groups=32\n");
+    assert_has_call(calls, "fp4_masked groups=32 rows", "n=4096 k=4096");
+    assert_has_call(calls, "fp4_contiguous groups=32 rows", "n=4096 k=2048 b_layout=checkpoint a_scale=ue8m0");
+    assert_has_call(calls, "quantize tokens", "k=4096 block=1x32 scales=ue8m0x4");
+    assert_has_call(calls, "transform_scales tokens", "blocks=128 type=ue8m0 out=ue8m0x4");
+    assert_lacks(calls, "fp4_dense");
+    assert_has_call(derived(SMALL QUANTIZED("\"quant_method\": \"mxfp4\""), 0), "fp4_dense m", "n=6144 k=1024");
 }
 
 static void grouped_attention_replicates_few_kv_heads(void **state) {
@@ -293,6 +306,7 @@ int main(void) {
         scratch_test(latent_attention_and_experts_on_one_rank),
         scratch_test(ranks_split_heads_widths_and_experts),
         scratch_test(shared_kv_attention_with_output_groups),
+        scratch_test(mxfp4_experts_get_both_layouts_and_both_kinds_of_scale),
         scratch_test(grouped_attention_replicates_few_kv_heads),
         scratch_test(an_unquantized_dense_model_needs_four_gemms),
         scratch_test(spellings_give_the_same_calls),

@@ -54,6 +54,7 @@ static void vary_rows_and_budget(const kernel_set *set, const call_range *range)
         const op_call call = call_with_rows(range, rows);
         device_info limited = h100;
         limited.sm_budget = rows % 3 ? h100.sm_count : 1 + (int)(rows * 7 % h100.sm_count);
+        limited.batch_invariant = rows % 5 == 0;
         expect_served(set, &call, &limited);
     }
 }

@@ -86,6 +86,9 @@ void calls_add_quantizer(model_calls *calls, int64_t max_rows, const char *forma
     calls_add_rows(calls, max_rows, "%s", line);
     if (calls->model->weights.power_of_two_scales)
         calls_add_rows(calls, max_rows, "%s power_of_two=1", line);
+    if (calls->weights.has[WEIGHTS_FP4])
+        for (const char *const *scales = KEYS("ue8m0", "ue8m0x4"); *scales; scales++)
+            calls_add_rows(calls, max_rows, "%s block=1x32 scales=%s", line, *scales);
 }
 
 void calls_add_gemm(model_calls *calls, int64_t max_rows, const char *format, ...) {
@@ -95,11 +98,20 @@ void calls_add_gemm(model_calls *calls, int64_t max_rows, const char *format, ..
         calls_add_rows(calls, max_rows, "bf16_%s", line);
     if (calls->weights.has[WEIGHTS_FP8])
         calls_add_rows(calls, max_rows, "fp8_%s", line);
+    if (!calls->weights.has[WEIGHTS_FP4])
+        return;
+    for (const char *const *layout = KEYS("packed", "checkpoint"); *layout; layout++)
+        for (const char *const *scale = KEYS("fp32", "ue8m0"); *scale; scale++)
+            calls_add_rows(calls, max_rows, "fp4_%s b_layout=%s a_scale=%s", line, *layout, *scale);
+}
+
+void calls_add_packer(model_calls *calls, int64_t groups, int64_t n, int64_t k) {
     if (calls->weights.has[WEIGHTS_FP4])
-        calls_skip(calls, "no operator multiplies by MXFP4 weights");
+        calls_add(calls, "pack_fp4 groups=%" PRId64 " n=%" PRId64 " k=%" PRId64, groups, n, k);
 }
 
 void calls_add_linear(model_calls *calls, int64_t n, int64_t k) {
+    calls_add_packer(calls, 1, n, k);
     calls_add_quantizer(calls, calls->options.max_tokens, "quantize k=%" PRId64, k);
     calls_add_gemm(calls, calls->options.max_tokens, "dense n=%" PRId64 " k=%" PRId64, n, k);
 }

@@ -38,6 +38,8 @@ __attribute__((format(printf, 3, 4))) void calls_add_quantizer(model_calls *call
 __attribute__((format(printf, 3, 4))) void calls_add_gemm(model_calls *calls, int64_t max_rows, const char *format,
                                                           ...);
 
+/* What an engine may do to a layer's MXFP4 weights as it loads them. */
+void calls_add_packer(model_calls *calls, int64_t groups, int64_t n, int64_t k);
 /* A linear layer with weights of N x K on this rank, and the quantizer before it. */
 void calls_add_linear(model_calls *calls, int64_t n, int64_t k);
 /* An unquantized one whose result stays in FP32. */

@@ -28,15 +28,15 @@ static int64_t first_linear_width(const model_calls *calls, int64_t width) {
     return calls->model->gated_mlp ? 2 * width : width;
 }
 
-static void add_activation(model_calls *calls, int64_t max_rows, int64_t width, const char *layout, int64_t groups) {
+static void add_activation(model_calls *calls, int64_t max_rows, int64_t width, int64_t groups, const char *keys) {
     if (calls->model->swiglu)
-        calls_add_quantizer(calls, max_rows, "swiglu_quantize inter=%" PRId64 " rows=%s groups=%" PRId64 "%s", width,
-                            layout, groups, key_unless("limit", calls->model->swiglu_limit, 0).text);
+        calls_add_quantizer(calls, max_rows, "swiglu_quantize inter=%" PRId64 " groups=%" PRId64 " %s%s", width, groups,
+                            keys, key_unless("limit", calls->model->swiglu_limit, 0).text);
 }
 
 static void add_dense_mlp(model_calls *calls, int64_t width) {
     calls_add_linear(calls, first_linear_width(calls, width), calls->model->hidden);
-    add_activation(calls, calls->options.max_tokens, width, "dense", 1);
+    add_activation(calls, calls->options.max_tokens, width, 1, "");
     calls_add_linear(calls, calls->model->hidden, width);
 }
 
@@ -78,6 +78,7 @@ static void add_router(model_calls *calls) {
 }
 
 static void add_grouped_gemms(model_calls *calls, int64_t groups, int64_t max_rows, int64_t n, int64_t k) {
+    calls_add_packer(calls, groups, n, k);
     calls_add_quantizer(calls, calls->options.max_tokens, "quantize k=%" PRId64, k);
     for (const char *const *layout = KEYS("ids", "prefix_sums", "offsets"); *layout; layout++)
         calls_add_gemm(calls, round_up(max_rows, WIDEST_ALIGNMENT),
@@ -98,9 +99,12 @@ static void add_routed_experts(model_calls *calls) {
     const int64_t max_rows = max64(options->max_tokens, ceil_div(all_tokens * experts->topk, experts->count.value));
 
     add_grouped_gemms(calls, groups, max_rows, first_linear_width(calls, width), hidden);
-    add_activation(calls, max_rows, width, "dense", 1);
-    add_activation(calls, max_rows, width, "prefix_sums", groups);
-    add_activation(calls, max_rows, width, "masked", groups);
+    /* Some engines apply the router's weights here, and some as they combine the experts' results. */
+    add_activation(calls, max_rows, width, 1, "");
+    add_activation(calls, max_rows, width, 1, "row_weights=1");
+    add_activation(calls, max_rows, width, groups, "rows=prefix_sums");
+    add_activation(calls, max_rows, width, groups, "rows=prefix_sums row_weights=1");
+    add_activation(calls, max_rows, width, groups, "rows=masked");
     add_grouped_gemms(calls, groups, max_rows, hidden, width);
 }
 

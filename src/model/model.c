@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 /* Engines pad the vocabulary to the first, and a GEMM's N is a multiple of the second. */
-enum { VOCABULARY_MULTIPLE = 64, COLUMN_MULTIPLE = 8, SCALE_BLOCK = 128 };
+enum { VOCABULARY_MULTIPLE = 64, COLUMN_MULTIPLE = 8, SCALE_BLOCK = 128, FP4_SCALE_BLOCK = 32 };
 
 static void add_prediction_layer(model_calls *calls) {
     const int64_t hidden = calls->model->hidden;
@@ -40,11 +40,16 @@ static bool uses_format(const model_config *model, weight_format format) {
     return false;
 }
 
-/* Engines make their own quantizers' scales column-major. One kernel serves every width. */
+/* Engines make their own quantizers' scales column-major, and pack those of MXFP4 weights. One kernel serves every
+ * width. */
 static void add_scale_transforms(model_calls *calls) {
     calls_begin_weightless(calls, "scales");
     if (uses_format(calls->model, WEIGHTS_FP8) || uses_format(calls->model, WEIGHTS_FP4))
         calls_add(calls, "transform_scales blocks=%" PRId64, ceil_div(calls->model->hidden, SCALE_BLOCK));
+    if (uses_format(calls->model, WEIGHTS_FP4))
+        for (const char *const *type = KEYS("fp32", "ue8m0", "ue8m0x4"); *type; type++)
+            calls_add(calls, "transform_scales blocks=%" PRId64 " type=%s out=ue8m0x4",
+                      ceil_div(calls->model->hidden, FP4_SCALE_BLOCK), *type);
 }
 
 static void describe(manifest *list, const model_config *model, const model_options *options) {
