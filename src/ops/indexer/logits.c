@@ -25,19 +25,19 @@ static const char *const paged_names[] = {"q", "cache", "weights", "logits", "le
 
 static const op_field ragged_fields[] = {
     {FIELD_AT("q", tokens, "queries"), .required = true, .counts_rows = true, .max = TENSOR_MAX_EXTENT},
-    {FIELD_AT("kv", keys, "keys"), .required = true, .max = TENSOR_MAX_EXTENT},
+    {FIELD_AT("kv", keys, "keys"), .required = true, .varies = true, .max = TENSOR_MAX_EXTENT},
     HEADS_FIELD,
     {FIELD_AT("dim", dim, "values in a head: 32, 64 or 128"), .required = true, .min = 32, .max = 128},
     OUT_FIELD,
     CLEAN_FIELD,
-    {FIELD_AT("max_seqlen", max_seqlen, "if not 0, the width of rows that start at their first key"),
+    {FIELD_AT("max_seqlen", max_seqlen, "if not 0, the width of rows that start at their first key"), .varies = true,
      .max = TENSOR_MAX_EXTENT},
     {0}};
 
 static const op_field paged_fields[] = {
     {FIELD_AT("batch", batch, "sequences"), .required = true, .counts_rows = true, .max = TENSOR_MAX_EXTENT},
     {FIELD_AT("next_n", tokens, "queries of a sequence"), .required = true, .min = 1, .max = MAX_NEXT_N},
-    {FIELD_AT("context", columns, "the longest context"), .required = true, .max = TENSOR_MAX_EXTENT},
+    {FIELD_AT("context", columns, "the longest context"), .required = true, .varies = true, .max = TENSOR_MAX_EXTENT},
     HEADS_FIELD,
     {FIELD_AT("dim", dim, "values in a head"), .required = true, .min = PAGED_DIM, .max = PAGED_DIM},
     {FIELD_AT("page", page_size, "slots in a page, 32 or 64"), .fallback = 64, .min = 32, .max = 64},

@@ -16,7 +16,8 @@ static const op_field fields[] = {
     {FIELD_AT("m", m, "rows of a"), .required = true, .counts_rows = true, .max = TENSOR_MAX_EXTENT},
     {FIELD_AT("n", n, "rows of b"), .required = true, .min = 1, .max = MAX_N},
     {FIELD_AT("k", k, "columns of both, a multiple of 8"), .required = true, .max = TENSOR_MAX_EXTENT},
-    {FIELD_AT("splits", splits, "parts that the caller adds up"), .fallback = 1, .min = 1, .max = MAX_SPLITS},
+    {FIELD_AT("splits", splits, "parts that the caller adds up"), .varies = true, .fallback = 1, .min = 1,
+     .max = MAX_SPLITS},
     {0}};
 
 static void derive(op_problem *any) {

@@ -13,7 +13,7 @@ static const char *const config_names[] = {"cluster", NULL};
 
 static const op_field fields[] = {
     {FIELD_AT("rows", rows, "rows of logits"), .required = true, .counts_rows = true, .max = TENSOR_MAX_EXTENT},
-    {FIELD_AT("columns", columns, "logits in a row"), .required = true, .max = TENSOR_MAX_EXTENT},
+    {FIELD_AT("columns", columns, "logits in a row"), .required = true, .varies = true, .max = TENSOR_MAX_EXTENT},
     {FIELD_AT("k", k, "positions to select"), .required = true, .min = 1, .max = MAX_K},
     {FIELD_AT("type", input_type, "type of the logits"), CHOICE_OF(logit_type_choices, DG_FP32)},
     {FIELD_AT("relative", relative, "count positions from the start of the range"), .kind = FIELD_FLAG},
