@@ -132,8 +132,9 @@ static void offer_partials(const search *in, gemm_config config) {
 
 static bool multicast_pays(const gemm_problem *gemm, const gemm_config *config) {
     const int64_t m_tiles = ceil_div(typical_rows(gemm), config->tile.m);
+    /* Each block's part of B must be whole swizzle atoms. */
     if (config->cluster_m > 1)
-        return m_tiles > 1;
+        return m_tiles > 1 && config->tile.n % (8 * config->cluster_m) == 0;
     /* Where a few tiles read the same B, that is the operand to share: it comes from memory. */
     return config->cluster_n == 1 || (config->tile.m >= 32 && gemm->n > config->tile.n &&
                                       (m_tiles == 1 || m_tiles >= 8 || gemm->kind == GEMM_BATCH_REDUCE));

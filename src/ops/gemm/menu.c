@@ -9,11 +9,18 @@ typedef struct {
     int after, through;
 } menu_entry;
 
+typedef struct {
+    const menu_entry *entries;
+    int count;
+} menu;
+
 // clang-format off
-#define MENU(entries) {entries, COUNT_OF(entries)}
+#define MENU(entries) (menu){entries, COUNT_OF(entries)}
 #define NARROW(m) {m, 64, .warpgroups = 1, .swapped = 1, .loop = LOOP_IN_PAIRS}
 #define SHORT(n) {64, n, .warpgroups = 1, .loop = LOOP_IN_PAIRS}
 #define TALL(n) {128, n, .warpgroups = 2, .loop = (n) <= 128 ? LOOP_SCALES_AHEAD : LOOP_PLAIN}
+
+#define DEEP(n) {256, n, .warpgroups = 2}
 
 /* Many widths, so that some tile count comes close to a multiple of the SM count. */
 static const menu_entry uniform_menu[] = {
@@ -21,6 +28,12 @@ static const menu_entry uniform_menu[] = {
     {SHORT(32), 16, 1024}, {SHORT(64), 16, 2048}, {SHORT(128), 32, 2048},
     {TALL(64), 64, 0}, {TALL(96), 64, 0}, {TALL(128), 64, 0}, {TALL(144), 64, 0}, {TALL(160), 64, 0},
     {TALL(176), 64, 0}, {TALL(192), 64, 0}, {TALL(224), 64, 0}, {TALL(256), 64, 0}};
+
+/* A scale for each column takes the registers that a wider tile would. A deep tile reads them once for twice the rows. */
+static const menu_entry row_scales_menu[] = {
+    {NARROW(8), 0, 8}, {NARROW(16), 8, 32}, {NARROW(32), 16, 64},
+    {SHORT(32), 16, 1024}, {SHORT(64), 16, 2048}, {SHORT(128), 32, 2048},
+    {TALL(64), 64, 0}, {TALL(96), 64, 0}, {TALL(112), 64, 0}, {TALL(128), 64, 0}, {DEEP(96), 512, 0}, {DEEP(104), 512, 0}, {DEEP(112), 512, 0}};
 
 /* By expected rows. A group that outgrows its tile reads B twice, so tiles leave room. */
 static const menu_entry row_groups_menu[] = {
@@ -48,23 +61,26 @@ static bool suits(const gemm_problem *gemm, const gemm_tile *tile) {
         return false;
     if (gemm->a_major == MAJOR_MN && tile->m % 64 != 0)
         return false;
-    /* A scale for each column takes the registers that a wider tile would. */
-    return !gemm->b_scale_per_row || tile->n <= 128;
+    /* BF16 results are staged 16 columns at a time. */
+    return gemm->out == DG_FP32 || tile->n % 16 == 0;
+}
+
+static menu menu_for(const gemm_problem *gemm) {
+    if (gemm->fp4_type)
+        return gemm_groups_rows(gemm) ? MENU(fp4_row_groups_menu) : MENU(fp4_uniform_menu);
+    if (gemm->b_scale_per_row)
+        return MENU(row_scales_menu);
+    return gemm_groups_rows(gemm) ? MENU(row_groups_menu) : MENU(uniform_menu);
 }
 
 int gemm_tiles_for(const gemm_problem *gemm, gemm_tile tiles[GEMM_MAX_TILES]) {
-    const bool groups = gemm_groups_rows(gemm);
-    const struct {
-        const menu_entry *entries;
-        int count;
-    } menus[2][2] = {{MENU(uniform_menu), MENU(row_groups_menu)}, {MENU(fp4_uniform_menu), MENU(fp4_row_groups_menu)}};
-    const menu_entry *menu = menus[gemm->fp4_type != 0][groups].entries;
-    const int64_t rows = max64(groups ? gemm->group_rows : gemm->m, gemm->a_major == MAJOR_MN ? 64 : 1);
+    const menu offered = menu_for(gemm);
+    const int64_t rows = max64(gemm_groups_rows(gemm) ? gemm->group_rows : gemm->m, gemm->a_major == MAJOR_MN ? 64 : 1);
     int count = 0;
-    for (int i = 0; i < menus[gemm->fp4_type != 0][groups].count; i++) {
-        if (rows <= menu[i].after || (menu[i].through && rows > menu[i].through) || !suits(gemm, &menu[i].tile))
+    for (const menu_entry *entry = offered.entries; entry < offered.entries + offered.count; entry++) {
+        if (rows <= entry->after || (entry->through && rows > entry->through) || !suits(gemm, &entry->tile))
             continue;
-        tiles[count] = menu[i].tile;
+        tiles[count] = entry->tile;
         if (gemm->type == DG_BF16)
             tiles[count].loop = LOOP_PLAIN;
         count++;
