@@ -132,6 +132,34 @@ static void dense_bf16_and_head_gaps(void **state) {
     REFUSED("d.shape[1] = 264: must be 288", args.head_left = 64, args.head_mid = 8, args.head_right = 24);
 }
 
+static void mxfp4_weights(void **state) {
+    (void)state;
+    enum { FP4_K = 416, SCALE_GROUPS = FP4_K / 32 };
+    const dg_function function = DG_FN_GEMM;
+    dg_gemm_args args, good = fp8_args(M, N, FP4_K);
+    good.b = TENSOR(DG_E2M1X2_PACKED, N, FP4_K / 2);
+    good.b_scale = transposed(TENSOR(DG_UE8M0X4, N, K_BLOCKS));
+    BECOMES("fp4_dense m=40 n=264 k=416", args.a_scale = transposed(args.a_scale));
+    BECOMES("fp4_dense m=40 n=264 k=416", args.b_scale = TENSOR(DG_FP32, N, SCALE_GROUPS));
+    BECOMES("fp4_dense m=40 n=264 k=416 b_layout=checkpoint", args.b.dtype = DG_E2M1X2,
+            args.b_scale = TENSOR(DG_UE8M0, N, SCALE_GROUPS));
+    BECOMES("fp4_dense m=40 n=264 k=416 a_scale=ue8m0", args.a_scale = TENSOR(DG_UE8M0, M, SCALE_GROUPS));
+    BECOMES("fp4_dense m=40 n=264 k=416 a_scale=ue8m0", args.a_scale = transposed(TENSOR(DG_UE8M0X4, M, K_BLOCKS)));
+
+    REFUSED("b.dtype = 11", args.a.dtype = DG_BF16);
+    REFUSED("K = 400", args.a = TENSOR(DG_E4M3, M, 400), args.b.shape[1] = 200);
+    REFUSED("b.shape[1] = 416: must be 208", args.b = TENSOR(DG_E2M1X2, N, FP4_K));
+    REFUSED("b.stride[0] = 216", args.b.stride[0] = 216);
+    REFUSED("b.stride[0] = 1", args.b = transposed(args.b));
+    REFUSED("b_scale.dtype = 9 (int32)", args.b_scale.dtype = DG_INT32);
+    REFUSED("b_scale.shape[0] = 3", args.b_scale = TENSOR(DG_FP32, N_BLOCKS, K_BLOCKS));
+    REFUSED("b_scale.shape[1] = 4: must be 13", args.b_scale.dtype = DG_UE8M0);
+    REFUSED("b_scale.data", args.b_scale.data = somewhere + 2);
+    REFUSED("a_scale.shape[1] = 13: must be 4", args.a_scale = TENSOR(DG_FP32, M, SCALE_GROUPS));
+    REFUSED("a_scale.dtype = 6 (UE8M0)", args = fp8_args(M, N, FP4_K),
+            args.a_scale = TENSOR(DG_UE8M0, M, SCALE_GROUPS));
+}
+
 static void batch_reduced(void **state) {
     (void)state;
     const dg_function function = DG_FN_BATCH_REDUCE_GEMM;
@@ -164,6 +192,7 @@ static void batched(void **state) {
     BECOMES("bhd_hdr_bhr b=40 h=5 r=264 d=400", args.b = transposed(args.b));
     BECOMES("bhr_hdr_bhd b=40 h=5 r=400 d=264 type=fp8", args.a.dtype = args.b.dtype = DG_E4M3,
             args.a_scale = by_head(DG_FP32, K_BLOCKS), args.b_scale = TENSOR(DG_FP32, G, N_BLOCKS, K_BLOCKS));
+    REFUSED("b.dtype = 5 (E2M1x2)", args.a.dtype = DG_E4M3, args.b.dtype = DG_E2M1X2);
     REFUSED("a.shape[0] = 6", args.a.shape[0] = 6);
     REFUSED("d.shape[0] = 4", args.d.shape[0] = 4);
     REFUSED("b.ndim = 2", args.b = TENSOR(DG_BF16, N, K));
@@ -191,6 +220,8 @@ static void contiguous_groups(void **state) {
             args.grouping = DG_GROUP_BY_OFFSETS, args.layout.shape[0] = G + 1);
     BECOMES("bf16_contiguous groups=5 rows=128 n=264 k=400 m=640 b_major=mn", args.a.dtype = DG_BF16,
             args.b = transposed(TENSOR(DG_BF16, G, N, K)), args.a_scale = args.b_scale = (dg_tensor){0});
+    BECOMES("fp4_contiguous groups=5 rows=128 n=264 k=384 m=640", args.a.shape[1] = 384, args.a_scale.shape[1] = 3,
+            args.b = TENSOR(DG_E2M1X2_PACKED, G, N, 192), args.b_scale = TENSOR(DG_UE8M0X4, G, N, 3));
 
     assert_fails(OUTCOME(args.flags = 1U << 31), DG_UNSUPPORTED, "flags = 0x80000000");
     REFUSED("grouping = 5", args.grouping = 5);
@@ -225,6 +256,9 @@ static void masked_groups(void **state) {
     BECOMES("fp8_masked groups=5 rows=3 n=264 k=400 max_m=40", args.expected_m = 3,
             args.a.dtype = args.b.dtype = DG_E4M3, args.a_scale = transposed(TENSOR(DG_FP32, G, M, K_BLOCKS)),
             args.b_scale = TENSOR(DG_FP32, G, N_BLOCKS, K_BLOCKS));
+    BECOMES("fp4_masked groups=5 rows=40 n=264 k=128 max_m=40 b_layout=checkpoint", args.a = TENSOR(DG_E4M3, G, M, 128),
+            args.a_scale = TENSOR(DG_FP32, G, M, 1), args.b = TENSOR(DG_E2M1X2, G, N, 64),
+            args.b_scale = TENSOR(DG_UE8M0, G, N, 4));
     ACCEPTED(0, args.a.shape[1] = args.d.shape[1] = 0, args.layout.data = NULL);
     REFUSED("a.ndim = 2", args.a = TENSOR(DG_BF16, M, K));
     REFUSED("a.stride[1] = 1", args.a = transposed(args.a));
@@ -264,9 +298,10 @@ static void groups_along_k(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(dense_fp8),      cmocka_unit_test(dense_bf16_and_head_gaps), cmocka_unit_test(batch_reduced),
-        cmocka_unit_test(batched),        cmocka_unit_test(contiguous_groups),        cmocka_unit_test(masked_groups),
-        cmocka_unit_test(groups_along_k),
+        cmocka_unit_test(dense_fp8),     cmocka_unit_test(dense_bf16_and_head_gaps),
+        cmocka_unit_test(mxfp4_weights), cmocka_unit_test(batch_reduced),
+        cmocka_unit_test(batched),       cmocka_unit_test(contiguous_groups),
+        cmocka_unit_test(masked_groups), cmocka_unit_test(groups_along_k),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

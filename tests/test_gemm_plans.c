@@ -45,7 +45,7 @@ static int64_t random_integer(sample *from, const op_field *field) {
     if (field->counts_rows)
         return up_to(from, MAX_ROWS);
     if (strcmp(field->name, "groups") == 0 || strcmp(field->name, "h") == 0)
-        return up_to(from, 512);
+        return below(from, 10) ? up_to(from, 512) : 65536;
     if (strcmp(field->name, "alignment") == 0)
         return 16 * (1 + below(from, 16));
     if (strncmp(field->name, "head_", strlen("head_")) == 0)
@@ -102,7 +102,7 @@ static void for_random_calls(uint64_t seed, void (*expect)(sample *each)) {
             expect(&each);
         }
     }
-    assert_true(operators >= 12);
+    assert_true(operators >= 15);
 }
 
 static void expect_in_bounds(const sample *of, const op_plan *plan, const plan_step *step, const plan_address *hole,
@@ -127,7 +127,8 @@ static void expect_a_legal_map(const sample *of, const plan_step *step, const pl
 static void expect_a_legal_step(const sample *of, const op_plan *plan, const plan_step *step) {
     EXPECT(of, step->shared_bytes <= (uint32_t)of->device.shared_bytes_per_block);
     EXPECT(of, step->threads >= 32 && step->threads <= 1024 && step->threads % 32 == 0);
-    EXPECT(of, step->grid[0] >= 1 && step->grid[0] <= INT32_MAX && step->grid[1] == 1 && step->grid[2] == 1);
+    EXPECT(of, step->grid[0] >= 1 && step->grid[0] <= INT32_MAX);
+    EXPECT(of, step->grid[1] >= 1 && step->grid[1] <= 65535 && step->grid[2] >= 1 && step->grid[2] <= 65535);
     EXPECT(of, step->cluster <= MAX_CLUSTER && step->grid[0] % max64(step->cluster, 1) == 0);
     for (int i = 0; i < step->address_count; i++)
         expect_in_bounds(of, plan, step, &step->addresses[i], sizeof(void *));
@@ -172,7 +173,8 @@ static void expect_within_budget(const sample *of, const op_plan *plan, const pl
     if (step->shared_bytes == 0)
         return;
     const int64_t resident = min64(device->shared_bytes_per_sm / step->shared_bytes, MAX_RESIDENT);
-    EXPECT(of, step->grid[0] <= device->sm_budget * (device->sm_budget == device->sm_count ? resident : 1));
+    EXPECT(of, (int64_t)step->grid[0] * step->grid[1] * step->grid[2] <=
+                   device->sm_budget * (device->sm_budget == device->sm_count ? resident : 1));
 }
 
 static void expect_grids_within_budgets(sample *each) {

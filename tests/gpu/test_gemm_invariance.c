@@ -100,12 +100,11 @@ static void expect_same_bits(fixture *in, dg_function function, const void *args
     configs_free(&configs);
 }
 
-static void set_up(fixture *in, const char *op, const char *out) {
+static void set_up(fixture *in, const char *op, int fp4_scale_spread) {
     char call[200];
-    snprintf(call, sizeof call, "%s groups=%d rows=%d max_m=%d n=%d k=%d out=%s", op, GROUPS, GROUP_ROWS, GROUP_ROWS, N,
-             K, out);
+    snprintf(call, sizeof call, "%s groups=%d rows=%d max_m=%d n=%d k=%d", op, GROUPS, GROUP_ROWS, GROUP_ROWS, N, K);
     *in = (fixture){.random = 1};
-    start_gemm(&in->trial, call, &(gemm_variation){.flip_a_scale = true});
+    start_gemm(&in->trial, call, &(gemm_variation){.flip_a_scale = true, .b_scale_spread = fp4_scale_spread});
     gemm_set_group_sizes(&in->trial, (int32_t[GROUPS]){GROUP_ROWS, GROUP_ROWS, GROUP_ROWS, GROUP_ROWS});
     in->masked = *(const dg_grouped_gemm_args *)in->trial.workload->arguments(&in->trial, 0);
     in->row_bytes = (size_t)N * (size_t)dtype_bytes(in->masked.d.dtype);
@@ -188,10 +187,10 @@ static void in_batched_products(fixture *in, int64_t rows) {
     expect_same_bits(in, DG_FN_BATCHED_GEMM, &args, parts, GROUPS);
 }
 
-static void expect_invariant_rows(const char *masked_op, const char *out) {
+static void expect_invariant_rows(const char *masked_op, int fp4_scale_spread) {
     static const int typical_rows[] = {3, 12, 30, 60, 100, 400};
     fixture in;
-    set_up(&in, masked_op, out);
+    set_up(&in, masked_op, fp4_scale_spread);
     in_dense_batches(&in);
     for (int i = 0; i < COUNT_OF(typical_rows); i++) {
         in_masked_groups(&in, typical_rows[i]);
@@ -203,20 +202,22 @@ static void expect_invariant_rows(const char *masked_op, const char *out) {
 }
 
 /* FP32 results show a change that rounding to BF16 would mostly hide. */
-#define INVARIANCE_TEST(type, out)                                                                                     \
-    static void type##_rows_to_##out(void **state) {                                                                   \
+#define INVARIANCE_TEST(name, masked_op, fp4_scale_spread)                                                             \
+    static void name(void **state) {                                                                                   \
         (void)state;                                                                                                   \
-        expect_invariant_rows(#type "_masked", #out);                                                                  \
+        expect_invariant_rows(masked_op, fp4_scale_spread);                                                            \
     }
-INVARIANCE_TEST(fp8, fp32)
-INVARIANCE_TEST(fp8, bf16)
-INVARIANCE_TEST(bf16, fp32)
-INVARIANCE_TEST(bf16, bf16)
+INVARIANCE_TEST(fp8_rows_to_fp32, "fp8_masked out=fp32", 0)
+INVARIANCE_TEST(fp8_rows_to_bf16, "fp8_masked", 0)
+INVARIANCE_TEST(bf16_rows_to_fp32, "bf16_masked out=fp32", 0)
+INVARIANCE_TEST(bf16_rows_to_bf16, "bf16_masked", 0)
+INVARIANCE_TEST(fp4_rows_to_fp32, "fp4_masked out=fp32", 0)
+INVARIANCE_TEST(fp4_rows_with_scales_far_apart, "fp4_masked out=fp32 a_scale=ue8m0", 20)
 
 static void without_the_flag_a_split_changes_bits(void **state) {
     (void)state;
     fixture in;
-    set_up(&in, "fp8_masked", "fp32");
+    set_up(&in, "fp8_masked out=fp32", 0);
     in.trial.queue.flags = 0;
     const span part = {.rows = 8};
     const dg_gemm_args args = dense_args(&in, part);
@@ -234,6 +235,8 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(fp8_rows_to_bf16),
     cmocka_unit_test(bf16_rows_to_fp32),
     cmocka_unit_test(bf16_rows_to_bf16),
+    cmocka_unit_test(fp4_rows_to_fp32),
+    cmocka_unit_test(fp4_rows_with_scales_far_apart),
     cmocka_unit_test(without_the_flag_a_split_changes_bits),
 };
 GPU_TEST_MAIN(tests)
