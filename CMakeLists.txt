@@ -63,7 +63,7 @@ endfunction()
 
 # The whole library with its internal symbols, for the command and the tests.
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/base/*.c src/ops/*.c src/jit/*.c src/manifest/*.c
-     src/runtime/*.c)
+     src/runtime/*.c src/tuning/*.c)
 add_library(dgjit_internal STATIC ${library_sources})
 dgjit_embed(dgjit_internal embedded_templates kernel_templates)
 dgjit_embed(dgjit_internal embedded_device_profiles cache/devices)

@@ -10,7 +10,7 @@
 
 static void every_command_has_help(void **state) {
     (void)state;
-    static const char *const commands[] = {"info", "plan", "warmup", "cache", "check", "bench"};
+    static const char *const commands[] = {"info", "plan", "warmup", "cache", "check", "bench", "tune"};
     assert_string_equal(expect_dgjit(0, "--version").out, "dgjit " DGJIT_VERSION "\n");
     const char *overview = expect_dgjit(0, "--help").out;
     for (int i = 0; i < COUNT_OF(commands); i++) {

@@ -26,7 +26,7 @@ static const cli_option options[] = {
     [OPTION_CONFIG] = {"config", 0, "VALUES", CONFIG_OPTION_HELP},
     [OPTION_NO_PEERS] = {"no-peers", 0, NULL, "Do not time cuBLASLt"},
     [OPTION_OVERHEADS] = {"overheads", 0, NULL, "Measure compile, load and call costs; alone, time no operator"},
-    [OPTION_TIMEOUT] = {"timeout", 0, "SECONDS", "Exit if one config runs longer. Default 30; 0: never"},
+    [OPTION_TIMEOUT] = TIMEOUT_OPTION,
     [OPTION_BATCH_INVARIANT] = BATCH_INVARIANT_OPTION,
     {0},
 };
@@ -171,6 +171,9 @@ static int run(const cli_args *args) {
         return cli_exit_status(status);
 
     print_header(&state, gpu_device(timed.gpu));
+    const tuned_table *table = timed.options.request.table;
+    if (table->count > 0)
+        printf("%stuned table: %s\n", state.csv ? "# " : "", text_string(&table->path));
     session_run(&timed, &(session_visitor){time_config, end_case, &state});
     const bool plain = args->word_count == 0 && !state.sweep && state.mode == TIMING_FULL;
     if ((plain || given[OPTION_OVERHEADS]) && !gpu_is_lost(timed.gpu))

@@ -10,7 +10,7 @@ enum { OPTION_SWEEP, OPTION_CONFIG, OPTION_TIMEOUT, OPTION_BATCH_INVARIANT };
 static const cli_option options[] = {
     [OPTION_SWEEP] = {"sweep", 0, NULL, "Check every candidate config, not only the planner's pick"},
     [OPTION_CONFIG] = {"config", 0, "VALUES", CONFIG_OPTION_HELP},
-    [OPTION_TIMEOUT] = {"timeout", 0, "SECONDS", "Exit if one config runs longer. Default 30; 0: never"},
+    [OPTION_TIMEOUT] = TIMEOUT_OPTION,
     [OPTION_BATCH_INVARIANT] = BATCH_INVARIANT_OPTION,
     {0},
 };

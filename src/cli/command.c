@@ -6,6 +6,7 @@
 #include "jit/device_profile.h"
 #include "manifest/number.h"
 #include "runtime/driver.h"
+#include "tuning/table_file.h"
 
 #include <getopt.h>
 #include <inttypes.h>
@@ -85,6 +86,14 @@ dg_status cli_integer(const cli_args *args, int option, int64_t min, int64_t max
     return DG_OK;
 }
 
+dg_status cli_apply_queue_options(const cli_args *args, int sm_budget, int batch_invariant, device_info *device) {
+    int64_t sms = device->sm_count;
+    TRY(cli_integer(args, sm_budget, 1, device->sm_count, &sms));
+    device->sm_budget = (int)sms;
+    device->batch_invariant = args->values[batch_invariant] != NULL;
+    return DG_OK;
+}
+
 int cli_exit_status(dg_status status) {
     if (status == DG_OK)
         return EXIT_DONE;
@@ -127,4 +136,12 @@ dg_status cli_find_device(const char *profile, device_info *device) {
     if (status == DG_UNAVAILABLE)
         error_set("%s\nWith no GPU here, name the one to plan for, such as --device h100.", error_text());
     return status;
+}
+
+dg_status cli_open_tuned_table(const device_info *device, tuned_table *table) {
+    jit_settings settings;
+    TRY(settings_read(NULL, &settings));
+    tuned_table_open(&settings, device, table);
+    settings_free(&settings);
+    return DG_OK;
 }

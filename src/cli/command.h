@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "dgjit/core.h"
 #include "ops/device.h"
+#include "tuning/table.h"
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -14,6 +15,8 @@ enum { COMMAND_MAX_OPTIONS = 16 };
 #define DEVICE_OPTION_HELP "h100, h200 or a profile file, in place of the first GPU"
 #define BATCH_INVARIANT_OPTION                                                                                         \
     { "batch-invariant", 0, NULL, "As under DG_QUEUE_BATCH_INVARIANT" }
+#define TIMEOUT_OPTION                                                                                                 \
+    { "timeout", 0, "SECONDS", "Exit if one config runs longer. Default 30; 0: never" }
 #define CONFIG_OPTION_HELP "\"name=value ...\": take the best candidate that has these, or narrow a sweep"
 
 typedef struct {
@@ -44,13 +47,17 @@ struct cli_command {
 };
 
 /* Each is defined in the file of its name. */
-extern const cli_command info_command, plan_command, warmup_command, cache_command, check_command, bench_command;
+extern const cli_command info_command, plan_command, warmup_command, cache_command, check_command, bench_command,
+    tune_command;
 
 /* Parses `words`, whose first is the command's name, and runs it or prints its help. Returns the exit status. */
 int cli_run(const cli_command *command, int count, char **words);
 
 /* Sets `value` if the option at index `option` was given. DG_INVALID unless it is a whole number from min to max. */
 dg_status cli_integer(const cli_args *args, int option, int64_t min, int64_t max, int64_t *value);
+
+/* Gives `device` the values of --sm-budget and --batch-invariant, which are the options at these indices. */
+dg_status cli_apply_queue_options(const cli_args *args, int sm_budget, int batch_invariant, device_info *device);
 
 /* Prints "dgjit: " and error_text() on stderr, and returns the exit status for `status`: EXIT_BAD_INPUT for
  * DG_INVALID, else EXIT_FAILED. For DG_OK it prints nothing and returns EXIT_DONE. */
@@ -65,3 +72,5 @@ dg_status cli_print(text *output);
 dg_status cli_read_gpu(int ordinal, device_info *device);
 /* The profile named by --device or, if that is null, the first GPU. */
 dg_status cli_find_device(const char *profile, device_info *device);
+/* The table that calls on `device` would follow. The caller frees it. */
+dg_status cli_open_tuned_table(const device_info *device, tuned_table *table);

@@ -44,6 +44,11 @@ static void print_gpu(int ordinal) {
            device.memory_gb_per_s);
     if (device.capability != HOPPER)
         print_indented("The GEMMs need a Hopper GPU, such as an H100, and are unsupported on this one.");
+    tuned_table table = {0};
+    if (cli_open_tuned_table(&device, &table) == DG_OK && table.path.length > 0)
+        printf("%*sTuned by %s, with %d entr%s\n", LABEL_WIDTH, "", table.path.data, table.count,
+               table.count == 1 ? "y" : "ies");
+    tuned_table_free(&table);
 }
 
 /* Returns the driver's version, or 0. */

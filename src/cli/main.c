@@ -4,8 +4,8 @@
 
 #include <string.h>
 
-static const cli_command *const COMMANDS[] = {
-    &info_command, &plan_command, &warmup_command, &cache_command, &check_command, &bench_command, NULL};
+static const cli_command *const COMMANDS[] = {&info_command,  &plan_command,  &warmup_command, &cache_command,
+                                              &check_command, &bench_command, &tune_command,   NULL};
 
 static const cli_command *find_command(const char *name) {
     for (const cli_command *const *command = COMMANDS; *command; command++)

@@ -31,16 +31,20 @@ static dg_status format_source(const kernel_spec *kernel, text *out) {
     return source_from_spec(kernel, out);
 }
 
-static dg_status format_one_call(const call_range *range, const device_info *device, bool source, text *out) {
-    op_config config;
+static dg_status format_one_call(const call_range *range, const device_info *device, const tuned_table *table,
+                                 bool source, text *out) {
+    op_config tuned, config;
     op_plan plan;
-    TRY(op_make_plan(&range->call, device, NULL, &config, &plan));
+    const bool is_tuned = tuned_table_find(table, &range->call, device, &tuned);
+    TRY(op_make_plan(&range->call, device, is_tuned ? &tuned : NULL, &config, &plan));
     if (source) {
         for (int i = 0; i < plan.step_count; i++)
             TRY(format_source(&plan.steps[i].kernel, out));
         return DG_OK;
     }
     format_heading(range, device, out);
+    if (is_tuned)
+        text_printf(out, "tuned by:   %s\n", text_string(&table->path));
     text_printf(out, "config:     ");
     op_format_config(range->call.op, &config, out);
     text_printf(out, "\nworkspace:  %" PRIu64 " bytes\n", plan.workspace_bytes);
@@ -73,14 +77,16 @@ static dg_status format_plan(const cli_args *args, text *out) {
     device_info device;
     TRY(call_parse_words(args->word_count, args->words, &range));
     TRY(cli_find_device(args->values[OPTION_DEVICE], &device));
-    int64_t sm_budget = device.sm_count;
-    TRY(cli_integer(args, OPTION_SM_BUDGET, 1, device.sm_count, &sm_budget));
-    device.sm_budget = (int)sm_budget;
-    device.batch_invariant = args->values[OPTION_BATCH_INVARIANT] != NULL;
+    TRY(cli_apply_queue_options(args, OPTION_SM_BUDGET, OPTION_BATCH_INVARIANT, &device));
     TRY(call_check(&range, &device));
     const bool source = args->values[OPTION_SOURCE] != NULL;
-    return range.min_rows == range.max_rows ? format_one_call(&range, &device, source, out)
-                                            : format_range(&range, &device, source, out);
+    if (range.min_rows != range.max_rows)
+        return format_range(&range, &device, source, out);
+    tuned_table table;
+    TRY(cli_open_tuned_table(&device, &table));
+    const dg_status status = format_one_call(&range, &device, &table, source, out);
+    tuned_table_free(&table);
+    return status;
 }
 
 static int run(const cli_args *args) {

@@ -1,23 +1,20 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "cli/command.h"
+#include "cli/call_sources.h"
 #include "cli/interrupt.h"
 #include "cli/units.h"
 #include "jit/compiler.h"
-#include "jit/device_profile.h"
-#include "model/model.h"
 #include "runtime/driver.h"
+#include "tuning/table_file.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { OPTION_JOBS, OPTION_DRY_RUN, OPTION_JSON, OPTION_DEVICE, OPTION_MODEL, OPTION_TP, OPTION_EP, OPTION_MAX_TOKENS };
+enum { OPTION_JOBS = CALL_SOURCE_OPTION_COUNT, OPTION_DRY_RUN, OPTION_JSON, OPTION_DEVICE };
 enum { MAX_JOBS = 1024, BAR_WIDTH = 30 };
-
-#define USUAL_PROFILE "h100"
 
 typedef struct {
     manifest calls;
@@ -108,45 +105,6 @@ static dg_status print_calls(const manifest *calls, bool as_json) {
     return cli_print(&out);
 }
 
-static dg_status read_model(const cli_args *args, warmup *job) {
-    model_options options = {.tp = 1, .ep = 1, .max_tokens = MODEL_DEFAULT_TOKENS};
-    TRY(cli_integer(args, OPTION_TP, 1, MODEL_MAX_RANKS, &options.tp));
-    TRY(cli_integer(args, OPTION_EP, 1, MODEL_MAX_RANKS, &options.ep));
-    TRY(cli_integer(args, OPTION_MAX_TOKENS, 1, MODEL_MAX_TOKENS, &options.max_tokens));
-    text skipped = {0};
-    const dg_status status = model_add_path(&job->calls, args->values[OPTION_MODEL], &options, &job->device, &skipped);
-    for (const char *line = text_string(&skipped); status == DG_OK && *line; line += strcspn(line, "\n") + 1)
-        log_line("skipped %.*s", (int)strcspn(line, "\n"), line);
-    text_free(&skipped);
-    return status;
-}
-
-static dg_status read_input(const cli_args *args, warmup *job) {
-    if (args->values[OPTION_MODEL])
-        TRY(read_model(args, job));
-    for (int i = 0; i < args->word_count; i++)
-        TRY(manifest_add_file(&job->calls, args->words[i], &job->device));
-    return DG_OK;
-}
-
-static dg_status read_calls(const cli_args *args, warmup *job) {
-    const char *profile = args->values[OPTION_DEVICE];
-    if (!profile && args->values[OPTION_DRY_RUN])
-        profile = USUAL_PROFILE;
-    const dg_status status = cli_find_device(profile, &job->device);
-    if (status == DG_OK)
-        return read_input(args, job);
-    if (profile)
-        return status;
-
-    /* Bad input is reported as such even where there is no GPU. */
-    char no_gpu[ERROR_TEXT_BYTES];
-    snprintf(no_gpu, sizeof no_gpu, "%s", error_text());
-    TRY(device_profile_load(USUAL_PROFILE, &job->device));
-    TRY(read_input(args, job));
-    return FAIL(status, "%s", no_gpu);
-}
-
 static dg_status collect_kernels(warmup *job) {
     job->kernels_after = calloc((size_t)job->calls.count + 1, sizeof *job->kernels_after);
     if (!job->kernels_after)
@@ -187,13 +145,21 @@ static dg_status warm_up(const cli_args *args, warmup *job) {
     const bool as_json = args->values[OPTION_JSON] != NULL;
     int64_t threads = 0;
     TRY(cli_integer(args, OPTION_JOBS, 1, MAX_JOBS, &threads));
-    TRY(read_calls(args, job));
+    const char *profile = args->values[OPTION_DEVICE];
+    if (!profile && args->values[OPTION_DRY_RUN])
+        profile = USUAL_PROFILE;
+    TRY(call_sources_read(args, profile, &job->device, &job->calls));
     if (args->values[OPTION_DRY_RUN])
         return print_calls(&job->calls, as_json);
     TRY(collect_kernels(job));
     TRY(settings_read(NULL, &job->settings));
     if (job->settings.cache_dir_count == 0)
         return FAIL(DG_UNAVAILABLE, "there is no cache to fill: set DG_JIT_CACHE_DIR or HOME");
+    /* The kernels of a tuned table are among those collected. It is read for its warning, while that is cheap to act
+     * on. */
+    tuned_table table;
+    tuned_table_open(&job->settings, &job->device, &table);
+    tuned_table_free(&table);
 
     jit_counts counts;
     TRY(compile_kernels(job, !args->values[OPTION_DEVICE], (int)threads, &counts));
@@ -210,11 +176,9 @@ static dg_status warm_up(const cli_args *args, warmup *job) {
 }
 
 static int run(const cli_args *args) {
-    if (args->word_count == 0 && !args->values[OPTION_MODEL])
-        return cli_usage_error(args, "needs a manifest or --model");
-    for (int option = OPTION_TP; option <= OPTION_MAX_TOKENS; option++)
-        if (args->values[option] && !args->values[OPTION_MODEL])
-            return cli_usage_error(args, "--%s needs --model", args->command->options[option].name);
+    const int misused = call_sources_check_usage(args);
+    if (misused)
+        return misused;
     interrupt_watch();
     warmup job = {0};
     const int status = cli_exit_status(warm_up(args, &job));
@@ -229,7 +193,7 @@ static int run(const cli_args *args) {
 
 const cli_command warmup_command = {
     .name = "warmup",
-    .usage = "[MANIFEST...] [--model CONFIG] [options]",
+    .usage = "[MANIFEST... | CALL] [--model CONFIG] [options]",
     .summary = "Fill the cache with every kernel that a model or the manifests' calls need.",
     .details =
         "--model derives a rank's calls from a Hugging Face config, and names the layers that it skips:\n\n"
@@ -239,14 +203,11 @@ const cli_command warmup_command = {
         "With --device it needs no GPU and no driver. Cached kernels are skipped, so an interrupted run resumes.",
     .options =
         (const cli_option[]){
+            CALL_SOURCE_OPTIONS,
             {"jobs", 'j', "N", "Compile N kernels at once (default: one for each CPU)"},
             {"dry-run", 0, NULL, "Check the calls and print them, one a line; with --json, as one manifest"},
             {"json", 0, NULL, "Print one object with kernels, compiled, cached, failed and seconds"},
             {"device", 0, "NAME", DEVICE_OPTION_HELP},
-            {"model", 0, "CONFIG", "A model's config.json, or its folder"},
-            {"tp", 0, "N", "Ranks that share each of the model's linear layers (default: 1)"},
-            {"ep", 0, "N", "Ranks that the model's experts are dealt to (default: 1)"},
-            {"max-tokens", 0, "N", "The most tokens in one step of one rank (default: 16384)"},
             {0}},
     .takes_calls = true,
     .run = run,

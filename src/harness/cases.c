@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "harness/workload.h"
-#include "manifest/call.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,17 +35,21 @@ static dg_status add_case(case_list *list, const op_call *call, const char *line
     return DG_OK;
 }
 
+dg_status cases_add_rows(case_list *list, const call_range *range, int64_t rows) {
+    const op_call call = call_with_rows(range, rows);
+    text written = {0};
+    call_format(&(call_range){call, rows, rows, range->derived}, &written);
+    const dg_status status = add_case(list, &call, text_string(&written));
+    text_free(&written);
+    return status;
+}
+
 static dg_status add_range(case_list *list, const call_range *range, const char *line) {
     if (range->min_rows == range->max_rows)
         return add_case(list, &range->call, line);
     dg_status status = DG_OK;
-    for (int64_t rows = range->min_rows; rows <= range->max_rows && status == DG_OK; ++rows) {
-        const op_call call = call_with_rows(range, rows);
-        text written = {0};
-        call_format(&(call_range){call, rows, rows, range->derived}, &written);
-        status = add_case(list, &call, text_string(&written));
-        text_free(&written);
-    }
+    for (int64_t rows = range->min_rows; rows <= range->max_rows && status == DG_OK; ++rows)
+        status = cases_add_rows(list, range, rows);
     return status;
 }
 
@@ -100,11 +103,16 @@ static void group_words(int word_count, char *const *words, text *lines) {
         }
 }
 
-dg_status cases_select(int word_count, char *const *words, case_purpose purpose, case_list *list) {
+dg_status cases_create(case_list *list) {
     *list = (case_list){.cases = calloc(MAX_CASES, sizeof *list->cases)};
+    return list->cases ? DG_OK : FAIL(DG_OUT_OF_MEMORY, "out of host memory");
+}
+
+dg_status cases_select(int word_count, char *const *words, case_purpose purpose, case_list *list) {
+    TRY(cases_create(list));
     text lines = {0};
     group_words(word_count, words, &lines);
-    dg_status status = lines.failed || !list->cases ? FAIL(DG_OUT_OF_MEMORY, "out of host memory") : DG_OK;
+    dg_status status = lines.failed ? FAIL(DG_OUT_OF_MEMORY, "out of host memory") : DG_OK;
     if (status == DG_OK && word_count > 0 && lines.length == 0)
         status = FAIL(DG_INVALID, "an argument is blank: expected an operator or a call");
     for (const op_definition *const *op = all_operators; word_count == 0 && *op && status == DG_OK; ++op)

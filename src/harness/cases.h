@@ -1,7 +1,7 @@
 /* Which calls a command line asks for. */
 #pragma once
 
-#include "ops/operator.h"
+#include "manifest/call.h"
 
 enum { CASE_TEXT_BYTES = 512, MAX_CASES = 4096 };
 
@@ -21,4 +21,7 @@ typedef enum { CASES_FOR_CHECK, CASES_FOR_BENCH } case_purpose;
  * case for each row count of its range, or else the default cases that have all the `key=value` words that follow.
  * A failure leaves nothing to free. */
 dg_status cases_select(int word_count, char *const *words, case_purpose purpose, case_list *list);
+/* For other ways to choose cases: an empty list, and the range's call with `rows` rows. */
+dg_status cases_create(case_list *list);
+dg_status cases_add_rows(case_list *list, const call_range *range, int64_t rows);
 void cases_free(case_list *list);

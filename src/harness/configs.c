@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "ops/config.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,6 +17,12 @@ typedef struct {
 static void collect(config_sink *sink, const op_config *config, double cost) {
     candidate_collector *collector = (candidate_collector *)sink;
     config_list *list = &collector->list;
+    /* A planner may reach one config by several routes. */
+    for (int i = 0; i < list->count; ++i)
+        if (memcmp(&list->choices[i].config, config, sizeof *config) == 0) {
+            list->choices[i].cost = fmin(cost, list->choices[i].cost);
+            return;
+        }
     if (list->count == collector->capacity) {
         const int capacity = 2 * collector->capacity + 64;
         config_choice *grown = realloc(list->choices, (size_t)capacity * sizeof *grown);
@@ -29,11 +36,25 @@ static void collect(config_sink *sink, const op_config *config, double cost) {
     list->choices[list->count++] = (config_choice){.config = *config, .cost = cost};
 }
 
+static int compare_costs(const void *left, const void *right) {
+    const config_choice *a = left, *b = right;
+    return a->cost != b->cost ? (a->cost > b->cost ? 1 : -1) : b->picked - a->picked;
+}
+
+static void keep_cheapest(config_list *list, int most) {
+    qsort(list->choices, (size_t)list->count, sizeof *list->choices, compare_costs);
+    int kept = 0;
+    while (kept < list->count && kept < most && tuning_may_pick(list->choices[kept].cost, list->choices[0].cost))
+        ++kept;
+    list->count = kept;
+}
+
 static dg_status narrow(const op_call *call, const device_info *device, config_request request, config_list *list) {
     config_filter wanted;
     config_candidate pick, asked;
     TRY(config_filter_parse(call->op, request.values ? request.values : "", &wanted));
     TRY(config_require(call, device, &(config_filter){0}, &pick));
+    tuned_table_find(request.table, call, device, &pick.config);
     if (!request.sweep) {
         asked = pick;
         if (!config_matches(&pick.config, &wanted))
@@ -41,13 +62,15 @@ static dg_status narrow(const op_call *call, const device_info *device, config_r
         wanted = config_filter_of(&asked.config);
     }
     int kept = 0;
-    for (int i = 0; i < list->count && (request.sweep || kept == 0); ++i) {
+    for (int i = 0; i < list->count; ++i) {
         config_choice choice = list->choices[i];
         choice.picked = memcmp(&choice.config, &pick.config, sizeof pick.config) == 0;
         if (config_matches(&choice.config, &wanted))
             list->choices[kept++] = choice;
     }
     list->count = kept;
+    if (request.most > 0 && kept > 0)
+        keep_cheapest(list, request.most);
     return DG_OK;
 }
 

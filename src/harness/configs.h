@@ -1,11 +1,13 @@
 /* Which configs of a call to run. */
 #pragma once
 
-#include "ops/operator.h"
+#include "tuning/table.h"
 
 typedef struct {
     bool sweep;         /* Every candidate, and not only the planner's pick. */
     const char *values; /* Null, or "name=value ...": asks for the cheapest candidate with these, or narrows a sweep. */
+    int most;           /* Not 0: a sweep keeps only so many, the cheapest of those that tuning may pick. */
+    const tuned_table *table; /* What plain calls follow. May be null. */
 } config_request;
 
 typedef struct {
@@ -19,7 +21,7 @@ typedef struct {
     int count;
 } config_list;
 
-/* In the planner's order. A failure leaves nothing to free. */
+/* In the planner's order or, under `most`, by cost. A failure leaves nothing to free. */
 dg_status configs_select(const op_call *call, const device_info *device, config_request request, config_list *list);
 void configs_free(config_list *list);
 

@@ -9,8 +9,6 @@
 #include <stdio.h>
 
 static dg_status load_kernels(case_session *session) {
-    session->device = *gpu_device(session->gpu);
-    session->device.batch_invariant = session->options.batch_invariant;
     kernel_set set = {0};
     for (int i = 0; i < session->cases.count; ++i) {
         const trial_case *subject = &session->cases.cases[i];
@@ -26,11 +24,28 @@ static dg_status load_kernels(case_session *session) {
     return DG_OK;
 }
 
+static dg_status open_gpu(case_session *session) {
+    session_options *options = &session->options;
+    TRY(gpu_open(&session->gpu));
+    session->device = *gpu_device(session->gpu);
+    session->device.batch_invariant = options->batch_invariant;
+    if (options->sm_budget > 0)
+        session->device.sm_budget = options->sm_budget;
+    return options->ignores_tuned_table ? DG_OK
+                                        : runtime_tuned_table(gpu_context(session->gpu), &options->request.table);
+}
+
 dg_status session_open(int word_count, char *const *words, session_options options, case_session *opened) {
+    case_list cases;
+    TRY(cases_select(word_count, words, options.purpose, &cases));
+    return session_open_cases(&cases, options, opened);
+}
+
+dg_status session_open_cases(case_list *cases, session_options options, case_session *opened) {
     setvbuf(stdout, NULL, _IOLBF, 0);
-    *opened = (case_session){.options = options};
-    TRY(cases_select(word_count, words, options.purpose, &opened->cases));
-    dg_status status = gpu_open(&opened->gpu);
+    *opened = (case_session){.options = options, .cases = *cases};
+    *cases = (case_list){0};
+    dg_status status = open_gpu(opened);
     if (status == DG_OK)
         status = load_kernels(opened);
     if (status != DG_OK)
@@ -60,13 +75,18 @@ static void watch(const case_session *session, const trial_case *subject, const 
     watchdog_start(session->options.timeout_seconds, "%s %s [%s]", subject->call.op->name, subject->fields, stage);
 }
 
-static dg_status set_up(case_session *session, const trial_case *subject, op_trial *created, config_list *configs) {
-    const trial_options options = {.timed = session->options.purpose == CASES_FOR_BENCH};
-    op_call described;
+dg_status session_create_trial(const case_session *session, const trial_case *subject, bool timed, op_trial *created) {
     TRY(op_check(&subject->call, &session->device));
-    TRY(trial_create(session->gpu, &subject->call, &options, created));
-    if (session->device.batch_invariant)
+    TRY(trial_create(session->gpu, &subject->call, &(trial_options){.timed = timed}, created));
+    created->queue.sm_budget = session->options.sm_budget;
+    if (session->options.batch_invariant)
         created->queue.flags |= DG_QUEUE_BATCH_INVARIANT;
+    return DG_OK;
+}
+
+static dg_status set_up(case_session *session, const trial_case *subject, op_trial *created, config_list *configs) {
+    op_call described;
+    TRY(session_create_trial(session, subject, session->options.purpose == CASES_FOR_BENCH, created));
     TRY(trial_describe(created, &described));
     return configs_select(&described, &session->device, session->options.request, configs);
 }
@@ -98,7 +118,7 @@ static bool run_case(case_session *session, const session_visitor *visitor, cons
         return goes_on;
     watchdog_stop(); /* A peer's library can take long to load. */
     status = visitor->end_case(visitor->context, &(session_step){.subject = subject, .trial = &current});
-    return status == DG_OK || report_failure(session, subject, "peers", status);
+    return status == DG_OK || report_failure(session, subject, "after its configs", status);
 }
 
 void session_run(case_session *session, const session_visitor *visitor) {

@@ -1,4 +1,4 @@
-/* What `dgjit check` and `dgjit bench` share: a walk over cases and their configs, under the watchdog. */
+/* What `dgjit check`, `bench` and `tune` share: a walk over cases and their configs, under the watchdog. */
 #pragma once
 
 #include "harness/cases.h"
@@ -12,6 +12,8 @@ typedef struct {
     config_request request;
     int timeout_seconds; /* For each config of a case. 0: none. */
     bool batch_invariant;
+    int sm_budget;            /* 0: every SM. */
+    bool ignores_tuned_table; /* The planner's own choice counts as picked, so visitors must force it. */
 } session_options;
 
 typedef struct {
@@ -41,6 +43,10 @@ typedef struct {
 /* Selects the cases, opens the GPU, refuses bad calls and configs, and compiles all their kernels in parallel. Makes
  * stdout line-buffered. A failure leaves nothing to close. */
 dg_status session_open(int word_count, char *const *words, session_options options, case_session *opened);
+/* The same for a list of cases, which it takes over. */
+dg_status session_open_cases(case_list *cases, session_options options, case_session *opened);
+/* A trial whose queue has the session's options. It ends any earlier one. */
+dg_status session_create_trial(const case_session *session, const trial_case *subject, bool timed, op_trial *created);
 /* Goes on past failures, until one leaves the GPU unusable. */
 void session_run(case_session *session, const session_visitor *visitor);
 void session_close(case_session *session);

@@ -124,6 +124,10 @@ static dg_status read_all(const char *cache_dirs, jit_settings *settings) {
     const char *record = variable("DG_JIT_RECORD"), *listed = variable("DG_JIT_CACHE_DIR");
     if (record)
         TRY(keep_path("DG_JIT_RECORD", record, strlen(record), &settings->record_path));
+    const char *table = variable("DG_JIT_TUNED_TABLE");
+    settings->no_tuned_table = table && strcasecmp(table, "none") == 0;
+    if (table && !settings->no_tuned_table)
+        TRY(keep_path("DG_JIT_TUNED_TABLE", table, strlen(table), &settings->tuned_table));
     if (cache_dirs && *cache_dirs)
         TRY(split_cache_dirs("cache_dirs", cache_dirs, settings));
     else if (listed)
@@ -141,6 +145,7 @@ dg_status settings_read(const char *cache_dirs, jit_settings *settings) {
 
 void settings_free(jit_settings *settings) {
     free(settings->record_path);
+    free(settings->tuned_table);
     free(settings->nvrtc_library);
     free(settings->cuda_home);
     for (int i = 0; i < SETTINGS_PYTHON_PREFIXES; i++)

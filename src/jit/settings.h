@@ -22,6 +22,8 @@ typedef struct {
     bool dump_sass;              /* DG_JIT_DUMP_SASS or DG_JIT_DUMP_ASM */
     bool comm_kernel_debug;      /* DG_COMM_KERNEL_DEBUG */
     char *record_path;           /* DG_JIT_RECORD, made absolute. */
+    char *tuned_table;           /* DG_JIT_TUNED_TABLE, made absolute. */
+    bool no_tuned_table;         /* It is "none". */
     char *nvrtc_library;         /* DG_JIT_NVRTC_LIBRARY */
     char *cuda_home;             /* CUDA_HOME */
     /* Where pip may have put NVRTC: VIRTUAL_ENV, CONDA_PREFIX and ~/.local. */

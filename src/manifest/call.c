@@ -238,8 +238,7 @@ op_call call_with_rows(const call_range *range, int64_t rows) {
 }
 
 static call_range range_of_one(const op_call *call) {
-    const op_field *field = op_rows_field(call->op);
-    const int64_t rows = field ? get_integer(&call->problem, field) : 0;
+    const int64_t rows = op_rows(call);
     return (call_range){.call = *call, .min_rows = rows, .max_rows = rows};
 }
 

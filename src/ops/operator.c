@@ -38,6 +38,11 @@ static int64_t integer_of(const op_call *call, const op_field *field) {
     return call->problem.values[field->offset / sizeof(int64_t)];
 }
 
+int64_t op_rows(const op_call *call) {
+    const op_field *field = op_rows_field(call->op);
+    return field ? integer_of(call, field) : 0;
+}
+
 static const char *choice_name(const op_field *field, int64_t value) {
     const field_choice *choice = field->choices;
     while (choice->name && choice->value != value)

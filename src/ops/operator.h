@@ -44,7 +44,8 @@ typedef struct {
     const field_choice *choices; /* FIELD_CHOICE only. Ends with a null name. */
 } op_field;
 
-/* Receives candidate configs, each with its expected cost: microseconds, or any number that ranks them. */
+/* Receives candidate configs, each with its expected cost: microseconds, or any number that ranks them. One that
+ * costs over 1000 times the cheapest is listed only for the sake of its kernels: tuning never picks it. */
 typedef struct config_sink {
     void (*add)(struct config_sink *sink, const op_config *config, double cost);
 } config_sink;
@@ -95,6 +96,8 @@ extern const op_function *const all_functions[];
 const op_definition *op_find(const char *name);
 const op_function *op_find_function(dg_function id);
 const op_field *op_rows_field(const op_definition *op);
+/* 0 for an operator with no field that counts rows. */
+int64_t op_rows(const op_call *call);
 
 static inline int64_t *field_integer(op_problem *problem, const op_field *field) {
     return &problem->values[field->offset / sizeof(int64_t)];

@@ -1,6 +1,7 @@
 #include "runtime/gpu_state.h"
 
 #include "base/arith.h"
+#include "tuning/table_file.h"
 
 #include <stdlib.h>
 
@@ -14,6 +15,7 @@ dg_status gpu_state_create(dg_context *context, const device_info *device, gpu_s
         return FAIL(DG_OUT_OF_MEMORY, "no host memory for a GPU's tables");
     gpu->context = context;
     gpu->device = *device;
+    tuned_table_open(&context->settings, device, &gpu->tuned);
     memo_init(&gpu->memo);
     *created = gpu;
     return DG_OK;
@@ -23,6 +25,7 @@ void gpu_states_destroy(gpu_state *first) {
     while (first != NULL) {
         gpu_state *gpu = first;
         first = gpu->next;
+        tuned_table_free(&gpu->tuned);
         memo_free(&gpu->memo);
         kernel_table_free(&gpu->kernels, gpu->driver);
         if (gpu->workspace_pool != NULL)

@@ -4,6 +4,7 @@
 #include "runtime/context.h"
 #include "runtime/kernel_table.h"
 #include "runtime/memo.h"
+#include "tuning/table.h"
 
 /* Tensor maps, clusters and programmatic dependent launch came with this compute capability. */
 enum { HOPPER_CAPABILITY = 90 };
@@ -17,6 +18,7 @@ struct gpu_state {
     unsigned long long cuda_context_id;
     CUdevice cuda_device;
     _Atomic(CUmemoryPool) workspace_pool; /* Made on first need. */
+    tuned_table tuned;
     kernel_table kernels;
     plan_memo memo;
 };

@@ -29,19 +29,29 @@ static void make_key(const gpu_state *gpu, const request *from, memo_key *key) {
     key->forced = from->forced != NULL ? *from->forced : (op_config){0};
 }
 
-static dg_status make_plan(const gpu_state *gpu, const request *from, const memo_key *key, op_config *chosen,
-                           op_plan *plan) {
+typedef struct {
+    op_config config;
+    bool is_tuned;
+    op_plan plan;
+} planned_call;
+
+static dg_status make_plan(const gpu_state *gpu, const request *from, const memo_key *key, planned_call *planned) {
     device_info device = gpu->device;
     device.sm_budget = key->sm_budget;
     device.batch_invariant = key->batch_invariant;
-    return op_make_plan(&from->call, &device, from->forced, chosen, plan);
+    op_config tuned;
+    planned->is_tuned = from->forced == NULL && tuned_table_find(&gpu->tuned, &from->call, &device, &tuned);
+    return op_make_plan(&from->call, &device, planned->is_tuned ? &tuned : from->forced, &planned->config,
+                        &planned->plan);
 }
 
-static void print_config(const op_call *call, const memo_key *key, const op_config *config, const op_plan *plan) {
+static void print_config(const op_call *call, const memo_key *key, const planned_call *planned) {
+    const op_plan *plan = &planned->plan;
     text line = {0};
     call_format_one(call, &line);
-    text_printf(&line, " on %d SMs%s: ", key->sm_budget, key->batch_invariant ? ", batch-invariant" : "");
-    op_format_config(call->op, config, &line);
+    text_printf(&line, " on %d SMs%s%s: ", key->sm_budget, key->batch_invariant ? ", batch-invariant" : "",
+                planned->is_tuned ? ", tuned" : "");
+    op_format_config(call->op, &planned->config, &line);
     for (int i = 0; i < plan->step_count; i++)
         text_printf(&line, "%s%s", i == 0 ? " -> " : ", ", plan->steps[i].kernel.name);
     log_line("%s", text_string(&line));
@@ -62,14 +72,13 @@ static dg_status name_the_call(const op_call *call, dg_status status) {
 __attribute__((noinline)) static dg_status make_ready(gpu_state *gpu, const request *from, const memo_key *key,
                                                       ready_plan *ready) {
     const dg_context *context = gpu->context;
-    op_config config;
-    op_plan plan;
-    TRY(make_plan(gpu, from, key, &config, &plan));
+    planned_call planned;
+    TRY(make_plan(gpu, from, key, &planned));
     if (context->settings.debug || context->settings.print_configs)
-        print_config(&from->call, key, &config, &plan);
+        print_config(&from->call, key, &planned);
     /* Before compiling, so that a run under DG_JIT_NO_COMPILE records what its cache lacks. */
     recorder_add(context->recorder, &from->call);
-    TRY(name_the_call(&from->call, ready_plan_make(gpu, &plan, ready)));
+    TRY(name_the_call(&from->call, ready_plan_make(gpu, &planned.plan, ready)));
     memo_store(&gpu->memo, key, ready);
     return DG_OK;
 }
@@ -91,9 +100,9 @@ static dg_status size_request(gpu_state *gpu, void *argument) {
     ready_plan ready;
     make_key(gpu, asked, &key);
     if (!memo_find(&gpu->memo, &key, &ready)) {
-        op_plan plan;
-        TRY(make_plan(gpu, asked, &key, NULL, &plan));
-        ready.workspace_bytes = plan.workspace_bytes;
+        planned_call planned;
+        TRY(make_plan(gpu, asked, &key, &planned));
+        ready.workspace_bytes = planned.plan.workspace_bytes;
         ready.only_sized = true;
         ready.step_count = 0;
         memo_store(&gpu->memo, &key, &ready);
@@ -145,6 +154,15 @@ static dg_status copy_device(gpu_state *gpu, void *device) {
 
 dg_status runtime_device(dg_context *context, device_info *device) {
     return with_gpu_state(context, NULL, copy_device, device);
+}
+
+static dg_status point_to_table(gpu_state *gpu, void *table) {
+    *(const tuned_table **)table = &gpu->tuned;
+    return DG_OK;
+}
+
+dg_status runtime_tuned_table(dg_context *context, const tuned_table **table) {
+    return with_gpu_state(context, NULL, point_to_table, (void *)table);
 }
 
 static dg_status prepare(dg_context *context, const op_function *function, const void *args, int64_t min_rows,

@@ -3,9 +3,10 @@
 
 #include "dgjit/core.h"
 #include "ops/operator.h"
+#include "tuning/table.h"
 
-/* Runs `function` with the candidate `forced` or, if that is null, the planner's choice. Error text starts with the
- * function's name. */
+/* Runs `function` with the candidate `forced` or, if that is null, the tuned table's or planner's. Error text starts
+ * with the function's name. */
 dg_status runtime_call(dg_context *context, const op_function *function, const void *args, const dg_queue *queue,
                        const op_config *forced);
 
@@ -23,3 +24,5 @@ dg_status runtime_load_kernels(dg_context *context, const kernel_set *set);
 
 /* The context's profile, or the GPU of the current CUDA context. */
 dg_status runtime_device(dg_context *context, device_info *device);
+/* The table that calls on that device follow, which may be empty. It lives as long as the context. */
+dg_status runtime_tuned_table(dg_context *context, const tuned_table **table);

@@ -1,6 +1,6 @@
 # Each target is a test that replays its corpus. With Clang and -DDGJIT_SANITIZE=fuzzer-no-link,address,undefined it is
 # also a libFuzzer program: build/tests/fuzz/fuzz_NAME -max_total_time=60 NEW_FOLDER tests/fuzz/corpus/NAME
-foreach(name IN ITEMS manifest model_config cache_entry)
+foreach(name IN ITEMS manifest model_config cache_entry tuned_table)
   add_executable(fuzz_${name} ${name}.c)
   target_include_directories(fuzz_${name} PRIVATE ..)
   target_link_libraries(fuzz_${name} PRIVATE dgjit_model)

@@ -1,10 +1,7 @@
 /* Any bytes are refused with a place, or are a manifest that can be planned and that survives a round trip. */
 #include "manifest/manifest.h"
-#include "base/error.h"
-#include "fuzz/fuzz.h"
+#include "fuzz/round_trip.h"
 #include "jit/device_profile.h"
-
-#include <string.h>
 
 static dg_status rewrite(const char *bytes, size_t length, text *out) {
     static device_info h100;
@@ -26,15 +23,6 @@ static dg_status rewrite(const char *bytes, size_t length, text *out) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    text first = {0}, second = {0};
-    if (rewrite((const char *)data, size, &first) == DG_OK) {
-        REQUIRE(rewrite(text_string(&first), first.length, &second) == DG_OK);
-        REQUIRE(strcmp(text_string(&first), text_string(&second)) == 0);
-    } else {
-        REQUIRE(strncmp(error_text(), "input:", strlen("input:")) == 0);
-        REQUIRE(strtol(error_text() + strlen("input:"), NULL, 10) > 0);
-    }
-    text_free(&first);
-    text_free(&second);
+    require_round_trip(rewrite, data, size);
     return 0;
 }
