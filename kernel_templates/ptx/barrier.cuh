@@ -76,6 +76,11 @@ __forceinline__ void sync_warpgroup(int warpgroup) {
     asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
 }
 
+// Warpgroups 2 * pair and the next, of at most eight.
+__forceinline__ void sync_warpgroup_pair(int pair) {
+    asm volatile("bar.sync %0, 256;" ::"r"(9 + pair) : "memory");
+}
+
 // Orders nothing but publish_barriers.
 __forceinline__ void sync_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");

@@ -23,6 +23,13 @@ inline float sigmoid(float x) {
     return x < 0 ? __fmul_rn(tail, upper) : upper;
 }
 
+// Off by about |x| ulp, and 0 from x = -88 down.
+inline float fast_sigmoid(float x) {
+    float power = x * -1.44269502F;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+    return reciprocal_approx(1.0F + power);
+}
+
 // log(1 + t) / t for 0 <= t <= 1: a Chebyshev interpolant, off by 4e-8 at most.
 inline float log1p_ratio(float t) {
     constexpr float COEFFICIENTS[] = {-0.0296371263F, 0.0785077959F, -0.136949748F, 0.191262752F,

@@ -80,7 +80,7 @@ inline void quantize_part(const quantize_params &p, const Part &part, bool live)
 extern "C" __global__ void __launch_bounds__(TOKEN_MAX_THREADS) KERNEL_NAME(const __grid_constant__ quantize_params p) {
     const u32 cta_blocks = blockDim.x / BLOCK_LANES;
     u32 flat_block = blockIdx.x * cta_blocks + threadIdx.x / BLOCK_LANES;
-    if constexpr (ROWS == ROWS_MASKED) {
+    if constexpr (ROWS == TOKEN_ROWS_MASKED) {
         // Most rows are usually unused, so a small grid strides over the others.
         begin_kernel();
         const u32 end = min(static_cast<u32>(max(load_layout(p, blockIdx.y), 0)), p.rows) * p.row_blocks;
@@ -89,13 +89,13 @@ extern "C" __global__ void __launch_bounds__(TOKEN_MAX_THREADS) KERNEL_NAME(cons
     } else {
         const Part part(p, flat_block);
         bool live = part.row < p.rows;
-        if (ROWS == ROWS_DENSE && live && part.column < p.columns) {
+        if (ROWS == TOKEN_ROWS_DENSE && live && part.column < p.columns) {
             prefetch_line(part.input);
             if constexpr (SWIGLU)
                 prefetch_line(part.up(p));
         }
         begin_kernel();
-        if constexpr (ROWS == ROWS_PREFIX_SUMS) {
+        if constexpr (ROWS == TOKEN_ROWS_PREFIX_SUMS) {
             live = live && is_in_a_group(p, part.row);
             if (!__any_sync(ALL_LANES, live))
                 return;

@@ -7,8 +7,8 @@
 #include <inttypes.h>
 #include <math.h>
 
-_Static_assert((int)ROWS_DENSE == DG_ROWS_DENSE && (int)ROWS_MASKED == DG_ROWS_MASKED &&
-                   (int)ROWS_PREFIX_SUMS == DG_ROWS_PREFIX_SUMS,
+_Static_assert((int)TOKEN_ROWS_DENSE == DG_ROWS_DENSE && (int)TOKEN_ROWS_MASKED == DG_ROWS_MASKED &&
+                   (int)TOKEN_ROWS_PREFIX_SUMS == DG_ROWS_PREFIX_SUMS,
                "the template numbers row layouts as the API does");
 
 typedef quantize_problem problem;

@@ -1,0 +1,64 @@
+// Epilogue for both linears. The second's results go straight to the slots of their tokens' ranks.
+#pragma once
+#include "gemm/staged_store.cuh"
+#include "moe/swiglu.cuh"
+
+struct Epilogue {
+    static constexpr bool has_chores(bool) { return false; }
+    static __forceinline__ void do_chores(const GemmParams &, const Tile &) {}
+
+    // K is never split, so a row's bits do not depend on the tile.
+    struct UnitWriter {
+        __forceinline__ UnitWriter(const GemmParams &, const Tile &) {}
+        __forceinline__ void operator()(int, int, float4) const {}
+    };
+    static_assert(!CAN_SPLIT && STRIP_COLUMNS == 64);
+
+    // Eight lanes write 128 bytes of a row at a time.
+    static __forceinline__ void send_results(const WarpgroupPart &part, const Tile &tile, const float *values) {
+        constexpr int ROWS_AT_ONCE = 16, PASSES = WarpgroupPart::ROWS / ROWS_AT_ONCE;
+        const int first_row = part.thread / 8, first_column = part.thread % 8 * 8;
+        Source sources[PASSES];
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++)
+            sources[pass] = {part.pool_rows()[first_row + pass * ROWS_AT_ONCE].source};
+        sync_warpgroup(part.warp.warpgroup);
+        StagedStore{part.p.gemm, tile, part.warp, false}.stage_bf16(part.scratch, values, Y_ROWS);
+        sync_warpgroup(part.warp.warpgroup);
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            const int row = first_row + pass * ROWS_AT_ONCE;
+            if (row >= part.rows)
+                break;
+            const Source source = sources[pass];
+            u16 *to = of_rank<u16>(part.call, source.rank(), slot_offset(part.call, source.token(), source.slot())) +
+                      (part.column + first_column);
+#pragma unroll
+            for (int column = 0; column < WarpgroupPart::COLUMNS; column += STRIP_COLUMNS)
+                if (column < part.columns)
+                    *(uint4 *)(to + column) =
+                        *shared_pointer<uint4>(part.scratch + StagedStore::offset_in_piece(row, column + first_column));
+        }
+    }
+
+    static __forceinline__ void write_tile(const GemmParams &p, const Tile &tile, MathWarp warp, Accumulator &sum) {
+        const SwiGlu part(experts_params(p), tile, warp);
+        const int role = uniform(tile.d_batch);
+        if (part.in_use()) {
+            if (role == GATE)
+                part.keep_gate(sum.values[0]);
+            else if (role == UP)
+                part.write_h(sum.values[0]);
+            else
+                send_results(part, tile, sum.values[0]);
+        }
+        __syncwarp();
+        if (role == UP && lane_index() == 0 && tile.rows > 0)
+            add_release(&counts_at(part.call, tile.row)->activated, tile.columns);
+    }
+
+    static __forceinline__ void finish() {
+        if constexpr (RANKS > 1)
+            fence_across_gpus();
+    }
+};

@@ -1,0 +1,21 @@
+// What the policies of the experts' kernel share. It is gemm/pipeline.cuh, run over both linears.
+// Constants: those of buffer.cuh and of the GEMMs, INTER and MX_SCALES.
+#pragma once
+#include "gemm/ring.cuh"
+#include "moe/waits.cuh"
+
+// In Tile.d_batch. The block that multiplies a gate tile takes the up tile of the same channels next.
+enum Role { GATE, UP, DOWN };
+
+__forceinline__ const ExpertsParams &experts_params(const GemmParams &p) {
+    return reinterpret_cast<const ExpertsParams &>(p);
+}
+
+__forceinline__ BlockCounts *counts_at(const MoeCall &call, int row) {
+    return own<BlockCounts>(call, call.layout.counts) + u32(row) / MOE_BLOCK_ROWS;
+}
+
+// Both kinds of activations in the pool have a column of scales for each 128 channels.
+__forceinline__ float *pool_scale(const MoeCall &call, i64 scales, int row, int block) {
+    return own<float>(call, scales) + (i64{block} * call.layout.pool_tokens + row);
+}

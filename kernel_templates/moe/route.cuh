@@ -1,0 +1,149 @@
+// The first kernel of a call, one block. It gives each (token, slot) pair a row in the pool of its expert's rank, and
+// cuts this rank's pool into tiles. An expert's rows lie together, by rank; their order within a rank changes no result.
+#include "moe/waits.cuh"
+#include "ptx/scan.cuh"
+
+static_assert(PARAM_BYTES == sizeof(RouteParams) && EXPERTS <= MOE_ROUTE_THREADS);
+
+// Calls visit(pair, expert, weight) for this rank's pairs that have an expert.
+template <class Visit>
+__forceinline__ void for_each_pair(const MoeCall &call, Visit visit) {
+    constexpr int BATCH = 8;
+    const int pairs = call.tokens * TOPK;
+    for (int first = threadIdx.x; first < pairs; first += BATCH * MOE_ROUTE_THREADS) {
+        int experts[BATCH];
+        float weights[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            const int pair = min(first + i * MOE_ROUTE_THREADS, pairs - 1);
+            experts[i] = expert_of(call, pair);
+            weights[i] = own<float>(call, call.layout.topk_weights)[pair];
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            if (const int pair = first + i * MOE_ROUTE_THREADS; pair < pairs && experts[i] >= 0)
+                visit(pair, experts[i], weights[i]);
+    }
+}
+
+// Sums of each expert's value over the experts before it on the same rank.
+struct ExpertSums {
+    int warp_sums[32], through[MOE_ROUTE_THREADS];
+
+    __forceinline__ int before(int value) {
+        int sum = running_sum(value);
+        if constexpr (EXPERTS > 32) {
+            if (lane_index() == 31)
+                warp_sums[threadIdx.x / 32] = sum;
+            __syncthreads();
+            sum += __reduce_add_sync(ALL_LANES, lane_index() < threadIdx.x / 32 ? warp_sums[lane_index()] : 0);
+        }
+        through[threadIdx.x] = sum;
+        __syncthreads();
+        return sum - value - before_rank(threadIdx.x / LOCAL_EXPERTS);
+    }
+
+    __forceinline__ int before_rank(int rank) const { return rank > 0 ? through[rank * LOCAL_EXPERTS - 1] : 0; }
+    __forceinline__ int on_rank(int rank) const { return before_rank(rank + 1) - before_rank(rank); }
+};
+
+// One expert's pairs.
+struct Load {
+    int rows = 0;
+    int earlier = 0; // Those of lower ranks than this one.
+};
+
+__forceinline__ bool exchange_counts(const MoeCall &call, u32 number, int sent, Load &load) {
+    const int expert = threadIdx.x;
+    if (expert < EXPERTS)
+        own<int>(call, call.layout.sent)[expert] = sent;
+    const Meeting counted{call, MEET_COUNTED, number};
+    counted.arrive();
+    if (!counted.wait())
+        return false;
+    // No sooner: blocks that wait for this kernel would hold SMs that a late rank on the same GPU needs.
+    let_next_kernel_start();
+    if (expert < EXPERTS) {
+#pragma unroll
+        for (int rank = 0; rank < RANKS; rank++) {
+            const int rows = of_rank<int>(call, rank, call.layout.sent)[expert];
+            load.rows += rows;
+            load.earlier += rank < call.rank ? rows : 0;
+        }
+    }
+    return true;
+}
+
+// Where narrower tiles cost less, an expert's rows are spread evenly and not left as a short tail.
+__forceinline__ int tile_step(const RouteParams &p, int rows) {
+    const int blocks = max(ceil_div(rows, p.tile_m * p.cluster_m), 1) * p.cluster_m;
+    return max(ceil_div(rows, blocks * p.row_grain), 1) * p.row_grain;
+}
+
+// Returns the first row for this thread's expert.
+__forceinline__ int lay_out_pool(const RouteParams &p, int rows) {
+    __shared__ ExpertSums row_sums, tile_sums;
+    const MoeCall &call = p.call;
+    const int expert = threadIdx.x - call.rank * LOCAL_EXPERTS;
+    const int padded = ceil_div(rows, MOE_BLOCK_ROWS) * MOE_BLOCK_ROWS;
+    const int step = tile_step(p, rows), height = step * p.cluster_m;
+    const int start = row_sums.before(padded), first_tile = tile_sums.before(ceil_div(rows, height));
+
+    if (expert >= 0 && expert < LOCAL_EXPERTS) {
+        RowTile *tile = own<RowTile>(call, call.layout.tiles) + first_tile;
+        for (int row = 0; row < rows; row += height)
+            *tile++ = {start + row, min(rows - row, height), step, expert};
+        for (int row = rows; row < padded; row++)
+            own<PoolRow>(call, call.layout.sources)[start + row] = {Source::PADDING, 0};
+        if (p.received)
+            atomicAdd(p.received + expert, rows);
+    }
+    const int pool_rows = row_sums.on_rank(call.rank);
+    for (int block = threadIdx.x; block < pool_rows / MOE_BLOCK_ROWS; block += MOE_ROUTE_THREADS)
+        own<BlockCounts>(call, call.layout.counts)[block] = {};
+    if (threadIdx.x == 0) {
+        header(call)->pool_rows = pool_rows;
+        header(call)->row_tiles = tile_sums.on_rank(call.rank);
+    }
+    return start;
+}
+
+__forceinline__ bool route(const RouteParams &p) {
+    __shared__ int next_row[MOE_ROUTE_THREADS];
+    const MoeCall &call = p.call;
+    next_row[threadIdx.x] = 0;
+    __syncthreads();
+    wait_for_earlier_kernels();
+    if constexpr (RANKS == 1)
+        let_next_kernel_start();
+
+    const bool failed = threadIdx.x == 0 && has_failed(call);
+    const u32 number = header(call)->calls + 1;
+    for_each_pair(call, [&](int, int expert, float) { atomicAdd(next_row + expert, 1); });
+    if (__syncthreads_or(failed))
+        return false;
+    if (threadIdx.x == 0)
+        header(call)->calls = number;
+
+    Load load;
+    if constexpr (RANKS == 1)
+        load.rows = next_row[threadIdx.x];
+    else if (!exchange_counts(call, number, next_row[threadIdx.x], load))
+        return false;
+    next_row[threadIdx.x] = lay_out_pool(p, load.rows) + load.earlier;
+    __syncthreads();
+    for_each_pair(call, [&](u32 pair, int expert, float weight) {
+        of_rank<PoolRow>(call, expert / LOCAL_EXPERTS, call.layout.sources)[atomicAdd(next_row + expert, 1)] = {
+            Source::of(call.rank, pair / TOPK, pair % TOPK).bits, weight};
+    });
+    if constexpr (RANKS == 1)
+        return true;
+    const Meeting routed{call, MEET_ROUTED, number};
+    routed.arrive();
+    return routed.wait();
+}
+
+extern "C" __global__ void __launch_bounds__(MOE_ROUTE_THREADS, 1) KERNEL_NAME(const __grid_constant__ RouteParams p) {
+    if (!route(p) && threadIdx.x == 0)
+        header(p.call)->pool_rows = header(p.call)->row_tiles = 0;
+}

@@ -1,0 +1,154 @@
+// The first linear's results: each thread keeps its gate values in shared memory until it has the same elements of up.
+// Then h is quantized, with a power of two for each token and 128 channels, and written to the pool.
+#pragma once
+#include "moe/warpgroup_part.cuh"
+#include "token/activation.cuh"
+#include "token/scale.cuh"
+
+struct SwiGlu : WarpgroupPart {
+    using WarpgroupPart::WarpgroupPart;
+    using Scale = BlockScale<TYPE_E4M3, true>;
+    static constexpr int PITCH = COLUMNS + 16; // Of staged E4M3 rows. The gap spreads them over the banks.
+    static_assert(!SWAPPED || WARPGROUPS / 2 * TILE_M * sizeof(float) <= MOE_TABLE_BYTES);
+
+    // A team is the warps that hold a block of 128 channels: two warpgroups if SWAPPED.
+    __forceinline__ int team_thread() const { return threadIdx.x % 256; }
+
+    __forceinline__ void sync_team() const {
+        if constexpr (SWAPPED)
+            sync_warpgroup_pair(warp.warpgroup / 2);
+        else
+            sync_warpgroup(warp.warpgroup);
+    }
+
+    __forceinline__ float *token_maxima() const {
+        return shared_pointer<float>(p.table_offset) + warp.warpgroup / 2 * TILE_M;
+    }
+
+    __forceinline__ uint4 &kept(int first_value) const {
+        return shared_pointer<uint4>(scratch)[first_value / 8 * 128 + thread];
+    }
+
+    __forceinline__ void keep_gate(const float *gate) const {
+        if (SWAPPED && team_thread() < TILE_M)
+            token_maxima()[team_thread()] = AMAX_FLOOR;
+        sync_team();
+#pragma unroll
+        for (int i = 0; i < 4 * Y_UNITS; i += 8)
+            kept(i) = {pack_bf16(gate[i], gate[i + 1]), pack_bf16(gate[i + 2], gate[i + 3]),
+                       pack_bf16(gate[i + 4], gate[i + 5]), pack_bf16(gate[i + 6], gate[i + 7])};
+    }
+
+    template <bool FAST>
+    __forceinline__ float activate(float gate, float up) const {
+        gate = min_or_nan(gate, p.limit);
+        up = max_or_nan(min_or_nan(up, p.limit), -p.limit);
+        return gate * (FAST ? fast_sigmoid(gate) : sigmoid(gate)) * up;
+    }
+
+    template <bool FAST>
+    __forceinline__ void activate_all(float *values) const {
+#pragma unroll
+        for (int i = 0; i < 4 * Y_UNITS; i += 8) {
+            const uint4 packed = kept(i);
+            const u32 gates[] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+            for (int pair = 0; pair < 4; pair++) {
+                float *h = values + i + 2 * pair;
+                const float2 gate = unpack_bf16(gates[pair]), up = unpack_bf16(pack_bf16(h[0], h[1]));
+                h[0] = activate<FAST>(gate.x, up.x);
+                h[1] = activate<FAST>(gate.y, up.y);
+            }
+        }
+    }
+
+    // The row of this lane's first value, if it is not SWAPPED, and otherwise its column.
+    __forceinline__ int lane_x() const { return warp.quarter * 16 + lane_index() / 4; }
+
+    __forceinline__ void apply_weights_and_activation(float *values) const {
+        // Rows past the tile's have any weight, but lie within the buffer.
+        float weights[SWAPPED ? 2 * Y_UNITS : 2];
+#pragma unroll
+        for (int i = 0; i < (SWAPPED ? 2 * Y_UNITS : 2); i++)
+            weights[i] = pool_rows()[SWAPPED ? warp.lane_y(i / 2) + i % 2 : lane_x() + 8 * i].weight;
+        if (p.fast_math)
+            activate_all<true>(values);
+        else
+            activate_all<false>(values);
+#pragma unroll
+        for (int i = 0; i < 4 * Y_UNITS; i++)
+            values[i] *= weights[SWAPPED ? i / 4 * 2 + i % 2 : i % 4 / 2];
+    }
+
+    __forceinline__ void store_scale(int token, int block, const Scale &scale) const {
+        *pool_scale(call, call.layout.l2_acts_sf, row + token, (column - INTER) / 128 + block) = scale.value;
+    }
+
+    // A quad of lanes holds all channels of two tokens.
+    __forceinline__ void quantize_rows(const float *h) const {
+        sync_team();
+#pragma unroll
+        for (int block = 0; block < COLUMNS / 128; block++)
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                const int token = lane_x() + 8 * half;
+                float values[32];
+#pragma unroll
+                for (int i = 0; i < 32; i++)
+                    values[i] = h[64 * block + i / 2 * 4 + 2 * half + i % 2];
+                const Scale scale = scale_block<TYPE_E4M3, true, 4>(values);
+#pragma unroll
+                for (int unit = 0; unit < 16; unit++)
+                    *shared_pointer<u16>(scratch + token * PITCH + 128 * block + warp.lane_y(unit)) =
+                        pack_e4m3(values[2 * unit], values[2 * unit + 1]);
+                if (lane_index() % 4 == 0 && token < rows && 128 * block < columns)
+                    store_scale(token, block, scale);
+            }
+    }
+
+    // Every warp of the team holds 16 channels of each token.
+    __forceinline__ void quantize_columns(const float *h) const {
+        const bool odd = lane_index() & 4;
+#pragma unroll
+        for (int unit = 0; unit < Y_UNITS; unit++) {
+            const float *at = h + 4 * unit;
+            const float even_token = fmaxf(fabsf(at[0]), fabsf(at[2])), odd_token = fmaxf(fabsf(at[1]), fabsf(at[3]));
+            float largest = fmaxf(odd ? odd_token : even_token, AMAX_FLOOR);
+            largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, odd ? even_token : odd_token, 4));
+            largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 8));
+            largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 16));
+            if (lane_index() < 8)
+                atomicMax((int *)token_maxima() + warp.lane_y(unit) + odd, __float_as_int(largest));
+        }
+        sync_team();
+        if (team_thread() < rows)
+            store_scale(team_thread(), 0, Scale(token_maxima()[team_thread()]));
+#pragma unroll
+        for (int unit = 0; unit < Y_UNITS; unit++) {
+            const float2 maxima = *(const float2 *)(token_maxima() + warp.lane_y(unit));
+#pragma unroll
+            for (int token = 0; token < 2; token++) {
+                const float inverse = Scale(token == 0 ? maxima.x : maxima.y).inverse;
+                const u32 pair = pack_e4m3(h[4 * unit + token] * inverse, h[4 * unit + 2 + token] * inverse);
+                u8 *to = shared_pointer<u8>(scratch + (warp.lane_y(unit) + token) * PITCH + lane_x());
+                to[0] = pair, to[8] = pair >> 8;
+            }
+        }
+    }
+
+    __forceinline__ void write_h(float *up) const {
+        apply_weights_and_activation(up);
+        if constexpr (SWAPPED)
+            quantize_columns(up);
+        else
+            quantize_rows(up);
+        sync_team();
+        constexpr int CHUNKS = COLUMNS / 16;
+        const int byte = thread % CHUNKS * 16;
+        char *corner = own<char>(call, call.layout.l2_acts + i64{row} * INTER + (column - INTER + byte));
+        if (byte < columns)
+#pragma unroll 4
+            for (int token = thread / CHUNKS; token < rows; token += 128 / CHUNKS)
+                *(uint4 *)(corner + token * INTER) = *shared_pointer<uint4>(scratch + token * PITCH + byte);
+    }
+};

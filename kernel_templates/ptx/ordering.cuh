@@ -1,0 +1,50 @@
+// Signals between blocks, and between GPUs, through global memory.
+#pragma once
+#include "ptx/basics.cuh"
+
+__forceinline__ u32 load_acquire(const u32 *from) {
+    u32 value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+    return value;
+}
+
+// Releases the writes of this thread, and of those that it has met at a barrier since.
+__forceinline__ void add_release(u32 *to, u32 addend) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(to), "r"(addend) : "memory");
+}
+
+__forceinline__ u64 load_across_gpus(const u64 *from) {
+    u64 value;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+    return value;
+}
+
+__forceinline__ u64 load_acquire_across_gpus(const u64 *from) {
+    u64 value;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+    return value;
+}
+
+__forceinline__ void store_release_across_gpus(u64 *to, u64 value) {
+    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
+__forceinline__ void store_if_zero_across_gpus(u64 *to, u64 value) {
+    asm volatile("{ .reg .b64 old; atom.relaxed.sys.global.cas.b64 old, [%0], 0, %1; }" ::"l"(to), "l"(value)
+                 : "memory");
+}
+
+__forceinline__ void fence_across_gpus() {
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+// Lets TMA read the global memory that this thread has acquired.
+__forceinline__ void fence_for_async_global_reads() {
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+__forceinline__ i64 nanoseconds() {
+    i64 time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
