@@ -18,7 +18,7 @@ constexpr int B_OFFSET = TILE_M * ROW_BYTES;
 constexpr int X_OFFSET = SWAPPED ? B_OFFSET : 0, Y_OFFSET = SWAPPED ? 0 : B_OFFSET;
 
 static_assert(X_PASSES * 64 * WARPGROUPS == X_ROWS && Y_ROWS % MMA_WIDTH == 0);
-static_assert(OPERAND_BYTES == B_OFFSET + TILE_N * B_ROW_BYTES && PARAM_BYTES == sizeof(GemmParams));
+static_assert(OPERAND_BYTES == B_OFFSET + TILE_N * B_ROW_BYTES);
 
 __forceinline__ u32 operator/(u32 dividend, const Divisor &divisor) {
     return u64{dividend} * divisor.multiplier >> divisor.shift;

@@ -14,24 +14,17 @@ static void add_mmas(plan_step *step, const gemm_problem *gemm, const gemm_tile 
     }
 }
 
-plan_step *gemm_add_pipeline_step(op_plan *plan, const gemm_problem *gemm, const gemm_tile *tile,
-                                  const gemm_kernel *kernel) {
-    const bool fp4 = gemm->fp4_type != 0, fp8 = gemm->type == DG_E4M3, row_groups = gemm_groups_rows(gemm),
-               k_groups = gemm->kind == GEMM_ALONG_K;
-    plan_step *step = plan_add_step(plan, "dg_%s_%s_%dx%d%s",
-                                    fp4   ? "fp4"
-                                    : fp8 ? "fp8"
-                                          : "bf16",
-                                    row_groups ? "grouped"
-                                    : k_groups ? "k_grouped"
-                                               : "gemm",
-                                    tile->m, tile->n, tile->swapped ? "_swapped" : "");
+plan_step *gemm_add_step_with(op_plan *plan, const gemm_policies *policies, const gemm_problem *gemm,
+                              const gemm_tile *tile, const gemm_kernel *kernel) {
+    const bool fp4 = gemm->fp4_type != 0, fp8 = gemm->type == DG_E4M3;
+    const char *type = fp4 ? "fp4" : fp8 ? "fp8" : "bf16";
+    plan_step *step = plan_add_step(plan, "dg_%s_%s_%dx%d%s", type, policies->name, tile->m, tile->n,
+                                    tile->swapped ? "_swapped" : "");
     step->threads = (uint32_t)kernel->threads;
-    step_add_template(step, row_groups ? "gemm/schedule_row_groups.cuh"
-                            : k_groups ? "gemm/schedule_k_groups.cuh"
-                                       : "gemm/schedule_uniform.cuh");
+    step_add_template(step, policies->schedule);
+    step_add_template(step, policies->feed);
     step_add_template(step, fp4 ? "gemm/math_fp4.cuh" : fp8 ? "gemm/math_fp8.cuh" : "gemm/math_bf16.cuh");
-    step_add_template(step, "gemm/epilogue_store.cuh");
+    step_add_template(step, policies->epilogue);
     step_add_template(step, "gemm/pipeline.cuh");
     add_mmas(step, gemm, tile, kernel);
 
@@ -63,4 +56,14 @@ plan_step *gemm_add_pipeline_step(op_plan *plan, const gemm_problem *gemm, const
     step_add_constant(step, "SCALE_BYTES", kernel->scale_bytes);
     step_add_constant(step, "STAGING_PIECE_BYTES", kernel->piece_bytes);
     return step;
+}
+
+plan_step *gemm_add_pipeline_step(op_plan *plan, const gemm_problem *gemm, const gemm_tile *tile,
+                                  const gemm_kernel *kernel) {
+    gemm_policies policies = {"gemm", "gemm/schedule_uniform.cuh", "gemm/feed_ready.cuh", "gemm/epilogue_store.cuh"};
+    if (gemm_groups_rows(gemm))
+        policies.name = "grouped", policies.schedule = "gemm/schedule_row_groups.cuh";
+    else if (gemm->kind == GEMM_ALONG_K)
+        policies.name = "k_grouped", policies.schedule = "gemm/schedule_k_groups.cuh";
+    return gemm_add_step_with(plan, &policies, gemm, tile, kernel);
 }

@@ -1,7 +1,8 @@
 /* From a GEMM's config to its launches. */
+#include "ops/gemm/plan.h"
+
 #include "base/arith.h"
 #include "dgjit/gemm.h"
-#include "gemm/params.h"
 #include "ops/gemm/kernels.h"
 #include "ops/gemm/planner.h"
 #include "ops/gemm/rebase.h"
@@ -32,7 +33,7 @@ static tensor_map_layout map_layout(int64_t dtype, const int64_t extent[3], matr
                                .box = {(uint32_t)box_inner, (uint32_t)box_outer, 1}};
 }
 
-static tensor_map_layout operand_layout(const gemm_problem *gemm, int slot, int box_rows) {
+tensor_map_layout gemm_operand_layout(const gemm_problem *gemm, int slot, int box_rows) {
     const bool is_a = slot == GEMM_A;
     const int64_t rows = is_a ? gemm->m : gemm->n,
                   batches = is_a || gemm->kind == GEMM_ALONG_K ? gemm_a_batches(gemm) : gemm->batches;
@@ -89,14 +90,14 @@ static int row_layout(const gemm_problem *gemm) {
                                                      : ROWS_BY_OFFSETS;
 }
 
-static Divisor divisor(int64_t value) {
+Divisor gemm_divisor(int64_t value) {
     unsigned shift = 31;
     while (INT64_C(1) << (shift - 31) < value)
         shift++;
     return (Divisor){(unsigned)value, (unsigned)ceil_div(INT64_C(1) << shift, value), shift};
 }
 
-static GemmParams pipeline_params(const gemm_problem *gemm, const gemm_config *config, const gemm_kernel *kernel) {
+GemmParams gemm_pipeline_params(const gemm_problem *gemm, const gemm_config *config, const gemm_kernel *kernel) {
     const gemm_shared_layout shared = gemm_lay_out_shared(kernel, config);
     const bool reduces = gemm->kind == GEMM_BATCH_REDUCE;
     const int64_t k_blocks = reduces ? gemm_reduced_blocks(gemm) : gemm_k_blocks(gemm);
@@ -121,8 +122,8 @@ static GemmParams pipeline_params(const gemm_problem *gemm, const gemm_config *c
                         .split = config->split,
                         .b_sharers =
                             ((1 << config->cluster_m * config->cluster_n) - 1) / ((1 << config->cluster_n) - 1),
-                        .a_box_rows = divisor(a_box_rows(gemm, config)),
-                        .b_box_rows = divisor(b_box_rows(gemm, config)),
+                        .a_box_rows = gemm_divisor(a_box_rows(gemm, config)),
+                        .b_box_rows = gemm_divisor(b_box_rows(gemm, config)),
                         .stages = config->stages,
                         .ring_offset = shared.ring_offset,
                         .scratch_offset = shared.scratch_offset,
@@ -133,9 +134,9 @@ static GemmParams pipeline_params(const gemm_problem *gemm, const gemm_config *c
                         .m_tiles = (int)m_tiles,
                         .n_tiles = (int)n_tiles,
                         .batches = reduces ? config->partials : (int)gemm->batches,
-                        .band_height = divisor(band),
-                        .band_tiles = divisor(band * n_tiles),
-                        .batch_tiles = divisor(m_tiles * n_tiles),
+                        .band_height = gemm_divisor(band),
+                        .band_tiles = gemm_divisor(band * n_tiles),
+                        .batch_tiles = gemm_divisor(m_tiles * n_tiles),
                         .part_blocks = (int)(k_blocks / parts),
                         .longer_parts = (int)(k_blocks % parts),
                         .reduces = reduces && k_blocks > 0,
@@ -150,7 +151,7 @@ static plan_step *add_pipeline(op_plan *plan, const gemm_problem *given, const g
         source = gemm_add_rebase_step(plan, given);
     const gemm_problem *gemm = &source.gemm;
     const gemm_kernel kernel = gemm_kernel_for(gemm, &config->tile);
-    GemmParams params = pipeline_params(gemm, config, &kernel);
+    GemmParams params = gemm_pipeline_params(gemm, config, &kernel);
     if (gemm->fp4_type)
         view_fp4_scales(gemm, &params);
     plan_step *step = gemm_add_pipeline_step(plan, gemm, &config->tile, &kernel);
@@ -160,8 +161,8 @@ static plan_step *add_pipeline(op_plan *plan, const gemm_problem *given, const g
     step_set_params(step, &params, sizeof params);
 
     if (params.k_blocks > 0) {
-        const tensor_map_layout a = operand_layout(gemm, GEMM_A, (int)params.a_box_rows.value);
-        const tensor_map_layout b = operand_layout(gemm, GEMM_B, (int)params.b_box_rows.value);
+        const tensor_map_layout a = gemm_operand_layout(gemm, GEMM_A, (int)params.a_box_rows.value);
+        const tensor_map_layout b = gemm_operand_layout(gemm, GEMM_B, (int)params.b_box_rows.value);
         step_bind_map(step, offsetof(GemmParams, a_map), source.a_slot, source.a_offset, &a);
         step_bind_map(step, offsetof(GemmParams, b_map), GEMM_B, 0, &b);
     }
@@ -224,8 +225,8 @@ static void plan_with_runs(op_plan *plan, const gemm_problem *gemm, const gemm_c
 static void plan_with_group_maps(op_plan *plan, const gemm_problem *gemm, const gemm_config *config) {
     plan_reserve_workspace(plan, (uint64_t)gemm->batches * 2 * sizeof(TensorMap));
     const GroupMapsParams params = {.rows = {(int)gemm->m, (int)gemm->n}, .k_blocks = (int)gemm_k_blocks(gemm)};
-    const tensor_map_layout a = operand_layout(gemm, GEMM_A, a_box_rows(gemm, config));
-    const tensor_map_layout b = operand_layout(gemm, GEMM_B, b_box_rows(gemm, config));
+    const tensor_map_layout a = gemm_operand_layout(gemm, GEMM_A, a_box_rows(gemm, config));
+    const tensor_map_layout b = gemm_operand_layout(gemm, GEMM_B, b_box_rows(gemm, config));
     plan_step *step = plan_add_step(plan, "dg_group_maps");
     step->threads = 32;
     step->grid[0] = (uint32_t)gemm->batches;
