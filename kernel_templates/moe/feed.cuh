@@ -27,17 +27,14 @@ struct Feed {
     // A lane watches each block of the tile's rows. After a failure the tile is multiplied as it is.
     static __forceinline__ void await(const Params &p, const Tile &tile) {
         const MoeCall &call = p.call;
-        const int role = tile.d_batch, row = role == DOWN ? 0 : lane_index() * MOE_BLOCK_ROWS;
-        if (role == UP)
+        const int role = uniform(tile.d_batch), rows = uniform(tile.rows);
+        if (role == UP || rows == 0)
             return;
         wait_for_earlier_kernels();
-        if (row < tile.rows) {
-            const BlockCounts *counts = counts_at(call, tile.row + row);
-            const u32 *count = role == DOWN ? &counts->activated : &counts->pulled;
-            const u32 complete = role == DOWN ? INTER * MATH_WARPS : MOE_BLOCK_ROWS;
-            wait_until(call, BLOCKS_STALLED, call.rank, [&] { return load_acquire(count) == complete; });
-        }
-        __syncwarp();
+        const BlockCounts *counts = counts_at(call, tile.row + (role == DOWN ? 0 : min(lane_index() * MOE_BLOCK_ROWS, rows - 1)));
+        const u32 *count = role == DOWN ? &counts->activated : &counts->pulled;
+        const u32 complete = role == DOWN ? INTER * MATH_WARPS : MOE_BLOCK_ROWS;
+        wait_until(call, BLOCKS_STALLED, [&] { return load_acquire(count) == complete; });
         fence_for_async_global_reads();
     }
 

@@ -8,29 +8,33 @@ __forceinline__ bool has_failed(const MoeCall &call) {
     return load_across_gpus(&header(call)->failure.bits) != 0;
 }
 
+// The whole warp calls this and the next: ptxas gives up uniform registers in a kernel whose warps may stay diverged.
 __forceinline__ void fail(const MoeCall &call, u32 kind, u32 culprit) {
     const u64 failure = kind | call.rank << 8 | culprit << 16 | u64{header(call)->calls} << 32;
-#pragma unroll 1
-    for (int rank = 0; rank < RANKS; rank++)
-        store_if_zero_across_gpus(&of_rank<MoeHeader>(call, rank, 0)->failure.bits, failure);
+    if (lane_index() < RANKS)
+        store_if_zero_across_gpus(&of_rank<MoeHeader>(call, lane_index(), 0)->failure.bits, failure);
     fence_across_gpus();
+    __syncwarp();
 }
 
-// False after a failure.
+// Waits until every lane is ready. False after a failure, which blames this rank's blocks or else a lane's rank.
 template <class Ready>
-__forceinline__ bool wait_until(const MoeCall &call, u32 kind, u32 culprit, Ready ready) {
+__forceinline__ bool wait_until(const MoeCall &call, u32 kind, Ready ready) {
     constexpr int POLLS_FOR_EACH_CHECK = 16;
-    if (ready())
+    u32 waiting = __ballot_sync(ALL_LANES, !ready());
+    if (waiting == 0)
         return true;
     for (const i64 deadline = nanoseconds() + call.timeout_ns;;) {
-        const bool late = nanoseconds() > deadline; // Before the polls, as the GPU may serve another process meanwhile.
+        // Before the polls, as the GPU may serve another process in between.
+        const bool late = __any_sync(ALL_LANES, nanoseconds() > deadline);
 #pragma unroll 1
-        for (int poll = 0; poll < POLLS_FOR_EACH_CHECK; poll++)
-            if (ready())
-                return true;
+        for (int poll = 0; poll < POLLS_FOR_EACH_CHECK && waiting != 0; poll++)
+            waiting = __ballot_sync(ALL_LANES, !ready());
+        if (waiting == 0)
+            return true;
         if (late)
-            fail(call, kind, culprit);
-        if (has_failed(call))
+            fail(call, kind, kind == BLOCKS_STALLED ? call.rank : __ffs(waiting) - 1);
+        if (late || __any_sync(ALL_LANES, has_failed(call)))
             return false;
     }
 }
@@ -52,14 +56,16 @@ struct Meeting {
     // False after a failure.
     __forceinline__ bool wait() const {
         bool met = true;
-        if (const int rank = threadIdx.x; rank < RANKS) {
+        if (threadIdx.x < 32) {
+            const u64 *from = &header(call)->arrivals[point][min(lane_index(), RANKS - 1)];
             u64 arrival;
-            met = wait_until(call, point == MEET_COUNTED ? RANK_ABSENT : RANK_STALLED, rank, [&] {
-                arrival = load_acquire_across_gpus(&header(call)->arrivals[point][rank]);
+            met = wait_until(call, point == MEET_COUNTED ? RANK_ABSENT : RANK_STALLED, [&] {
+                arrival = load_acquire_across_gpus(from);
                 return arrival >> 32 == number;
             });
-            if (met && u32(arrival) != call.fingerprint) {
-                fail(call, SHAPES_DIFFER, rank);
+            const u32 differing = __ballot_sync(ALL_LANES, u32(arrival) != call.fingerprint);
+            if (met && differing != 0) {
+                fail(call, SHAPES_DIFFER, __ffs(differing) - 1);
                 met = false;
             }
         }

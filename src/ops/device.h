@@ -12,4 +12,5 @@ typedef struct {
     int l2_bytes;
     int memory_gb_per_s;  /* The nominal peak: clock times bus width. */
     bool batch_invariant; /* This call may only use configs under which a row's bits depend on no other row. */
+    bool clears_moe_buffers; /* DG_COMM_KERNEL_DEBUG */
 } device_info;

@@ -16,6 +16,7 @@ dg_status gpu_state_create(dg_context *context, const device_info *device, gpu_s
     gpu->context = context;
     gpu->device = *device;
     tuned_table_open(&context->settings, device, &gpu->tuned);
+    gpu->device.clears_moe_buffers = context->settings.comm_kernel_debug;
     memo_init(&gpu->memo);
     *created = gpu;
     return DG_OK;

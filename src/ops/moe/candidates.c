@@ -1,0 +1,128 @@
+/* The tiles that a layer may use, and what each is expected to cost. */
+#include "base/arith.h"
+#include "ops/gemm/cost.h"
+#include "ops/moe/planner.h"
+
+#include <math.h>
+
+/* Serves experts that expect more than `after` rows and up to `through`, or 0 for no limit. */
+typedef struct {
+    gemm_tile tile;
+    int after, through;
+} menu_entry;
+
+/* A tile has whole blocks of 128 channels, since h has one scale for each. */
+// clang-format off
+#define SWAPPED(m, n, kind) {m, n, .warpgroups = (n) / 64, .swapped = 1, .loop = (kind)}
+#define UPRIGHT(m, n, kind) {m, n, .warpgroups = (m) / 64, .loop = (kind)}
+
+static const menu_entry fp8_menu[] = {
+    {SWAPPED(16, 128, LOOP_PLAIN), 0, 16}, {SWAPPED(32, 128, LOOP_PLAIN), 8, 32}, {SWAPPED(64, 128, LOOP_PLAIN), 16, 64},
+    {SWAPPED(96, 128, LOOP_PLAIN), 32, 128}, {SWAPPED(128, 128, LOOP_PLAIN), 64, 256}, {SWAPPED(192, 128, LOOP_PLAIN), 64, 0},
+    {UPRIGHT(128, 128, LOOP_SCALES_AHEAD), 32, 0}, {UPRIGHT(128, 256, LOOP_PLAIN), 32, 0}, {{0}}};
+
+static const menu_entry fp4_menu[] = {
+    {SWAPPED(16, 128, LOOP_IN_PAIRS), 0, 16}, {SWAPPED(32, 128, LOOP_IN_PAIRS), 8, 32}, {SWAPPED(64, 128, LOOP_IN_PAIRS), 16, 64},
+    {SWAPPED(96, 128, LOOP_IN_PAIRS), 32, 128}, {SWAPPED(128, 128, LOOP_IN_PAIRS), 64, 0},
+    {SWAPPED(192, 128, LOOP_IN_PAIRS), 64, 0}, {{0}}};
+// clang-format on
+
+enum { LEAST_STAGES = 3 };
+
+static int64_t rows_for(const moe_shape *shape, int64_t tokens) {
+    return max64(ceil_div(tokens * shape->ranks * shape->topk, shape->experts), 1);
+}
+
+gemm_problem moe_linear(const moe_problem *moe, int linear) {
+    const moe_shape *shape = &moe->shape;
+    const int64_t n = moe_linear_n(shape, linear), k = moe_linear_k(shape, linear), row_bytes = shape->mx ? k / 2 : k;
+    const int64_t pool = moe_lay_out(shape).pool_tokens, *strides = moe->scale_strides[linear];
+    return (gemm_problem){.kind = GEMM_CONTIGUOUS,
+                          .m = pool,
+                          .n = n,
+                          .k = k,
+                          .batches = shape->experts / shape->ranks,
+                          .group_rows = rows_for(shape, moe->tokens),
+                          .type = DG_E4M3,
+                          .out = DG_BF16,
+                          .fp4_type = shape->mx ? moe->weight_type : 0,
+                          .a_scale_type = DG_FP32,
+                          .b_scale_type = shape->mx ? DG_UE8M0X4 : DG_FP32,
+                          .alignment = MOE_BLOCK_ROWS,
+                          .a = {.outer = k},
+                          .b = {row_bytes, n * row_bytes},
+                          .a_scale = {.row = 1, .k = pool},
+                          .b_scale = {.batch = strides[0], .row = strides[1], .k = strides[2]}};
+}
+
+gemm_kernel moe_kernel_for(const moe_problem *moe, const gemm_tile *tile) {
+    const gemm_problem first = moe_linear(moe, 0);
+    gemm_kernel kernel = gemm_kernel_for(&first, tile);
+    kernel.pieces = 1;
+    kernel.piece_bytes = (2 * tile->m * tile->n + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES) / tile->warpgroups;
+    return kernel;
+}
+
+static double layer_cost(const moe_problem *moe, const device_info *device, const gemm_config *config, int resident) {
+    double cost = 0;
+    for (int linear = 0; linear < 2; linear++) {
+        const gemm_problem gemm = moe_linear(moe, linear);
+        /* Experts differ: take one a quarter smaller and one a quarter larger as well. */
+        int64_t row_tiles = 0;
+        for (int quarters = 3; quarters <= 5; quarters++)
+            row_tiles += ceil_div(max64(gemm.group_rows * quarters / 4, 1), (int64_t)config->tile.m * config->cluster_m);
+        gemm_load load = {.cluster_tiles = (double)(row_tiles * gemm.batches * gemm_n_tiles(&gemm, config)) / 3,
+                          .tile_blocks = gemm_k_blocks(&gemm),
+                          .resident = resident};
+        load.waves = (int64_t)ceil(load.cluster_tiles * gemm_cluster_size(config) / config->blocks);
+        cost += gemm_cost(&gemm, device, config, &load);
+    }
+    return cost;
+}
+
+/* Blocks wait for each other, so the grid is no larger than what fits the budget at once. */
+static void offer(const moe_problem *moe, const device_info *device, gemm_config config, config_sink *sink) {
+    const gemm_kernel kernel = moe_kernel_for(moe, &config.tile);
+    const int size = gemm_cluster_size(&config);
+    /* Blocks spread over the SMs before they share one, so only with the whole GPU can several count on one. */
+    const int most_resident = moe->shape.mx && device->sm_budget == device->sm_count ? kernel.blocks_per_sm : 1;
+    for (int resident = 1; resident <= most_resident; resident++) {
+        config.blocks = device->sm_budget / size * size * resident;
+        config.stages = gemm_fit_stages(&kernel, &config, device, resident, GEMM_MAX_STAGES);
+        if (config.stages < LEAST_STAGES)
+            continue;
+        op_config untyped = {0};
+        *(gemm_config *)&untyped = config;
+        sink->add(sink, &untyped, layer_cost(moe, device, &config, resident));
+    }
+}
+
+void moe_candidates(const op_problem *problem, const device_info *device, config_sink *sink) {
+    const moe_problem *moe = as_moe(problem);
+    int64_t tokens_class = 1;
+    while (tokens_class < moe->tokens)
+        tokens_class *= 2;
+    const int64_t class_rows = rows_for(&moe->shape, tokens_class), rows = rows_for(&moe->shape, moe->tokens);
+    /* Ranks that share a GPU leave each other single SMs, in which a cluster might find no room. */
+    const bool clusters = device->sm_budget >= 2 && (moe->shape.ranks == 1 || 2 * device->sm_budget > device->sm_count);
+
+    for (const menu_entry *entry = moe->shape.mx ? fp4_menu : fp8_menu; entry->tile.m; entry++) {
+        if (class_rows <= entry->after || (entry->through && class_rows > entry->through))
+            continue;
+        const gemm_config single = {.tile = entry->tile,
+                                    .cluster_m = 1,
+                                    .cluster_n = 1,
+                                    .split = 1,
+                                    .partials = 1,
+                                    .scratch = SCRATCH_WHOLE_TILE,
+                                    .band = 1,
+                                    .b_streams = 5 * rows <= 4 * entry->tile.m};
+        gemm_config shares_weights = single, shares_tokens = single;
+        shares_weights.cluster_m = shares_tokens.cluster_n = 2;
+        offer(moe, device, single, sink);
+        if (clusters && rows > entry->tile.m)
+            offer(moe, device, shares_weights, sink);
+        if (clusters && entry->tile.m >= 64)
+            offer(moe, device, shares_tokens, sink);
+    }
+}

@@ -1,0 +1,28 @@
+/* The shape of a symmetric buffer, its rules and its layout. */
+#pragma once
+
+#include "dgjit/moe.h"
+#include "moe/params.h"
+#include "ops/operator.h"
+
+enum { MOE_MAX_EXPERTS = MOE_ROUTE_THREADS, MOE_MAX_TOPK = 32, MOE_MAX_TOKENS = 1 << 20, MOE_MAX_WIDTH = 1 << 16 };
+
+/* dg_moe_shape, as a problem holds it. */
+typedef struct {
+    int64_t ranks, experts, max_tokens, topk, hidden, inter;
+    int64_t mx; /* MXFP4 weights, and so a UE8M0 scale for each 32 values of a token. */
+} moe_shape;
+
+/* Both name the member that breaks a rule: as the struct does, and as a call's text does. */
+dg_status moe_shape_read(const dg_moe_shape *given, moe_shape *shape);
+dg_status moe_shape_check(const moe_shape *shape);
+dg_moe_shape moe_shape_for_api(const moe_shape *shape);
+
+/* These take a shape that has passed. */
+MoeLayout moe_lay_out(const moe_shape *shape);
+uint32_t moe_fingerprint(const moe_shape *shape);
+
+/* For a call's text that gives no max_tokens. */
+int64_t moe_default_max_tokens(int64_t tokens);
+dg_status moe_expect_tokens(const char *name, int64_t tokens, const moe_shape *shape);
+dg_status moe_expect_buffer(const char *name, const void *buffer);

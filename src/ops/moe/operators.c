@@ -1,0 +1,204 @@
+/* moe_fp8 and moe_fp4: their fields and rules, and dg_mega_moe's arguments. */
+#include "base/arith.h"
+#include "base/error.h"
+#include "base/sized_struct.h"
+#include "ops/moe/planner.h"
+#include "ops/tensor.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+
+enum { DEFAULT_TIMEOUT_MS = 5 * 60 * 1000, VECTOR_BYTES = 16 };
+
+static const char *const address_names[] = {"buffers[rank]", "l1_weights", "l1_scales", "l2_weights",
+                                            "l2_scales",     "y",          "received",  NULL};
+static const field_choice weight_orders[] = {{"packed", DG_E2M1X2_PACKED}, {"checkpoint", DG_E2M1X2}, {0}};
+
+// clang-format off
+#define FIELD(key, member, text, ...) {.name = (key), .help = (text), .offset = offsetof(moe_problem, member), __VA_ARGS__}
+#define SIZE(key, member, text, most) FIELD(key, member, text, .required = true, .min = 1, .max = (most))
+#define LAYER_FIELDS \
+    FIELD("tokens", tokens, "tokens on each rank", .required = true, .counts_rows = true, .max = MOE_MAX_TOKENS), \
+    SIZE("experts", shape.experts, "experts of all ranks", MOE_MAX_EXPERTS), \
+    SIZE("topk", shape.topk, "slots for each token", MOE_MAX_TOPK), \
+    SIZE("hidden", shape.hidden, "width of a token", MOE_MAX_WIDTH), \
+    SIZE("inter", shape.inter, "width between the linears", MOE_MAX_WIDTH), \
+    FIELD("ranks", shape.ranks, "ranks that share the experts", .fallback = 1, .min = 1, .max = MOE_MAX_RANKS), \
+    FIELD("max_tokens", shape.max_tokens, "room in the buffer; 0: enough", .max = MOE_MAX_TOKENS), \
+    FIELD("limit", limit, "the clamp on gate and up", .kind = FIELD_REAL, .real_fallback = INFINITY), \
+    FIELD("fast_math", fast_math, "allow a less exact SiLU", .kind = FIELD_FLAG, .max = 1, .fallback = 1)
+// clang-format on
+
+static const op_field fp8_fields[] = {LAYER_FIELDS, {0}};
+static const op_field fp4_fields[] = {LAYER_FIELDS,
+                                      FIELD("weights", weight_type, "order of the weights' codes", .kind = FIELD_CHOICE,
+                                            .choices = weight_orders, .fallback = DG_E2M1X2_PACKED),
+                                      {0}};
+
+static void derive(moe_problem *moe) {
+    moe->shape.mx = moe->weight_type != DG_E4M3;
+    if (moe->shape.max_tokens == 0)
+        moe->shape.max_tokens = moe_default_max_tokens(moe->tokens);
+    moe->own_tokens = moe->tokens;
+    moe->timeout_ms = DEFAULT_TIMEOUT_MS;
+    moe->y_stride = moe->shape.hidden;
+    for (int linear = 0; linear < 2; linear++) {
+        const int64_t rows = moe_scale_rows(&moe->shape, linear);
+        const int64_t blocks = moe_linear_k(&moe->shape, linear) / GEMM_SCALE_BLOCK;
+        int64_t *strides = moe->scale_strides[linear];
+        strides[0] = rows * blocks;
+        strides[1] = moe->shape.mx ? 1 : blocks;
+        strides[2] = moe->shape.mx ? rows : 1;
+    }
+}
+
+static void derive_fp8(op_problem *problem) {
+    ((moe_problem *)problem)->weight_type = DG_E4M3;
+    derive((moe_problem *)problem);
+}
+
+static void derive_fp4(op_problem *problem) {
+    derive((moe_problem *)problem);
+}
+
+static dg_status check(const op_problem *problem, const device_info *device) {
+    const moe_problem *moe = as_moe(problem);
+    TRY(moe_shape_check(&moe->shape));
+    TRY(moe_expect_tokens("tokens", moe->tokens, &moe->shape));
+    if (!(moe->limit >= 0))
+        return FAIL(DG_INVALID, "limit = %g: must be 0 or more", moe->limit);
+    if (device->capability != 90)
+        return FAIL(DG_UNSUPPORTED, "%s has compute capability %d.%d: Mega MoE needs 9.0", device->name,
+                    device->capability / 10, device->capability % 10);
+    return DG_OK;
+}
+
+#define LAYER_OPERATOR(op_name, text, op_fields, op_derive)                                                            \
+    {                                                                                                                  \
+        .name = (op_name), .summary = (text), .fields = (op_fields), .config_names = gemm_config_names,                \
+        .derive = (op_derive), .check = check, .candidates = moe_candidates, .plan = moe_plan                          \
+    }
+
+const op_definition moe_fp8_op = LAYER_OPERATOR("moe_fp8", "Mega MoE with E4M3 weights", fp8_fields, derive_fp8);
+const op_definition moe_fp4_op = LAYER_OPERATOR("moe_fp4", "Mega MoE with MXFP4 weights", fp4_fields, derive_fp4);
+
+static dg_status read_options(const dg_mega_moe_args *args, moe_problem *moe) {
+    const uint32_t known = DG_MOE_CLAMP | DG_MOE_FAST_MATH;
+    if (args->flags & ~known)
+        return FAIL(DG_UNSUPPORTED, "flags = 0x%x: this version knows only the bits 0x%x", args->flags, known);
+    TRY(sized_struct_expect_reserved("args", args->reserved));
+    if (args->rank < 0 || args->rank >= moe->shape.ranks)
+        return FAIL(DG_INVALID, "rank = %d: must be from 0 to %" PRId64, args->rank, moe->shape.ranks - 1);
+    if (args->first_expert < 0)
+        return FAIL(DG_INVALID, "first_expert = %d: must not be negative", args->first_expert);
+    if (args->timeout_ms < 0)
+        return FAIL(DG_INVALID, "timeout_ms = %d: must not be negative", args->timeout_ms);
+    TRY(moe_expect_tokens("expected_tokens", args->expected_tokens, &moe->shape));
+    moe->rank = args->rank;
+    moe->first_expert = args->first_expert;
+    moe->timeout_ms = args->timeout_ms ? args->timeout_ms : DEFAULT_TIMEOUT_MS;
+    moe->fast_math = (args->flags & DG_MOE_FAST_MATH) != 0;
+    moe->limit = args->flags & DG_MOE_CLAMP ? args->limit : INFINITY;
+    return DG_OK;
+}
+
+static dg_status expect_matrices(int slot, const dg_tensor *tensor, uint32_t dtypes, const int64_t shape[3],
+                                 const char *const meanings[3]) {
+    TRY(tensor_expect(address_names[slot], tensor, dtypes, 3));
+    for (int dim = 0; dim < 3; dim++)
+        TRY(tensor_expect_extent(address_names[slot], tensor, dim, shape[dim], meanings[dim]));
+    return DG_OK;
+}
+
+static dg_status read_linear(int linear, const dg_tensor *weights, const dg_tensor *scales, moe_problem *moe) {
+    static const char *const meanings[2][2][2][3] = {
+        {{{"E / R", "2 I", "H"}, {"E / R", "2 I / 128", "H / 128"}},
+         {{"E / R", "2 I", "H / 2"}, {"E / R", "2 I", "H / 128"}}},
+        {{{"E / R", "H", "I"}, {"E / R", "H / 128", "I / 128"}}, {{"E / R", "H", "I / 2"}, {"E / R", "H", "I / 128"}}}};
+    const moe_shape *shape = &moe->shape;
+    const int slot = MOE_L1_WEIGHTS + 2 * linear;
+    const int64_t experts = shape->experts / shape->ranks, n = moe_linear_n(shape, linear);
+    const int64_t k = moe_linear_k(shape, linear), row_bytes = shape->mx ? k / 2 : k;
+    const uint32_t either_order = DTYPE_BIT(DG_E2M1X2) | DTYPE_BIT(DG_E2M1X2_PACKED);
+    const uint32_t types = linear == 1 ? DTYPE_BIT(moe->weight_type) : shape->mx ? either_order : DTYPE_BIT(DG_E4M3);
+    TRY(expect_matrices(slot, weights, types, (int64_t[]){experts, n, row_bytes}, meanings[linear][shape->mx][0]));
+    moe->weight_type = weights->dtype;
+    const int64_t packed[] = {n * row_bytes, row_bytes, 1};
+    for (int dim = 0; dim < 3; dim++)
+        if (tensor_stride(weights, dim, packed[dim]) != packed[dim])
+            return FAIL(DG_INVALID, "%s.stride[%d] = %" PRId64 ": must be %" PRId64 ", with no gaps",
+                        address_names[slot], dim, weights->stride[dim], packed[dim]);
+
+    TRY(expect_matrices(slot + 1, scales, DTYPE_BIT(shape->mx ? DG_UE8M0X4 : DG_FP32),
+                        (int64_t[]){experts, moe_scale_rows(shape, linear), k / GEMM_SCALE_BLOCK},
+                        meanings[linear][shape->mx][1]));
+    for (int dim = 0; dim < 3; dim++)
+        moe->scale_strides[linear][dim] = tensor_stride(scales, dim, 0);
+    return DG_OK;
+}
+
+static dg_status read_outputs(const dg_mega_moe_args *args, moe_problem *moe) {
+    TRY(tensor_expect("y", &args->y, DTYPE_BIT(DG_BF16), 2));
+    TRY(moe_expect_tokens("y.shape[0]", args->y.shape[0], &moe->shape));
+    TRY(tensor_expect_extent("y", &args->y, 1, moe->shape.hidden, "H"));
+    TRY(tensor_expect_strides("y", &args->y, 1, VECTOR_BYTES));
+    TRY(tensor_expect_no_overlap("y", &args->y));
+    moe->own_tokens = args->y.shape[0];
+    moe->tokens = args->expected_tokens ? args->expected_tokens : moe->own_tokens;
+    moe->y_stride = tensor_stride(&args->y, 0, moe->shape.hidden);
+    if (!tensor_present(&args->received))
+        return DG_OK;
+    TRY(tensor_expect("received", &args->received, DTYPE_BIT(DG_INT32), 1));
+    TRY(tensor_expect_extent("received", &args->received, 0, moe->shape.experts / moe->shape.ranks, "E / R"));
+    return tensor_expect_strides("received", &args->received, 0, sizeof(int32_t));
+}
+
+__attribute__((cold)) static dg_status refuse_buffer(void *const *buffers, int rank) {
+    char name[32];
+    snprintf(name, sizeof name, "buffers[%d]", rank);
+    return moe_expect_buffer(name, buffers[rank]);
+}
+
+static dg_status read_buffers(void *const *buffers, moe_problem *moe) {
+    if (buffers == NULL)
+        return FAIL(DG_INVALID, "buffers is null");
+    for (int rank = 0; rank < moe->shape.ranks; rank++) {
+        if (moe_expect_buffer("", buffers[rank]) != DG_OK)
+            return refuse_buffer(buffers, rank);
+        for (int other = 0; other < rank; other++)
+            if (buffers[other] == buffers[rank])
+                return FAIL(DG_INVALID, "buffers[%d] = %p: must differ from buffers[%d]", rank, buffers[rank], other);
+        moe->distances[rank] = (int64_t)((uintptr_t)buffers[rank] - (uintptr_t)buffers[moe->rank]);
+    }
+    return DG_OK;
+}
+
+static dg_status describe(const void *untyped, bool check_addresses, op_call *call) {
+    const dg_mega_moe_args *args = untyped;
+    moe_problem *moe = (moe_problem *)&call->problem;
+    TRY(moe_shape_read(&args->shape, &moe->shape));
+    TRY(read_options(args, moe));
+    TRY(read_linear(0, &args->l1_weights, &args->l1_scales, moe));
+    TRY(read_linear(1, &args->l2_weights, &args->l2_scales, moe));
+    TRY(read_outputs(args, moe));
+    call->op = moe->shape.mx ? &moe_fp4_op : &moe_fp8_op;
+    if (!check_addresses || moe_is_empty(moe))
+        return DG_OK;
+
+    TRY(read_buffers(args->buffers, moe));
+    call->addresses[MOE_BUFFER] = args->buffers[args->rank];
+    const dg_tensor *const tensors[] = {
+        NULL, &args->l1_weights, &args->l1_scales, &args->l2_weights, &args->l2_scales, &args->y, &args->received};
+    for (int slot = MOE_L1_WEIGHTS; slot < COUNT_OF(tensors); slot++) {
+        const bool vectors = slot == MOE_L1_WEIGHTS || slot == MOE_L2_WEIGHTS || slot == MOE_Y;
+        if (!tensor_present(tensors[slot]) || tensor_empty(tensors[slot]))
+            continue;
+        TRY(tensor_expect_address(address_names[slot], tensors[slot], vectors ? VECTOR_BYTES : 4));
+        call->addresses[slot] = tensors[slot]->data;
+    }
+    return DG_OK;
+}
+
+const op_function mega_moe_function = {DG_FN_MEGA_MOE, "dg_mega_moe", sizeof(dg_mega_moe_args), address_names,
+                                       describe};

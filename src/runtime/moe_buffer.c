@@ -1,0 +1,116 @@
+/* What the host does with a Mega MoE buffer besides running the layer: weights, failures and resets. */
+#include "base/arith.h"
+#include "base/sized_struct.h"
+#include "dgjit/quantize.h"
+#include "ops/moe/layout.h"
+#include "ops/tensor.h"
+#include "runtime/gpu_state.h"
+#include "runtime/launch.h"
+
+#define BUFFER_FUNCTIONS(X) X(cuMemsetD8Async, 3020) X(cuMemcpyDtoHAsync, 3020) X(cuStreamSynchronize, 2000)
+
+typedef struct {
+    CUdeviceptr buffer;
+    CUstream stream;
+    struct {
+        BUFFER_FUNCTIONS(DRIVER_MEMBER)
+    } cuda;
+    MoeFailure failure;
+} header_access;
+
+static dg_status resolve(const gpu_state *gpu, header_access *access) {
+    TRY(gpu_state_expect_live(gpu));
+#define RESOLVE(name, version) {#name, version, &access->cuda.name},
+    const driver_symbol symbols[] = {BUFFER_FUNCTIONS(RESOLVE)};
+#undef RESOLVE
+    return driver_resolve(symbols, COUNT_OF(symbols));
+}
+
+static dg_status read_failure(gpu_state *gpu, void *argument) {
+    header_access *access = argument;
+    TRY(resolve(gpu, access));
+    /* First, since a copy to pageable memory that has to wait would hold up other threads' calls to the driver. */
+    TRY(DRIVER_CALL(&access->cuda, cuStreamSynchronize, access->stream));
+    TRY(DRIVER_CALL(&access->cuda, cuMemcpyDtoHAsync, &access->failure, access->buffer + offsetof(MoeHeader, failure),
+                    sizeof access->failure, access->stream));
+    return DRIVER_CALL(&access->cuda, cuStreamSynchronize, access->stream);
+}
+
+static dg_status zero_header(gpu_state *gpu, void *argument) {
+    header_access *access = argument;
+    TRY(resolve(gpu, access));
+    TRY(DRIVER_CALL(&access->cuda, cuMemsetD8Async, access->buffer, 0, sizeof(MoeHeader), access->stream));
+    return DRIVER_CALL(&access->cuda, cuStreamSynchronize, access->stream);
+}
+
+static dg_status with_header(dg_context *context, const void *buffer, const dg_queue *given,
+                             dg_status (*body)(gpu_state *gpu, void *argument), header_access *access) {
+    dg_queue queue;
+    TRY(moe_expect_buffer("buffer", buffer));
+    TRY(queue_read(given, &queue));
+    *access = (header_access){.buffer = (CUdeviceptr)(uintptr_t)buffer, .stream = queue.stream};
+    return with_gpu_state(context, queue.stream, body, access);
+}
+
+static dg_status explain(dg_moe_failure failure) {
+    static const char *const causes[] = {
+        [DG_MOE_RANK_ABSENT] = "did not start it within timeout_ms",
+        [DG_MOE_RANK_STALLED] = "started it, but did not finish within timeout_ms",
+        [DG_MOE_BLOCKS_STALLED] = "got too few SMs within timeout_ms: leave those of other kernels out of sm_budget",
+        [DG_MOE_SHAPES_DIFFER] = "has another dg_moe_shape, or another version of this library"};
+    if (failure.kind == DG_MOE_NO_FAILURE)
+        return DG_OK;
+    if (failure.kind >= COUNT_OF(causes))
+        return FAIL(DG_INVALID, "the buffer was never zeroed, or its header was overwritten");
+    return FAIL(failure.kind == DG_MOE_SHAPES_DIFFER ? DG_INVALID : DG_UNAVAILABLE,
+                "call %u of rank %d failed: rank %d %s. Every rank needs dg_moe_reset", failure.call, failure.reporter,
+                failure.culprit, causes[failure.kind]);
+}
+
+dg_status dg_moe_check(dg_context *context, const void *buffer, const dg_queue *queue, dg_moe_failure *failure) {
+    header_access access = {0};
+    const dg_status status = with_header(context, buffer, queue, read_failure, &access);
+    const dg_moe_failure found = {access.failure.is.kind, access.failure.is.reporter, access.failure.is.culprit,
+                                  access.failure.is.call};
+    if (failure != NULL)
+        *failure = found;
+    if (status == DG_OK && found.kind == DG_MOE_NO_FAILURE && access.failure.bits != 0)
+        return report(__func__, explain((dg_moe_failure){.kind = INT32_MAX}));
+    return report(__func__, status != DG_OK ? status : explain(found));
+}
+
+dg_status dg_moe_reset(dg_context *context, void *buffer, const dg_queue *queue) {
+    header_access access;
+    return report(__func__, with_header(context, buffer, queue, zero_header, &access));
+}
+
+static dg_status expect_scales_of(const dg_tensor *weights, const dg_tensor *scales) {
+    TRY(tensor_expect("weights", weights, DTYPE_BIT(DG_E2M1X2), 3));
+    if (weights->shape[2] % 64 != 0)
+        return FAIL(DG_INVALID, "weights.shape[2] = %lld: must be a multiple of 64", (long long)weights->shape[2]);
+    TRY(tensor_expect("out_scales", scales, DTYPE_BIT(DG_UE8M0X4), 3));
+    TRY(tensor_expect_extent("out_scales", scales, 0, weights->shape[0], "G, from weights"));
+    TRY(tensor_expect_extent("out_scales", scales, 1, weights->shape[1], "N, from weights"));
+    return tensor_expect_extent("out_scales", scales, 2, weights->shape[2] / 64, "K / 128");
+}
+
+static dg_status transform_weights(dg_context *context, const dg_moe_transform_weights_args *given,
+                                   const dg_queue *queue) {
+    static const struct_format format = {"args", sizeof *given, sizeof *given, 0};
+    dg_moe_transform_weights_args args;
+    TRY(sized_struct_read(&format, given, &args));
+    TRY(expect_scales_of(&args.weights, &args.out_scales));
+    const dg_pack_fp4_args codes = {.size = sizeof codes, .input = args.weights, .output = args.out_weights};
+    const dg_transform_scales_args scales = {.size = sizeof scales, .input = args.scales, .output = args.out_scales};
+    /* Packing may be in place and cannot be repeated, so it comes last, and is checked before anything is written. */
+    op_call checked;
+    const op_function *pack = op_find_function(DG_FN_PACK_FP4);
+    TRY(report(pack->name, op_describe(pack, &codes, true, &checked)));
+    TRY(dg_transform_scales(context, &scales, queue));
+    return dg_pack_fp4(context, &codes, queue);
+}
+
+dg_status dg_moe_transform_weights(dg_context *context, const dg_moe_transform_weights_args *args,
+                                   const dg_queue *queue) {
+    return report(__func__, transform_weights(context, args, queue));
+}
