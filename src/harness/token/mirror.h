@@ -3,6 +3,7 @@
 
 #include "dgjit/gate.h"
 #include "dgjit/kv_store.h"
+#include "dgjit/moe.h"
 #include "dgjit/quantize.h"
 #include "harness/workload.h"
 
@@ -36,6 +37,7 @@ typedef struct {
         dg_quantize_args quantize;
         dg_swiglu_quantize_args swiglu;
         dg_transform_scales_args transform;
+        dg_moe_load_tokens_args load;
         dg_pack_fp4_args pack;
     } args;
 } token_state;

@@ -1,0 +1,210 @@
+/* The layer from its definition, in float64, rounded where the definition rounds. Its products are the GEMMs'
+ * reference, on the checkpoint's weights. h has a scale for each 32 channels here, where the kernel shares one over
+ * 128. */
+#include "harness/token/reference.h"
+#include "base/arith.h"
+#include "harness/gpu_internal.h"
+#include "harness/moe/layer.h"
+#include "ops/tensor.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+enum { MOST_REFERENCE_VALUES = 4 << 20, H_BLOCK = 32 };
+
+/* Relative L2 errors. The second only catches a few wrong tokens among many. */
+static const double LAYER_TOLERANCE = 1.5e-2, TOKEN_TOLERANCE = 6e-2;
+
+/* The sampled (token, slot) pairs that have an expert, ordered by it. */
+typedef struct {
+    int64_t count;
+    int64_t *pairs, *starts; /* [count] and [E + 1] */
+} pair_list;
+
+static double round_to_bf16(double value) {
+    return reference_decode(DG_BF16, reference_encode(DG_BF16, (float)value));
+}
+
+static float e4m3_value(uint32_t code) {
+    const int exponent = (int)(code >> 3 & 15), mantissa = (int)(code & 7);
+    const float size = exponent ? ldexpf((float)(8 + mantissa), exponent - 10) : ldexpf((float)mantissa, -9);
+    return code & 0x80 ? -size : size;
+}
+
+static int64_t sample_count(const moe_layer *layer) {
+    return ceil_div(layer->tokens, layer->sample_step);
+}
+
+static bool list_pairs(const moe_layer *layer, pair_list *list) {
+    const moe_shape *shape = &layer->problem.shape;
+    *list = (pair_list){0, gpu_alloc_host(layer->gpu, (size_t)(sample_count(layer) * shape->topk) * sizeof(int64_t)),
+                        gpu_alloc_host(layer->gpu, (size_t)(shape->experts + 1) * sizeof(int64_t))};
+    if (!list->pairs || !list->starts)
+        return false;
+    for (int64_t expert = 0; expert < shape->experts; expert++) {
+        for (int64_t token = 0; token < layer->tokens; token += layer->sample_step)
+            for (int64_t pair = token * shape->topk; pair < (token + 1) * shape->topk; pair++)
+                if (layer->host_ids[pair] == expert)
+                    list->pairs[list->count++] = pair;
+        list->starts[expert + 1] = list->count;
+    }
+    return true;
+}
+
+static reference_operand weights_of(const moe_layer *layer, int linear, int64_t expert) {
+    const dg_tensor *weights = &layer->plain_weights[linear], *scales = &layer->plain_scales[linear];
+    const bool mx = layer->problem.shape.mx;
+    return (reference_operand){.data = (const char *)weights->data + expert * weights->stride[0],
+                               .scale = (const uint32_t *)scales->data + expert * scales->stride[0],
+                               .row_stride = weights->stride[1],
+                               .k_stride = 1,
+                               .scale_row_stride = scales->stride[1],
+                               .scale_k_stride = 1,
+                               .rows_per_scale = mx ? 1 : 128,
+                               .k_per_scale = mx ? 32 : 128,
+                               .type = (int)element_type_of(weights->dtype),
+                               .scale_type = (int)element_type_of(scales->dtype)};
+}
+
+/* Each pair's row of `inputs` times its expert's weights. Null after a failure. */
+static double *multiply(const moe_layer *layer, int linear, const pair_list *list, const float *inputs) {
+    gpu_rig *gpu = layer->gpu;
+    const moe_shape *shape = &layer->problem.shape;
+    const int64_t n = moe_linear_n(shape, linear), k = moe_linear_k(shape, linear);
+    const size_t outputs = (size_t)(list->count * n), input_bytes = (size_t)(list->count * k) * sizeof(float);
+    const size_t piece_bytes = (size_t)shape->experts * sizeof(reference_piece);
+    float *rows = gpu_alloc(gpu, input_bytes);
+    reference_piece *pieces = gpu_alloc_host(gpu, piece_bytes), *uploaded = gpu_alloc(gpu, piece_bytes);
+    double *products = gpu_alloc_host(gpu, outputs * sizeof(double));
+    reference_params params = {uploaded, 0, n, 1, gpu_alloc(gpu, outputs * sizeof(double)),
+                               gpu_alloc(gpu, outputs * sizeof(float))};
+    if (gpu_finish(gpu) != DG_OK)
+        return NULL;
+    for (int64_t expert = 0; expert < shape->experts; expert++) {
+        const int64_t first = list->starts[expert], count = list->starts[expert + 1] - first;
+        const reference_operand a = {.data = rows + first * k, .row_stride = k, .k_stride = 1, .type = ELEMENT_FP32};
+        if (count > 0)
+            pieces[params.piece_count++] = (reference_piece){a, weights_of(layer, linear, expert), count, k, first};
+    }
+    gpu_upload(gpu, rows, inputs, input_bytes);
+    gpu_upload(gpu, uploaded, pieces, piece_bytes);
+    gpu_set_bytes(gpu, params.product, 0, outputs * sizeof(double));
+    gpu_launch(gpu, KERNEL_GEMM_REFERENCE, n / REFERENCE_TILE, 4, params.piece_count, &params);
+    gpu_download(gpu, products, params.product, outputs * sizeof(double));
+    return gpu_finish(gpu) == DG_OK ? products : NULL;
+}
+
+static float *gather_tokens(const moe_layer *layer, const pair_list *list) {
+    gpu_rig *gpu = layer->gpu;
+    const moe_shape *shape = &layer->problem.shape;
+    const size_t values = (size_t)(layer->tokens * shape->hidden);
+    uint8_t *x = gpu_alloc_host(gpu, values), *x_sf = gpu_alloc_host(gpu, values / 32);
+    float *rows = gpu_alloc_host(gpu, (size_t)(list->count * shape->hidden) * sizeof(float));
+    gpu_download(gpu, x, layer->x, values);
+    gpu_download(gpu, x_sf, layer->x_sf, values / 32);
+    if (gpu_finish(gpu) != DG_OK)
+        return NULL;
+    for (int64_t i = 0; i < list->count * shape->hidden; i++) {
+        const int64_t at = list->pairs[i / shape->hidden] / shape->topk * shape->hidden + i % shape->hidden;
+        rows[i] = e4m3_value(x[at]) * (shape->mx ? reference_decode(DG_UE8M0, x_sf[at / 32]) : ((float *)x_sf)[at / 128]);
+    }
+    return rows;
+}
+
+static void activate(const moe_layer *layer, const double *gate, float weight, float *h) {
+    const int64_t inter = layer->problem.shape.inter;
+    for (int64_t i = 0; i < inter; i++)
+        h[i] = reference_swiglu((float)round_to_bf16(gate[i]), (float)round_to_bf16(gate[inter + i]),
+                                (float)layer->problem.limit, weight, 0);
+    for (float *block = h; block < h + inter; block += H_BLOCK) {
+        const float scale = reference_scale(DG_E4M3, true, reference_amax(block, H_BLOCK));
+        for (int i = 0; i < H_BLOCK; i++)
+            block[i] = e4m3_value(reference_encode(DG_E4M3, block[i] / scale)) * scale;
+    }
+}
+
+static void compute_expected(moe_layer *layer) {
+    const moe_shape *shape = &layer->problem.shape;
+    const int64_t hidden = shape->hidden, inter = shape->inter;
+    layer->sample_step = max64(ceil_div(layer->tokens * shape->topk * max64(hidden, 2 * inter), MOST_REFERENCE_VALUES), 1);
+    pair_list list;
+    const float *x = list_pairs(layer, &list) ? gather_tokens(layer, &list) : NULL;
+    const double *first = x ? multiply(layer, 0, &list, x) : NULL;
+    float *h = gpu_alloc_host(layer->gpu, (size_t)(list.count * inter) * sizeof(float));
+    if (!first || !h)
+        return;
+    for (int64_t i = 0; i < list.count; i++)
+        activate(layer, first + i * 2 * inter, layer->host_slot_weights[list.pairs[i]], h + i * inter);
+    const double *second = multiply(layer, 1, &list, h);
+    double *sums = gpu_alloc_host(layer->gpu, (size_t)(sample_count(layer) * hidden) * sizeof(double));
+    if (!second || !sums)
+        return;
+    for (int64_t i = 0; i < list.count * hidden; i++)
+        sums[list.pairs[i / hidden] / shape->topk / layer->sample_step * hidden + i % hidden] += round_to_bf16(second[i]);
+    for (int64_t i = 0; i < sample_count(layer) * hidden; i++)
+        sums[i] = round_to_bf16(sums[i]);
+    layer->expected = sums;
+}
+
+void moe_layer_judge_values(moe_layer *layer, const float *y, trial_verdict *verdict) {
+    const int64_t hidden = layer->problem.shape.hidden;
+    if (layer->tokens == 0)
+        return;
+    if (!layer->expected)
+        compute_expected(layer);
+    if (!layer->expected) {
+        verdict_fail(verdict, "there is no reference");
+        return;
+    }
+    for (int64_t i = 0; i < layer->tokens * hidden && !verdict->wrong; i++)
+        if (!isfinite(y[i]))
+            verdict_fail(verdict, "y[%" PRId64 ", %" PRId64 "] = %g", i / hidden, i % hidden, y[i]);
+    double all_errors = 0, all_sizes = 0;
+    for (int64_t sample = 0; sample < sample_count(layer); sample++) {
+        const int64_t token = sample * layer->sample_step;
+        double errors = 0, sizes = 0;
+        for (int64_t column = 0; column < hidden; column++) {
+            const double expected = layer->expected[sample * hidden + column];
+            errors += (y[token * hidden + column] - expected) * (y[token * hidden + column] - expected);
+            sizes += expected * expected;
+        }
+        if (sqrt(errors) > TOKEN_TOLERANCE * sqrt(sizes))
+            verdict_fail(verdict, "token %" PRId64 " is off by %.3g, where its norm is %.3g", token, sqrt(errors),
+                         sqrt(sizes));
+        all_errors += errors;
+        all_sizes += sizes;
+    }
+    verdict->error = all_sizes > 0 ? sqrt(all_errors / all_sizes) : 0;
+    if (verdict->error > LAYER_TOLERANCE)
+        verdict_fail(verdict, "the relative L2 error is %.3g, over %.3g", verdict->error, LAYER_TOLERANCE);
+}
+
+void moe_layer_judge(moe_layer *layer, const void *y, trial_verdict *verdict) {
+    const size_t count = (size_t)(layer->tokens * layer->problem.shape.hidden);
+    float *values = malloc(count * sizeof(float) + 1);
+    if (!values) {
+        verdict_fail(verdict, "there is no host memory for y");
+        return;
+    }
+    /* Widened in place, from the end. */
+    gpu_download(layer->gpu, values, y, count * sizeof(uint16_t));
+    if (gpu_finish(layer->gpu) == DG_OK) {
+        for (size_t i = count; i-- > 0;)
+            values[i] = reference_decode(DG_BF16, ((const uint16_t *)values)[i]);
+        moe_layer_judge_values(layer, values, verdict);
+    }
+    free(values);
+}
+
+void moe_layer_judge_counts(const moe_layer *layer, const void *received, int calls, trial_verdict *verdict) {
+    const moe_shape *shape = &layer->problem.shape;
+    int32_t seen[MOE_MAX_EXPERTS] = {0}, sent[MOE_MAX_EXPERTS] = {0};
+    gpu_download(layer->gpu, seen, received, (size_t)shape->experts * sizeof(int32_t));
+    for (int64_t pair = 0; pair < layer->tokens * shape->topk; pair++)
+        if (moe_id_is_valid(layer, layer->host_ids[pair]))
+            sent[layer->host_ids[pair]] += calls;
+    for (int64_t expert = 0; expert < shape->experts; expert++)
+        if (seen[expert] != sent[expert])
+            verdict_fail(verdict, "received[%" PRId64 "] = %d, not %d", expert, seen[expert], sent[expert]);
+}

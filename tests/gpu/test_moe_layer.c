@@ -1,0 +1,157 @@
+/* Mega MoE on one rank. */
+#include "gpu/support/moe_test.h"
+#include "harness/configs.h"
+#include "harness/token/mirror.h"
+#include "harness/token/reference.h"
+#include "runtime/runtime.h"
+
+#include <stdio.h>
+
+static char fp8[] = "moe_fp8", fp4[] = "moe_fp4";
+
+static void widths_match_the_reference(void **state) {
+    static const int widths[][2] = {{768, 1408}, {1408, 3072}, {3072, 768}};
+    for (int i = 0; i < COUNT_OF(widths); i++) {
+        moe_layer layer;
+        make_layer(&layer, "%s tokens=%d experts=8 topk=3 hidden=%d inter=%d fast_math=%d%s", (char *)*state,
+                   37 + 300 * i, widths[i][0], widths[i][1], i % 2, i == 1 ? " limit=0.75" : "");
+        run_on_one_rank(&layer);
+        moe_layer_reroute(&layer, ROUTING_ONE_EXPERT);
+        run_on_one_rank(&layer);
+    }
+}
+
+static void extreme_counts_of_experts_and_slots(void **state) {
+    (void)state;
+    assert_call_right("moe_fp8 tokens=50 experts=1024 topk=32 hidden=128 inter=128", NULL);
+    assert_call_right("moe_fp4 tokens=384 experts=1 topk=11 hidden=8320 inter=256 weights=checkpoint", NULL);
+}
+
+/* `expected_tokens` brings up the tiles of every batch size for the same tokens. */
+static void every_config_gives_the_same_bits(void **state) {
+    gpu_rig *gpu = test_gpu();
+    moe_layer layer;
+    make_layer(&layer, "%s tokens=1100 experts=6 topk=2 hidden=1408 inter=640", (char *)*state);
+    rank_team team;
+    team_create(&team, &layer, 1, &layer.tokens);
+    dg_mega_moe_args *args = &team.args[0];
+    assert_ok(dg_prepare(gpu_context(gpu), DG_FN_MEGA_MOE, args, 1, layer.tokens));
+    const void *expected = run_on_one_rank(&layer);
+    for (args->expected_tokens = 16; args->expected_tokens <= layer.tokens; args->expected_tokens *= 2) {
+        op_call call;
+        config_list list;
+        assert_ok(op_describe(&mega_moe_function, args, true, &call));
+        assert_ok(configs_select(&call, gpu_device(gpu), (config_request){.sweep = true}, &list));
+        for (int i = 0; i < list.count; i++) {
+            text config = {0};
+            op_format_config(call.op, &list.choices[i].config, &config);
+            test_announce("%s", text_string(&config));
+            team_load(&team);
+            assert_ok(runtime_call(gpu_context(gpu), &mega_moe_function, args, &team.queues[0], &list.choices[i].config));
+            assert_true(is_ok(team_check(&team, 0, NULL)));
+            if (gpu_count_different_bytes(gpu, team.y, expected, y_bytes(&layer, layer.tokens)) != 0)
+                fail_test("other bits with %s", text_string(&config));
+            assert_team_right(&team, expected);
+            text_free(&config);
+        }
+        configs_free(&list);
+    }
+
+    static const int batches[][2] = {{1, 0}, {77, 1}, {600, 2}, {1100, 7}};
+    for (int i = 0; i < COUNT_OF(batches); i++) {
+        test_announce("%d tokens on %d SMs", batches[i][0], batches[i][1]);
+        team_create(&team, &layer, 1, (int64_t[]){batches[i][0]});
+        team.queues[0].sm_budget = batches[i][1];
+        team_run(&team);
+        assert_same_bytes(team.y, expected, y_bytes(&layer, batches[i][0]));
+        assert_same_bytes(team.y + y_bytes(&layer, batches[i][0]), NULL, y_bytes(&layer, layer.tokens - batches[i][0]));
+    }
+}
+
+/* As between the exchanges of a deployment on several nodes. */
+static void local_layers_sum_to_the_whole(void **state) {
+    enum { NODES = 4 };
+    gpu_rig *gpu = test_gpu();
+    moe_layer layer;
+    make_layer(&layer, "%s tokens=90 experts=16 topk=6 hidden=768 inter=768", (char *)*state);
+    const size_t count = y_bytes(&layer, layer.tokens) / 2;
+    float *sum = gpu_alloc_host(gpu, count * sizeof(float));
+    uint16_t *part = gpu_alloc_host(gpu, 2 * count), *y = gpu_alloc(gpu, 2 * count);
+    moe_shape local = layer.problem.shape;
+    local.experts /= NODES;
+    void *buffer = moe_alloc_buffer(gpu, &local);
+    moe_layer_load(&layer, &local, buffer, 0, layer.tokens);
+    for (int node = 0; node < NODES; node++) {
+        dg_mega_moe_args args = moe_layer_arguments(&layer, &local, node * local.experts, 0);
+        args.buffers = &buffer;
+        args.y = PACKED_TENSOR(y, DG_BF16, layer.tokens, local.hidden);
+        assert_ok(dg_mega_moe(gpu_context(gpu), &args, &(dg_queue){sizeof(dg_queue), 0, gpu_stream(gpu)}));
+        gpu_download(gpu, part, y, 2 * count);
+        for (size_t i = 0; i < count; i++)
+            sum[i] += reference_decode(DG_BF16, part[i]);
+    }
+    trial_verdict verdict = {0};
+    moe_layer_judge_values(&layer, sum, &verdict);
+    if (verdict.wrong)
+        fail_test("%s", verdict.reason);
+}
+
+static void a_poisoned_token_spoils_only_itself(void **state) {
+    gpu_rig *gpu = test_gpu();
+    moe_layer layer;
+    make_layer(&layer, "%s tokens=37 experts=8 topk=3 hidden=768 inter=1408", (char *)*state);
+    const char *expected = run_on_one_rank(&layer);
+    gpu_set_bytes(gpu, layer.x, POISON_BYTE, (size_t)layer.problem.shape.hidden);
+    rank_team team;
+    team_create(&team, &layer, 1, &layer.tokens);
+    team_run(&team);
+    uint16_t first = 0;
+    gpu_download(gpu, &first, team.y, sizeof first);
+    assert_true((first & 0x7FFF) > 0x7F80);
+    assert_same_bytes(team.y + y_bytes(&layer, 1), expected + y_bytes(&layer, 1), y_bytes(&layer, layer.tokens - 1));
+}
+
+static void the_debug_variable_clears_the_buffer(void **state) {
+    (void)state;
+    gpu_rig *gpu = test_gpu();
+    moe_layer layer;
+    make_layer(&layer, "moe_fp8 tokens=37 experts=8 topk=3 hidden=768 inter=1408");
+    const void *expected = run_on_one_rank(&layer);
+    dg_context *context = NULL;
+    setenv("DG_COMM_KERNEL_DEBUG", "1", 1);
+    assert_ok(dg_context_create(NULL, &context));
+    unsetenv("DG_COMM_KERNEL_DEBUG");
+    rank_team team;
+    team_create(&team, &layer, 1, &layer.tokens);
+    const MoeLayout layout = moe_lay_out(&team.shape);
+    void *zeros = gpu_alloc(gpu, (size_t)layout.end);
+    gpu_set_bytes(gpu, zeros, 0, (size_t)layout.end);
+    for (int call = 0; call < 2; call++) {
+        team_load(&team);
+        assert_ok(dg_mega_moe(context, &team.args[0], &team.queues[0]));
+        assert_ok(team_check(&team, 0, NULL));
+        assert_team_right(&team, expected);
+        assert_same_bytes((char *)team.buffers[0] + layout.sent, zeros, (size_t)(layout.end - layout.sent));
+    }
+    dg_context_destroy(context);
+}
+
+static void loading_tokens_writes_exact_bytes(void **state) {
+    (void)state;
+    const trial_options with_gaps = {.variation = &(token_variation){.gap = 1}};
+    assert_call_right("moe_load_tokens tokens=133 topk=6 hidden=1408 weights=fp4", &with_gaps);
+    assert_call_right("moe_load_tokens tokens=7 topk=32 hidden=128 weights=fp8 type=fp16 ids=int32", &with_gaps);
+    assert_call_right("moe_load_tokens tokens=384 topk=1 hidden=768 weights=fp8 type=fp32", NULL);
+}
+
+#define for_both(test) {#test "_fp8", test, NULL, NULL, fp8}, {#test "_fp4", test, NULL, NULL, fp4}
+
+static const struct CMUnitTest tests[] = {for_both(widths_match_the_reference),
+                                          cmocka_unit_test(extreme_counts_of_experts_and_slots),
+                                          for_both(every_config_gives_the_same_bits),
+                                          for_both(local_layers_sum_to_the_whole),
+                                          for_both(a_poisoned_token_spoils_only_itself),
+                                          cmocka_unit_test(the_debug_variable_clears_the_buffer),
+                                          cmocka_unit_test(loading_tokens_writes_exact_bytes)};
+
+GPU_TEST_MAIN(tests)
