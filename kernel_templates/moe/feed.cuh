@@ -31,7 +31,8 @@ struct Feed {
         if (role == UP || rows == 0)
             return;
         wait_for_earlier_kernels();
-        const BlockCounts *counts = counts_at(call, tile.row + (role == DOWN ? 0 : min(lane_index() * MOE_BLOCK_ROWS, rows - 1)));
+        const BlockCounts *counts =
+            counts_at(call, tile.row + (role == DOWN ? 0 : min(lane_index() * MOE_BLOCK_ROWS, rows - 1)));
         const u32 *count = role == DOWN ? &counts->activated : &counts->pulled;
         const u32 complete = role == DOWN ? INTER * MATH_WARPS : MOE_BLOCK_ROWS;
         wait_until(call, BLOCKS_STALLED, [&] { return load_acquire(count) == complete; });

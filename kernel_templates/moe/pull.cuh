@@ -64,8 +64,8 @@ struct Segment {
 template <int ROWS, bool BOUNCED>
 __forceinline__ void pull_rows(const ExpertsParams &p, int first_row) {
     const MoeCall &call = p.call;
-    const u32 sources =
-        lane_index() < ROWS ? own<PoolRow>(call, call.layout.sources)[first_row + lane_index()].source : Source::PADDING;
+    const u32 sources = lane_index() < ROWS ? own<PoolRow>(call, call.layout.sources)[first_row + lane_index()].source
+                                            : Source::PADDING;
 #pragma unroll 1
     for (int index = 0; index < ROWS * Segment<BOUNCED>::IN_A_ROW; index += 2) {
         Segment<BOUNCED> first(call, p.bounce_offset), second(call, p.bounce_offset + MOE_SEGMENT_BYTES);

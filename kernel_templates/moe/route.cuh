@@ -1,5 +1,6 @@
 // The first kernel of a call, one block. It gives each (token, slot) pair a row in the pool of its expert's rank, and
-// cuts this rank's pool into tiles. An expert's rows lie together, by rank; their order within a rank changes no result.
+// cuts this rank's pool into tiles. An expert's rows lie together, by rank; their order within a rank changes no
+// result.
 #include "moe/waits.cuh"
 #include "ptx/scan.cuh"
 

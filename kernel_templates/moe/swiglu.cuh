@@ -63,7 +63,9 @@ struct SwiGlu : WarpgroupPart {
     }
 
     // The row of this lane's first value, if it is not SWAPPED, and otherwise its column.
-    __forceinline__ int lane_x() const { return warp.quarter * 16 + lane_index() / 4; }
+    __forceinline__ int lane_x() const {
+        return warp.quarter * 16 + lane_index() / 4;
+    }
 
     __forceinline__ void apply_weights_and_activation(float *values) const {
         // Rows past the tile's have any weight, but lie within the buffer.

@@ -10,7 +10,7 @@ typedef struct {
     int sm_budget; /* SMs that this call may occupy: 1 to sm_count. */
     int shared_bytes_per_block, shared_bytes_per_sm;
     int l2_bytes;
-    int memory_gb_per_s;  /* The nominal peak: clock times bus width. */
-    bool batch_invariant; /* This call may only use configs under which a row's bits depend on no other row. */
+    int memory_gb_per_s;     /* The nominal peak: clock times bus width. */
+    bool batch_invariant;    /* This call may only use configs under which a row's bits depend on no other row. */
     bool clears_moe_buffers; /* DG_COMM_KERNEL_DEBUG */
 } device_info;

@@ -47,7 +47,8 @@ static void every_config_gives_the_same_bits(void **state) {
             op_format_config(call.op, &list.choices[i].config, &config);
             test_announce("%s", text_string(&config));
             team_load(&team);
-            assert_ok(runtime_call(gpu_context(gpu), &mega_moe_function, args, &team.queues[0], &list.choices[i].config));
+            assert_ok(
+                runtime_call(gpu_context(gpu), &mega_moe_function, args, &team.queues[0], &list.choices[i].config));
             assert_true(is_ok(team_check(&team, 0, NULL)));
             if (gpu_count_different_bytes(gpu, team.y, expected, y_bytes(&layer, layer.tokens)) != 0)
                 fail_test("other bits with %s", text_string(&config));
@@ -144,7 +145,10 @@ static void loading_tokens_writes_exact_bytes(void **state) {
     assert_call_right("moe_load_tokens tokens=384 topk=1 hidden=768 weights=fp8 type=fp32", NULL);
 }
 
-#define for_both(test) {#test "_fp8", test, NULL, NULL, fp8}, {#test "_fp4", test, NULL, NULL, fp4}
+#define for_both(test)                                                                                                 \
+    {#test "_fp8", test, NULL, NULL, fp8}, {                                                                           \
+#test "_fp4", test, NULL, NULL, fp4                                                                            \
+    }
 
 static const struct CMUnitTest tests[] = {for_both(widths_match_the_reference),
                                           cmocka_unit_test(extreme_counts_of_experts_and_slots),

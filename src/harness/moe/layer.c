@@ -45,8 +45,8 @@ static dg_status make_linear(moe_layer *layer, int linear, bool timed) {
     layer->scales[linear].stride[1] = 1;
     layer->scales[linear].stride[2] = n;
     TRY(gpu_finish(gpu));
-    const dg_moe_transform_weights_args args = {
-        sizeof args, 0, *weights, *scales, layer->weights[linear], layer->scales[linear]};
+    const dg_moe_transform_weights_args args = {sizeof args,          0, *weights, *scales, layer->weights[linear],
+                                                layer->scales[linear]};
     return dg_moe_transform_weights(gpu_context(gpu), &args,
                                     &(dg_queue){.size = sizeof(dg_queue), .stream = gpu_stream(gpu)});
 }

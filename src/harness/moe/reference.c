@@ -77,8 +77,8 @@ static double *multiply(const moe_layer *layer, int linear, const pair_list *lis
     float *rows = gpu_alloc(gpu, input_bytes);
     reference_piece *pieces = gpu_alloc_host(gpu, piece_bytes), *uploaded = gpu_alloc(gpu, piece_bytes);
     double *products = gpu_alloc_host(gpu, outputs * sizeof(double));
-    reference_params params = {uploaded, 0, n, 1, gpu_alloc(gpu, outputs * sizeof(double)),
-                               gpu_alloc(gpu, outputs * sizeof(float))};
+    reference_params params = {
+        uploaded, 0, n, 1, gpu_alloc(gpu, outputs * sizeof(double)), gpu_alloc(gpu, outputs * sizeof(float))};
     if (gpu_finish(gpu) != DG_OK)
         return NULL;
     for (int64_t expert = 0; expert < shape->experts; expert++) {
@@ -107,7 +107,8 @@ static float *gather_tokens(const moe_layer *layer, const pair_list *list) {
         return NULL;
     for (int64_t i = 0; i < list->count * shape->hidden; i++) {
         const int64_t at = list->pairs[i / shape->hidden] / shape->topk * shape->hidden + i % shape->hidden;
-        rows[i] = e4m3_value(x[at]) * (shape->mx ? reference_decode(DG_UE8M0, x_sf[at / 32]) : ((float *)x_sf)[at / 128]);
+        rows[i] =
+            e4m3_value(x[at]) * (shape->mx ? reference_decode(DG_UE8M0, x_sf[at / 32]) : ((float *)x_sf)[at / 128]);
     }
     return rows;
 }
@@ -127,7 +128,8 @@ static void activate(const moe_layer *layer, const double *gate, float weight, f
 static void compute_expected(moe_layer *layer) {
     const moe_shape *shape = &layer->problem.shape;
     const int64_t hidden = shape->hidden, inter = shape->inter;
-    layer->sample_step = max64(ceil_div(layer->tokens * shape->topk * max64(hidden, 2 * inter), MOST_REFERENCE_VALUES), 1);
+    layer->sample_step =
+        max64(ceil_div(layer->tokens * shape->topk * max64(hidden, 2 * inter), MOST_REFERENCE_VALUES), 1);
     pair_list list;
     const float *x = list_pairs(layer, &list) ? gather_tokens(layer, &list) : NULL;
     const double *first = x ? multiply(layer, 0, &list, x) : NULL;
@@ -141,7 +143,8 @@ static void compute_expected(moe_layer *layer) {
     if (!second || !sums)
         return;
     for (int64_t i = 0; i < list.count * hidden; i++)
-        sums[list.pairs[i / hidden] / shape->topk / layer->sample_step * hidden + i % hidden] += round_to_bf16(second[i]);
+        sums[list.pairs[i / hidden] / shape->topk / layer->sample_step * hidden + i % hidden] +=
+            round_to_bf16(second[i]);
     for (int64_t i = 0; i < sample_count(layer) * hidden; i++)
         sums[i] = round_to_bf16(sums[i]);
     layer->expected = sums;

@@ -51,7 +51,8 @@ static dg_status create(op_trial *trial) {
     *args = moe_layer_arguments(&state->layer, shape, 0, 0);
     args->buffers = &state->buffer;
     args->timeout_ms = 10000;
-    args->y = PACKED_TENSOR(gpu_alloc(gpu, (size_t)(2 * moe->tokens * shape->hidden)), DG_BF16, moe->tokens, shape->hidden);
+    args->y =
+        PACKED_TENSOR(gpu_alloc(gpu, (size_t)(2 * moe->tokens * shape->hidden)), DG_BF16, moe->tokens, shape->hidden);
     if (!trial->options.timed)
         args->received = PACKED_TENSOR(gpu_alloc(gpu, (size_t)(4 * shape->experts)), DG_INT32, shape->experts);
     TRY(gpu_finish(gpu));

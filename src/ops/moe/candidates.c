@@ -70,7 +70,8 @@ static double layer_cost(const moe_problem *moe, const device_info *device, cons
         /* Experts differ: take one a quarter smaller and one a quarter larger as well. */
         int64_t row_tiles = 0;
         for (int quarters = 3; quarters <= 5; quarters++)
-            row_tiles += ceil_div(max64(gemm.group_rows * quarters / 4, 1), (int64_t)config->tile.m * config->cluster_m);
+            row_tiles +=
+                ceil_div(max64(gemm.group_rows * quarters / 4, 1), (int64_t)config->tile.m * config->cluster_m);
         gemm_load load = {.cluster_tiles = (double)(row_tiles * gemm.batches * gemm_n_tiles(&gemm, config)) / 3,
                           .tile_blocks = gemm_k_blocks(&gemm),
                           .resident = resident};

@@ -151,18 +151,18 @@ static dg_status describe_layout(const dg_moe_shape *given, dg_moe_layout *layou
     TRY(sized_struct_read(&format, layout, &named));
     const MoeLayout at = moe_lay_out(&shape);
     const int64_t tokens = shape.max_tokens, pool = at.pool_tokens;
-    *layout = (dg_moe_layout){
-        .size = layout->size,
-        .bytes = (uint64_t)at.end,
-        .pool_tokens = pool,
-        .x = by_rows(at.x, DG_E4M3, tokens, shape.hidden),
-        .x_sf = by_rows(at.x_sf, shape.mx ? DG_UE8M0X4 : DG_FP32, tokens, shape.hidden / SCALE_BLOCK),
-        .topk_idx = by_rows(at.topk_idx, DG_INT64, tokens, shape.topk),
-        .topk_weights = by_rows(at.topk_weights, DG_FP32, tokens, shape.topk),
-        .l1_acts = by_rows(at.l1_acts, DG_E4M3, pool, shape.hidden),
-        .l1_acts_sf = pool_scales(at.l1_acts_sf, pool, shape.hidden),
-        .l2_acts = by_rows(at.l2_acts, DG_E4M3, pool, shape.inter),
-        .l2_acts_sf = pool_scales(at.l2_acts_sf, pool, shape.inter)};
+    *layout =
+        (dg_moe_layout){.size = layout->size,
+                        .bytes = (uint64_t)at.end,
+                        .pool_tokens = pool,
+                        .x = by_rows(at.x, DG_E4M3, tokens, shape.hidden),
+                        .x_sf = by_rows(at.x_sf, shape.mx ? DG_UE8M0X4 : DG_FP32, tokens, shape.hidden / SCALE_BLOCK),
+                        .topk_idx = by_rows(at.topk_idx, DG_INT64, tokens, shape.topk),
+                        .topk_weights = by_rows(at.topk_weights, DG_FP32, tokens, shape.topk),
+                        .l1_acts = by_rows(at.l1_acts, DG_E4M3, pool, shape.hidden),
+                        .l1_acts_sf = pool_scales(at.l1_acts_sf, pool, shape.hidden),
+                        .l2_acts = by_rows(at.l2_acts, DG_E4M3, pool, shape.inter),
+                        .l2_acts_sf = pool_scales(at.l2_acts_sf, pool, shape.inter)};
     return DG_OK;
 }
 

@@ -43,8 +43,8 @@ void team_create(rank_team *team, moe_layer *layer, int ranks, const int64_t *to
     for (int rank = 0; rank < ranks; rank++) {
         team->first_token[rank] = rank > 0 ? team->first_token[rank - 1] + tokens[rank - 1] : 0;
         team->buffers[rank] = moe_alloc_buffer(gpu, &team->shape);
-        team->queues[rank] = (dg_queue){sizeof(dg_queue), DG_QUEUE_PDL, stream_of(rank),
-                                        .sm_budget = gpu_device(gpu)->sm_count / ranks};
+        team->queues[rank] =
+            (dg_queue){sizeof(dg_queue), DG_QUEUE_PDL, stream_of(rank), .sm_budget = gpu_device(gpu)->sm_count / ranks};
         dg_mega_moe_args *args = &team->args[rank];
         *args = moe_layer_arguments(layer, &team->shape, 0, rank);
         args->buffers = team->buffers;
