@@ -71,6 +71,9 @@ static void ranks_split_heads_widths_and_experts(void **state) {
         assert_contains(calls, scratch_format("\nfp8_dense m=1..16384 n=%d k=%d\n", shapes[i][0], shapes[i][1]));
     assert_has_call(calls, "fp8_masked groups=32 rows", "n=4096 k=7168");
     assert_has_call(calls, "bf16_dense m", "n=16160 k=7168");
+    assert_has_call(calls, "moe_fp8 tokens", "experts=256 topk=8 hidden=7168 inter=2048 ranks=8");
+    assert_has_call(calls, "moe_load_tokens tokens", "topk=8 hidden=7168 weights=fp8");
+    assert_has_call(derived(DEEPSEEK_V3, .tp = 8), "moe_fp8 tokens", "experts=256 topk=8 hidden=7168 inter=256");
     assert_has_call(derived(DEEPSEEK_V3, .tp = 8), "fp8_masked groups=256 rows", "n=512 k=7168");
     assert_has_call(derived(DEEPSEEK_V3, .tp = 8, .ep = 2), "fp8_masked groups=128 rows", "n=7168 k=512");
     /* 64 replicas send 100 tokens each to 8 of 256 experts. */
@@ -78,6 +81,8 @@ static void ranks_split_heads_widths_and_experts(void **state) {
     assert_contains(calls, "\nfp8_masked groups=4 rows=1..200 n=4096 k=7168\n");
     assert_contains(calls, "\nfp8_contiguous groups=4 rows=1..256 n=4096 k=7168\n");
     assert_contains(calls, "\nfp8_dense m=1..100 n=24576 k=1536\n");
+    assert_contains(calls, "skipped experts as Mega MoE: moe_fp8: ranks = '64'");
+    assert_lacks(calls, "moe_load_tokens");
 }
 
 static void shared_kv_attention_with_output_groups(void **state) {
@@ -106,6 +111,9 @@ static void mxfp4_experts_get_both_layouts_and_both_kinds_of_scale(void **state)
     assert_has_call(calls, "fp4_contiguous groups=32 rows", "n=4096 k=2048 b_layout=checkpoint a_scale=ue8m0");
     assert_has_call(calls, "quantize tokens", "k=4096 block=1x32 scales=ue8m0x4");
     assert_has_call(calls, "transform_scales tokens", "blocks=128 type=ue8m0 out=ue8m0x4");
+    assert_has_call(calls, "moe_fp4 tokens", "experts=256 topk=6 hidden=4096 inter=2048 ranks=8 limit=10");
+    assert_has_call(calls, "moe_load_tokens tokens", "topk=6 hidden=4096 weights=fp4 ids=int32");
+    assert_lacks(calls, "moe_fp8");
     assert_lacks(calls, "fp4_dense");
     assert_has_call(derived(SMALL QUANTIZED("\"quant_method\": \"mxfp4\""), 0), "fp4_dense m", "n=6144 k=1024");
 }

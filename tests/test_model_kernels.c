@@ -48,7 +48,7 @@ static bool is_near_a_power_of_two(int64_t rows) {
 }
 
 static void vary_rows_and_budget(const kernel_set *set, const call_range *range) {
-    for (int64_t rows = range->min_rows; rows <= range->max_rows; rows++) {
+    for (int64_t rows = 0; rows <= range->max_rows; rows++) {
         if (rows > 300 && rows % 97 != 0 && rows != range->max_rows && !is_near_a_power_of_two(rows))
             continue;
         const op_call call = call_with_rows(range, rows);
@@ -79,7 +79,7 @@ static void vary_settings(const kernel_set *set, const call_range *range) {
     } settings[] = {{"alignment", 16}, {"alignment", 48},   {"alignment", 64},  {"keep_padding", 1},
                     {"kv", 100},       {"kv", 163840},      {"context", 100},   {"context", 163840},
                     {"columns", 100},  {"columns", 163840}, {"max_seqlen", 64}, {"clean", 0},
-                    {"clean", 1},      {"splits", 16}};
+                    {"clean", 1},      {"splits", 16},      {"fast_math", 0},   {"max_tokens", 16896}};
     for (const op_field *field = range->call.op->fields; field->name; field++)
         for (int i = 0; i < COUNT_OF(settings); i++) {
             if (strcmp(field->name, settings[i].key) != 0)

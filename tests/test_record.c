@@ -86,6 +86,18 @@ static void distant_rows_stay_apart_and_padded_sizes_are_dropped(void **state) {
                         "fp8_dense m=16..20 n=8 k=128\nfp8_dense m=4096 n=8 k=128\n");
 }
 
+static void lengths_that_change_with_each_request_make_few_lines(void **state) {
+    (void)state;
+    call_recorder *recorder = recorder_create(PATH);
+    for (int keys = 1025; keys < 4000; keys += 7) {
+        record(recorder, scratch_format("mqa_logits q=5 kv=%d heads=64 dim=128 max_seqlen=%d", keys, keys / 2));
+        record(recorder, scratch_format("hc_prenorm m=5 n=24 k=4096 splits=%d", 1 + keys % 16));
+    }
+    recorder_destroy(recorder);
+    assert_string_equal(recorded(PATH), "hc_prenorm m=5 n=24 k=4096\nmqa_logits q=5 kv=2048 heads=64 dim=128\n"
+                                        "mqa_logits q=5 kv=4096 heads=64 dim=128\n");
+}
+
 static void a_prepared_range_ends_where_a_manifest_can_hold_it(void **state) {
     (void)state;
     device_info device;
@@ -220,6 +232,7 @@ int main(void) {
         scratch_test(distant_rows_stay_apart_and_padded_sizes_are_dropped),
         scratch_test(ranks_and_threads_lose_nothing_and_the_file_is_always_valid),
         scratch_test(an_existing_manifest_keeps_its_calls_description_mode_and_link),
+        scratch_test(lengths_that_change_with_each_request_make_few_lines),
         scratch_test(a_prepared_range_ends_where_a_manifest_can_hold_it),
         scratch_test(an_empty_file_is_filled),
         scratch_test(other_files_are_left_alone_with_one_warning),

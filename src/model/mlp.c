@@ -86,6 +86,27 @@ static void add_grouped_gemms(model_calls *calls, int64_t groups, int64_t max_ro
     calls_add_gemm(calls, max_rows, "masked groups=%" PRId64 " n=%" PRId64 " k=%" PRId64, groups, n, k);
 }
 
+/* The whole layer in one call. A rank that brings no tokens needs no further kernel. */
+static void add_mega_moe(model_calls *calls, int64_t width) {
+    const experts_config *experts = &calls->model->experts;
+    const part_weights *weights = &calls->model->weights.parts[PART_ROUTED_EXPERTS];
+    char layer[256];
+    snprintf(layer, sizeof layer,
+             "experts=%" PRId64 " topk=%" PRId64 " hidden=%" PRId64 " inter=%" PRId64 " ranks=%" PRId64 "%s",
+             experts->count.value, experts->topk, experts->hidden, width, calls->options.ep,
+             key_unless("limit", calls->model->swiglu_limit, 0).text);
+    calls_begin_weightless(calls, "experts as Mega MoE");
+    if (weights->has[WEIGHTS_FP8])
+        calls_add(calls, "moe_fp8 %s", layer);
+    if (weights->has[WEIGHTS_FP4])
+        for (const char *const *order = KEYS("packed", "checkpoint"); *order; order++)
+            calls_add(calls, "moe_fp4 %s weights=%s", layer, *order);
+    for (weight_format format = WEIGHTS_FP8; format <= WEIGHTS_FP4 && !calls->layer_noted; format++)
+        for (const char *const *ids = KEYS("int64", "int32"); *ids && weights->has[format]; ids++)
+            calls_add(calls, "moe_load_tokens topk=%" PRId64 " hidden=%" PRId64 " weights=%s ids=%s", experts->topk,
+                      experts->hidden, format == WEIGHTS_FP8 ? "fp8" : "fp4", *ids);
+}
+
 static void add_routed_experts(model_calls *calls) {
     const experts_config *experts = &calls->model->experts;
     const model_options *options = &calls->options;
@@ -106,6 +127,8 @@ static void add_routed_experts(model_calls *calls) {
     add_activation(calls, max_rows, width, groups, "rows=prefix_sums row_weights=1");
     add_activation(calls, max_rows, width, groups, "rows=masked");
     add_grouped_gemms(calls, groups, max_rows, hidden, width);
+    if (calls->model->swiglu)
+        add_mega_moe(calls, width);
 }
 
 void add_mlp(model_calls *calls) {

@@ -10,6 +10,7 @@
 #include "support/scratch.h"
 
 #include <stdio.h>
+#include <string.h>
 
 enum { CALLS_PER_GRAPH = 512, EAGER_ROWS = 133 };
 
@@ -124,7 +125,10 @@ static void run_each_call_once(const replay *job) {
         test_announce("%s", text_string(&name));
         text_free(&name);
         op_trial trial;
-        assert_true(is_ok(trial_create(test_gpu(), &call, &(trial_options){.timed = true}, &trial)));
+        const dg_status created = trial_create(test_gpu(), &call, &(trial_options){.timed = true}, &trial);
+        if (created == DG_UNSUPPORTED && strstr(error_text(), "ranks = "))
+            continue; /* It would wait for its peers. */
+        assert_true(is_ok(created));
         trial.context = job->context;
         assert_true(is_ok(trial_launch(&trial, 0, NULL)) && is_ok(gpu_finish(trial.gpu)));
     }
