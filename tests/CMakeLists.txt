@@ -68,4 +68,5 @@ foreach(test IN ITEMS test_cli test_cli_cache test_cli_model test_cli_warmup tes
   add_dependencies(${test} dgjit_cli)
 endforeach()
 add_dependencies(test_cli fake_driver)
+add_dependencies(test_abi dgjit_shared)
 add_subdirectory(fuzz)
