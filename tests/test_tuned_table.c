@@ -1,5 +1,6 @@
 /* Reading, matching and updating tuned tables. */
 #include "base/arith.h"
+#include "harness/cases.h"
 #include "harness/configs.h"
 #include "support/command.h"
 #include "support/scratch.h"
@@ -191,6 +192,33 @@ static void an_entry_ends_where_the_planner_changes_its_mind(void **state) {
     }
 }
 
+static void every_operator_finds_its_entries_after_a_round_trip(void **state) {
+    (void)state;
+    case_list list;
+    assert_ok(cases_select(0, NULL, CASES_FOR_CHECK, &list));
+    int tuned = 0;
+    for (int i = 0; i < list.count; i++) {
+        const op_call *call = &list.cases[i].call;
+        config_list configs;
+        assert_ok(configs_select(call, &device, (config_request){.sweep = true, .most = 2}, &configs));
+        const tuning_result result = {*call, op_rows(call), configs.choices[configs.count - 1].config, 5, 10};
+        const bool has_a_choice = configs.count == 2;
+        configs_free(&configs);
+        tuned_table_free(&table);
+        assert_ok(tuned_table_learn(&table, &result, &device));
+        text written = {0};
+        tuned_table_format(&table, &device, &written);
+        assert_ok(read_text(written.data));
+        text_free(&written);
+        op_config found = result.fastest;
+        assert_int_equal(tuned_table_find(&table, call, &device, &found), has_a_choice);
+        assert_memory_equal(&found, &result.fastest, sizeof found);
+        tuned += has_a_choice;
+    }
+    assert_true(tuned >= 20);
+    cases_free(&list);
+}
+
 static dg_status update(const char *path, const char *call, int *entries) {
     const tuning_result result = result_of(call, 1, 1);
     return tuned_table_update(path, &device, &result, entries);
@@ -273,6 +301,7 @@ int main(void) {
         table_test(damage_and_other_cards_are_refused_with_a_line),
         table_test(a_result_replaces_what_was_known_of_its_rows),
         table_test(an_entry_ends_where_the_planner_changes_its_mind),
+        table_test(every_operator_finds_its_entries_after_a_round_trip),
         table_test(an_update_keeps_the_rest_of_the_file),
         table_test(an_update_leaves_other_files_alone),
         table_test(processes_that_share_a_table_lose_no_entry),
