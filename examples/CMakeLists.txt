@@ -16,12 +16,18 @@ add_executable(example_custom_kernel custom_kernel.c gpu_memory.c)
 target_link_libraries(example_custom_kernel PRIVATE dgjit::dgjit ${CMAKE_DL_LIBS})
 set_target_properties(example_custom_kernel PROPERTIES OUTPUT_NAME custom_kernel)
 
+find_package(Threads REQUIRED)
+add_executable(example_mega_moe mega_moe.c gpu_memory.c)
+target_link_libraries(example_mega_moe PRIVATE dgjit::dgjit Threads::Threads ${CMAKE_DL_LIBS} m)
+set_target_properties(example_mega_moe PROPERTIES OUTPUT_NAME mega_moe)
+
 if(DGJIT_BUILD_TESTS)
   enable_testing()
   add_test(NAME example_engine COMMAND example_engine $<TARGET_FILE:dgjit::dgjit>)
   add_test(NAME example_custom_kernel COMMAND example_custom_kernel ${CMAKE_CURRENT_SOURCE_DIR}/transpose.cu)
+  add_test(NAME example_mega_moe COMMAND example_mega_moe)
   set_tests_properties(
-    example_engine example_custom_kernel
+    example_engine example_custom_kernel example_mega_moe
     PROPERTIES LABELS gpu RESOURCE_LOCK gpu SKIP_RETURN_CODE 77
                ENVIRONMENT DG_JIT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
 endif()

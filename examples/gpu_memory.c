@@ -23,16 +23,21 @@ static void check(int result, const char *what) {
 }
 
 bool gpu_start(void) {
+    return gpu_start_on(0);
+}
+
+bool gpu_start_on(int ordinal) {
     driver = dlopen("libcuda.so.1", RTLD_NOW);
     if (driver == NULL)
         return false;
     int (*init)(unsigned) = require_symbol(driver, "cuInit");
+    int (*count_devices)(int *) = require_symbol(driver, "cuDeviceGetCount");
     int (*get_device)(int *, int) = require_symbol(driver, "cuDeviceGet");
     int (*retain_context)(void **, int) = require_symbol(driver, "cuDevicePrimaryCtxRetain");
     int (*set_context)(void *) = require_symbol(driver, "cuCtxSetCurrent");
-    int device = 0;
+    int count = 0, device = 0;
     void *context = NULL;
-    if (init(0) != 0 || get_device(&device, 0) != 0)
+    if (init(0) != 0 || count_devices(&count) != 0 || count == 0 || get_device(&device, ordinal % count) != 0)
         return false;
     check(retain_context(&context, device), "make a CUDA context");
     check(set_context(context), "use the CUDA context");

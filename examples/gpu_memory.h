@@ -9,6 +9,8 @@ enum { EXIT_NO_GPU = 77 };
 
 /* Makes the first GPU's context current. False if there is no driver or no GPU. */
 bool gpu_start(void);
+/* The same for the GPU of this number, counting round where there are fewer. */
+bool gpu_start_on(int ordinal);
 /* New GPU memory, holding a copy of `host` unless that is null. */
 void *gpu_buffer(const void *host, size_t bytes);
 /* Waits for the default stream. */
