@@ -1,11 +1,13 @@
 // Indexer logits, ragged or paged. Math warpgroups come first; then one warp loads keys and three write the -inf.
-// Constants: HEADS, DIM, OUTPUT_BYTES, PAGE_KEYS (0 if ragged), QUERIES (of a warpgroup), QUERY_SETS, WARPGROUPS,
-// STAGE_TILES, MMA_WIDTH, BUFFERS, RING_OFFSET, BLOCKS_PER_SM, MATH_REGISTERS, SERVICE_REGISTERS.
+// Constants: HEADS, DIM, OUTPUT_BYTES, PAGE_KEYS (0 if ragged), QUERIES (of a warpgroup), QUERY_SETS, STAGE_TILES,
+// MMA_WIDTH, RING_OFFSET, BLOCKS_PER_SM.
 #include "indexer/logits_math.cuh"
 
 static_assert(sizeof(LogitsParams) == PARAM_BYTES);
 
 constexpr int KEY_WARP = MATH_WARPS, FILL_WARPS = WARPS - KEY_WARP - 1, FILL_COLUMNS = 4096;
+// Together they are what a block gets at launch: 168 or 80 for each thread.
+constexpr int MATH_REGISTERS = BLOCKS_PER_SM == 1 ? 232 : 104, SERVICE_REGISTERS = BLOCKS_PER_SM == 1 ? 40 : 32;
 
 // Single elements up to the first 16-byte boundary and after the last, and whole vectors between.
 __forceinline__ void fill_columns(char *row, int from, int to) {
@@ -50,13 +52,26 @@ __forceinline__ void init_barriers(const LogitsParams &p) {
     publish_barriers();
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
+// The first key waits for a length and then for a page number, so both should be in L2 by the time they may be read.
+__forceinline__ void prefetch_row_data(const LogitsParams &p) {
+    if constexpr (PAGED) {
+        const u32 item = blockIdx.x % p.items, key = (blockIdx.x / p.items * blockDim.x + threadIdx.x) * 32 * PAGE_KEYS;
+        if (key < p.keys)
+            prefetch_line(p.table + item * p.table_stride + key / PAGE_KEYS);
+        if (threadIdx.x == 0)
+            prefetch_line(p.ends + item * p.ends_stride);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(LOGITS_THREADS, BLOCKS_PER_SM)
     KERNEL_NAME(const __grid_constant__ LogitsParams p) {
     const int warp = uniform(threadIdx.x / 32);
     if (warp == KEY_WARP)
         init_barriers(p);
     if (warp == KEY_WARP + 1 && lane_index() < 3)
         prefetch_tensor_map(&p.q_map + lane_index());
+    prefetch_row_data(p);
+    __syncthreads();
     wait_for_earlier_kernels();
     let_next_kernel_start();
     const Share share = find_share(p, *shared_pointer<ShareScratch>(SHARE_SCRATCH));

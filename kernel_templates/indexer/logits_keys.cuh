@@ -55,11 +55,13 @@ struct KeyLoader {
     __forceinline__ void load_pages(const Segment &segment) {
         constexpr int STAGE_PAGES = STAGE_KEYS / KEYS, ROUND_STAGES = 32 / STAGE_PAGES;
         const int *const table = p.table + segment.item * p.table_stride;
-        u32 key = segment.first_key + lane_index() * KEYS;
+        const auto look_up = [&](u32 key) -> u32 { return key < segment.end_key ? table[key / KEYS] : p.pages; };
+        u32 key = segment.first_key + lane_index() * KEYS, listed = look_up(key);
 #pragma unroll 1
-        for (int left = segment.stages; left > 0; left -= ROUND_STAGES, key += ROUND_STAGES * STAGE_KEYS) {
-            const u32 listed = key < segment.end_key ? table[key / KEYS] : p.pages;
+        for (int left = segment.stages; left > 0; left -= ROUND_STAGES) {
             const int own_page = listed < p.pages ? listed : -1;
+            key += ROUND_STAGES * STAGE_KEYS;
+            listed = look_up(key);
 #pragma unroll 1
             for (int stage = 0; stage < min(left, ROUND_STAGES); stage++, at.advance(p.stages)) {
                 begin_stage();

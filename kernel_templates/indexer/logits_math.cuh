@@ -112,32 +112,28 @@ struct MathWarpgroup {
         wgmma_commit();
     }
 
-    // With two buffers, one product is folded while the next runs.
+    // While one warpgroup folds, the other keeps the tensor cores busy.
     __forceinline__ void consume_stage(const LaneQuery &query, int stage_key) {
         const float *const scales = shared_pointer<float>(RING + KEY_BYTES + at.slot * STAGE_BYTES) + lane_key;
-        float dots[BUFFERS][MMA_WIDTH / 2], sums[4];
+        float dots[MMA_WIDTH / 2], sums[4];
         barrier_wait(barrier_of(STAGE_FULL, at.slot), at.parity);
-#pragma unroll
-        for (int product = 0; product < BUFFERS; product++)
-            multiply(dots[product], product);
+        multiply(dots, 0);
 #pragma unroll
         for (int product = 0; product < PRODUCTS; product++) {
             const int tile_key = product / TILE_PRODUCTS * LOGITS_TILE_KEYS;
             const bool ends_tile = (product + 1) % TILE_PRODUCTS == 0, ends_stage = product + 1 == PRODUCTS;
             const float2 tile_scales = ends_tile ? float2{scales[tile_key], scales[tile_key + 8]} : float2{};
+            wgmma_wait<0>();
             if (ends_stage) {
-                wgmma_wait<0>();
                 __syncwarp();
                 if (lane_index() == 0)
                     barrier_arrive(barrier_of(STAGE_EMPTY, at.slot));
-            } else {
-                wgmma_wait<BUFFERS - 1>();
             }
-            pin_registers<MMA_WIDTH / 2>(dots[product % BUFFERS]);
-            query.fold(sums, dots[product % BUFFERS], product % TILE_PRODUCTS);
+            pin_registers<MMA_WIDTH / 2>(dots);
+            query.fold(sums, dots, product % TILE_PRODUCTS);
             pin_registers<4>(sums);
-            if (product + BUFFERS < PRODUCTS)
-                multiply(dots[product % BUFFERS], product + BUFFERS);
+            if (!ends_stage)
+                multiply(dots, product + 1);
             if (ends_tile)
                 query.finish(sums, stage_key + lane_key + tile_key, tile_scales);
         }

@@ -5,7 +5,7 @@
 
 constexpr bool PAGED = PAGE_KEYS != 0;
 constexpr int ITEM_ROWS = QUERIES * QUERY_SETS, STAGE_KEYS = STAGE_TILES * LOGITS_TILE_KEYS;
-constexpr int MATH_WARPS = 4 * WARPGROUPS, WARPS = MATH_WARPS + 4;
+constexpr int WARPGROUPS = LOGITS_WARPGROUPS, MATH_WARPS = 4 * WARPGROUPS, WARPS = LOGITS_THREADS / 32;
 
 struct Range {
     int start, end;
@@ -68,8 +68,20 @@ struct ShareScratch {
     int warp_costs[WARPS], item, skip;
 };
 
+// With an item for each lane, every warp finds the share by itself.
+__forceinline__ Share find_share_of_few(const LogitsParams &p) {
+    const int own = lane_index() < p.items ? whole_item(p, lane_index()).cost() : 0;
+    const int total = __reduce_add_sync(ALL_LANES, own);
+    const int each = (total + gridDim.x - 1) / gridDim.x, begin = blockIdx.x * each;
+    const bool is_earlier = running_sum(own) <= begin;
+    return {__popc(__ballot_sync(ALL_LANES, is_earlier)), begin - __reduce_add_sync(ALL_LANES, is_earlier ? own : 0),
+            min(each, total - begin)};
+}
+
 // The whole block calls it. Every block adds up all items itself, which is quicker than a kernel that does it once.
 __forceinline__ Share find_share(const LogitsParams &p, ShareScratch &scratch) {
+    if (p.items <= 32)
+        return find_share_of_few(p);
     const int warp = threadIdx.x / 32, lane = lane_index(), thread_items = ceil_div(p.items, 32 * WARPS);
     const int first = threadIdx.x * thread_items, end = min(first + thread_items, p.items);
     int own = 0;

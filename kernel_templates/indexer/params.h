@@ -2,14 +2,18 @@
  * elements. */
 #pragma once
 
+typedef struct __attribute__((aligned(64))) {
+    char opaque[128];
+} IndexerMap;
+
+enum { LOGITS_WARPGROUPS = 2, LOGITS_THREADS = 128 * (LOGITS_WARPGROUPS + 1) };
+
 /* Shared memory holds barriers, then each warpgroup's queries, then stages: keys, and 1024 bytes for their scales. */
 enum { LOGITS_CONTROL_BYTES = 1024, LOGITS_SCALE_BYTES = 1024, LOGITS_MAX_STAGES = 16, LOGITS_TILE_KEYS = 64 };
 
 /* An item is the rows that share their keys: one sequence of a paged call, or a few neighbours of a ragged one. */
 typedef struct {
-    struct __attribute__((aligned(64))) {
-        char opaque[128];
-    } q_map, key_map, scale_map;
+    IndexerMap q_map, key_map, scale_map;
     const float *weights;
     const int *starts, *ends, *table;
     char *logits;
@@ -21,7 +25,7 @@ typedef struct {
     int from_start, clean, stages;
 } LogitsParams;
 
-enum { TOPK_THREADS = 1024 };
+enum { TOPK_THREADS = 512, TOPK_MAX_CLUSTER = 8, TOPK_KEPT_GROUPS = 4, TOPK_SHARED_BYTES = 89 << 10 };
 
 typedef struct {
     const void *logits;
@@ -32,7 +36,7 @@ typedef struct {
 } TopkParams;
 
 /* A warp takes K in steps of 32. */
-enum { PRENORM_THREADS = 256, PRENORM_STEP = 32, PRENORM_MAX_CLUSTER = 8 };
+enum { PRENORM_THREADS = 256, PRENORM_STEP = 32, PRENORM_MAX_CLUSTER = 8, PRENORM_MAX_PARTIALS = 16 };
 
 typedef struct {
     float *d, *square_sums;
@@ -40,14 +44,12 @@ typedef struct {
 } PrenormOutput;
 
 typedef struct {
-    const unsigned short *a;
-    const float *b;
+    IndexerMap a_map, b_map; /* Not set if K is 0. */
     PrenormOutput output;
-    long long a_stride, b_stride;
     int m, n, k;
     int row_tiles, splits, cluster_shift;
-    int block_k;    /* How much of K one block of a cluster takes. */
-    int prefetch_k; /* How much of that it fetches into L2 while earlier kernels still run. */
+    int block_k;   /* How much of K one block of a cluster takes. */
+    int streams_a; /* A is too large to stay in L2. */
 } PrenormParams;
 
 typedef struct {

@@ -1,50 +1,22 @@
-// The pre-norm GEMM. N is so small that it only streams A, so operands go from global memory straight to mma's
-// registers: a dot product allows any order of K, and each lane takes eight neighbours of a row in one load.
+// The pre-norm GEMM. N is so small that it only streams A. A dot product allows any order of K, so each lane takes
+// eight neighbours of a row in one load, and mma gets them as they come.
 // K is divided among the splits, then a cluster's blocks, then a block's warps. All sums are taken in a fixed order.
-// Constants: COLUMN_TILES (of 8), ROW_TILES (of 16, for each warp), ROW_WARPS, DEPTH (steps in flight), BLOCKS_PER_SM.
+// Constants: COLUMN_TILES (of 8), ROW_TILES (of 16, for each warp), ROW_WARPS, STAGES, SHARED_BYTES.
 #include "indexer/prenorm_output.cuh"
+#include "indexer/prenorm_ring.cuh"
 #include "ptx/cluster.cuh"
-#include "ptx/global_memory.cuh"
 #include "ptx/mma_tf32.cuh"
 
 static_assert(sizeof(PrenormParams) == PARAM_BYTES);
 
-constexpr int K_WARPS = PRENORM_THREADS / 32 / ROW_WARPS, WARP_ROWS = 16 * ROW_TILES, ROWS = ROW_WARPS * WARP_ROWS;
-constexpr int COLUMNS = 8 * COLUMN_TILES + 1; // The last is the sum of squares.
-
-struct Scratch {
-    float warp_sums[K_WARPS][ROWS * COLUMNS];
-    float inbox[ROWS * COLUMNS + 32 * PRENORM_MAX_CLUSTER];
-};
-static_assert(sizeof(Scratch) == SHARED_BYTES);
-
-// What one block does for one tile of rows and one split.
-struct Work {
-    int split, first_row, rows, first_k, end_k;
-
-    __forceinline__ Work(const PrenormParams &p, u32 index) {
-        const u32 tile = index / p.splits;
-        split = index - tile * p.splits;
-        first_row = tile * ROWS;
-        rows = min(ROWS, p.m - first_row);
-        first_k = ((split << p.cluster_shift) + cluster_rank()) * p.block_k;
-        end_k = min(first_k + p.block_k, p.k);
-    }
-};
-
-template <class T>
-__forceinline__ void prefetch_rows(const T *first, i64 stride, int rows, int length) {
-    for (int row = threadIdx.x / 8; row < rows; row += PRENORM_THREADS / 8)
-        for (int k = threadIdx.x % 8 * 128 / sizeof(T); k < length; k += 8 * 128 / sizeof(T))
-            prefetch_line(first + row * stride + k);
+// The lane's row of A, out of eight. Neighbouring quads are four rows apart, which the swizzle puts in other banks.
+__forceinline__ int lane_row() {
+    return lane_index() / 4 % 2 * 4 + lane_index() / 8;
 }
 
-// For data that is read once, by neighbouring warps at about the same time.
-__forceinline__ void load_streaming(const void *from, u32 (&to)[4]) {
-    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "l"(from)
-                 : "memory");
+__forceinline__ void load_words(const char *box, u32 offset, u32 *to) {
+    const uint4 words = *(const uint4 *)(box + swizzle<128>(offset));
+    to[0] = words.x, to[1] = words.y, to[2] = words.z, to[3] = words.w;
 }
 
 struct WarpSums {
@@ -69,44 +41,23 @@ struct WarpSums {
         }
     }
 
-    // Rows past the end of A or B repeat the last one, and their sums are never written.
-    __forceinline__ void add_all(const PrenormParams &p, const Work &work, int warp_row, int k_warp) {
-        const int lane_row = lane_index() / 4, lane_k = lane_index() % 4 * 8;
-        const u16 *a_rows[2 * ROW_TILES];
-        const float *b_rows[COLUMN_TILES];
+    __forceinline__ void add_stage(const Stage &stage, int warp_row, int k_warp) {
+        const int quad = lane_index() / 4, part = lane_index() % 4;
+        const char *const a_rows = stage.a[k_warp / 2] + warp_row * 128;
+        u32 a[2 * ROW_TILES][4], b[COLUMN_TILES][8];
 #pragma unroll
         for (int i = 0; i < 2 * ROW_TILES; i++)
-            a_rows[i] = p.a + min(work.first_row + warp_row + 8 * i + lane_row, p.m - 1) * p.a_stride;
+            load_words(a_rows + 1024 * i, 128 * lane_row() + k_warp % 2 * 64 + 16 * part, a[i]);
 #pragma unroll
-        for (int j = 0; j < COLUMN_TILES; j++)
-            b_rows[j] = p.b + min(8 * j + lane_row, p.n - 1) * p.b_stride;
-
-        constexpr int WARP_K = DEPTH * PRENORM_STEP;
-#pragma unroll 1
-        for (int first_k = work.first_k + k_warp * WARP_K; first_k < work.end_k; first_k += K_WARPS * WARP_K) {
-            u32 a[DEPTH][2 * ROW_TILES][4] = {}, b[DEPTH][COLUMN_TILES][8] = {};
-#pragma unroll
-            for (int step = 0; step < DEPTH; step++) {
-                const int k = first_k + step * PRENORM_STEP + lane_k;
-                if (k >= work.end_k)
-                    continue;
-#pragma unroll
-                for (int i = 0; i < 2 * ROW_TILES; i++)
-                    load_streaming(a_rows[i] + k, a[step][i]);
-#pragma unroll
-                for (int j = 0; j < 2 * COLUMN_TILES; j++)
-                    load_global<16>(b_rows[j / 2] + k + j % 2 * 4, b[step][j / 2] + j % 2 * 4);
-            }
-#pragma unroll
-            for (int step = 0; step < DEPTH; step++)
-                add_step(a[step], b[step]);
-        }
+        for (int j = 0; j < 2 * COLUMN_TILES; j++)
+            load_words(stage.b[k_warp] + j / 2 * 1024, 128 * quad + 32 * part + j % 2 * 16, b[j / 2] + j % 2 * 4);
+        add_step(a, b);
     }
 
     __forceinline__ void write(float *rows) const {
 #pragma unroll
         for (int i = 0; i < 2 * ROW_TILES; i++) {
-            float *const row = rows + (8 * i + lane_index() / 4) * COLUMNS;
+            float *const row = rows + (8 * i + lane_row()) * COLUMNS;
 #pragma unroll
             for (int j = 0; j < 2 * COLUMN_TILES; j++)
                 row[j / 2 * 8 + lane_index() % 4 * 2 + j % 2] = products[i / 2][j / 2][i % 2 * 2 + j % 2];
@@ -120,63 +71,91 @@ struct WarpSums {
 
 __forceinline__ void write_element(const PrenormParams &p, const Work &work, int element, float value) {
     const int row = element / COLUMNS, column = element % COLUMNS;
-    if (column < p.n || column == COLUMNS - 1)
+    if (row < work.rows && (column < p.n || column == COLUMNS - 1))
         write_output(p.output, p.n, work.split, work.first_row + row, column, value);
 }
 
-// Runs of 32 elements are dealt to the cluster's blocks in turn. Each block sends its sums to their owners.
-__forceinline__ void reduce(const PrenormParams &p, const Work &work, Scratch &scratch) {
-    const int blocks = 1 << p.cluster_shift, rank = cluster_rank(), elements = work.rows * COLUMNS;
-    if (blocks > 1)
-        cluster_wait();
-    for (int element = threadIdx.x; element < elements; element += PRENORM_THREADS) {
-        float total = 0;
+template <class T>
+__forceinline__ T sum_of_warps(const Scratch &scratch, int index) {
+    T total = ((const T *)scratch.warp_sums[0])[index];
 #pragma unroll
-        for (int warp = 0; warp < K_WARPS; warp++)
-            total += scratch.warp_sums[warp][element];
-        const int owner = element / 32 & (blocks - 1);
-        if (blocks > 1)
-            *peer_pointer(scratch.inbox + element + 32 * (rank - owner), owner) = total;
-        else
-            write_element(p, work, element, total);
-    }
-    if (blocks == 1) {
-        __syncthreads();
-        return;
-    }
-    cluster_arrive();
+    for (int warp = 1; warp < K_WARPS; warp++)
+        total = total + ((const T *)scratch.warp_sums[warp])[index];
+    return total;
+}
+
+// Vectors of four elements are dealt to the cluster's blocks in turn. Each block sends its sums to their owners.
+__forceinline__ void reduce_in_cluster(const PrenormParams &p, const Work &work, Scratch &scratch, u32 parity) {
+    const int blocks = 1 << p.cluster_shift, rank = cluster_rank(), vectors = ceil_div(work.rows * COLUMNS, 4);
+    const int owned = (vectors - rank + blocks - 1) >> p.cluster_shift;
+    const u32 arrived = address_of(&scratch.sums_arrived);
+    if (threadIdx.x == 0)
+        barrier_arrive_expecting(arrived, owned * blocks * sizeof(float4));
     cluster_wait();
-    for (int first = threadIdx.x / 32 * 32 * blocks + lane_index(); first + 32 * rank < elements;
-         first += PRENORM_THREADS * blocks) {
+    for (int vector = threadIdx.x; vector < vectors; vector += PRENORM_THREADS) {
+        const int owner = vector & (blocks - 1);
+        store_to_peer(peer_address(address_of(scratch.inbox + 4 * (vector - owner + rank)), owner),
+                      sum_of_warps<float4>(scratch, vector), peer_address(arrived, owner));
+    }
+    barrier_wait_for_peers(arrived, parity);
+    for (int own = threadIdx.x; own < 4 * owned; own += PRENORM_THREADS) {
+        const int first = own / 4 * 4 * blocks + own % 4;
         float total = 0;
 #pragma unroll 4
         for (int block = 0; block < blocks; block++)
-            total += scratch.inbox[first + 32 * block];
-        write_element(p, work, first + 32 * rank, total);
+            total += scratch.inbox[first + 4 * block];
+        write_element(p, work, first + 4 * rank, total);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(PRENORM_THREADS, BLOCKS_PER_SM)
-    KERNEL_NAME(const __grid_constant__ PrenormParams p) {
+// Leaves each warp's sums in `warp_sums`.
+__forceinline__ void multiply(const Loader &loader, Scratch &scratch, RingCursor &at) {
+    const Work &work = loader.work;
+    const int warp_row = loader.warp / K_WARPS * WARP_ROWS, k_warp = loader.warp % K_WARPS;
+#pragma unroll
+    for (int stage = 0; stage < STAGES; stage++)
+        loader.request(scratch, (at.slot + stage) % STAGES, work.first_k + stage * STAGE_K);
+    WarpSums sums;
+#pragma unroll 1
+    for (int k = work.first_k; k < work.end_k; k += STAGE_K, at.advance(STAGES)) {
+        barrier_wait(address_of(scratch.full + at.slot), at.parity);
+        if (warp_row < work.rows && k + k_warp * PRENORM_STEP < work.end_k)
+            sums.add_stage(scratch.stages[at.slot], warp_row, k_warp);
+        __syncthreads();
+        loader.request(scratch, at.slot, k + STAGES * STAGE_K);
+    }
+    sums.write(scratch.warp_sums[k_warp] + warp_row * COLUMNS);
+    __syncthreads();
+}
+
+extern "C" __global__ void __launch_bounds__(PRENORM_THREADS, 2) KERNEL_NAME(const __grid_constant__ PrenormParams p) {
     Scratch &scratch = *shared_pointer<Scratch>(0);
-    const int warp = threadIdx.x / 32, warp_row = warp / K_WARPS * WARP_ROWS, k_warp = warp % K_WARPS;
-    for (u32 index = cluster_index(); index < p.row_tiles * p.splits; index += cluster_count()) {
+    const int warp = uniform(threadIdx.x / 32);
+    if (threadIdx.x < STAGES)
+        barrier_init(address_of(scratch.full + threadIdx.x), K_WARPS);
+    if (threadIdx.x == 0)
+        barrier_init(address_of(&scratch.sums_arrived), 1);
+    publish_barriers();
+    if (warp == 1 && lane_index() < 2 && p.k > 0)
+        prefetch_tensor_map(&p.a_map + lane_index());
+    RingCursor at;
+    for (u32 index = cluster_index(), parity = 0; index < p.row_tiles * p.splits; index += cluster_count(), parity ^= 1) {
         const Work work(p, index);
+        const Loader loader = {p, work, warp};
+        fence_for_async_reads(); // TMA overwrites the last work's sums.
+        __syncthreads();
         if (p.cluster_shift > 0)
-            cluster_arrive(); // This block runs, and its inbox is free.
+            cluster_arrive_relaxed(); // This block runs, and its inbox is free.
         if (index == cluster_index()) {
-            const int length = min(work.end_k - work.first_k, p.prefetch_k);
-            prefetch_rows(p.a + work.first_row * p.a_stride + work.first_k, p.a_stride, work.rows, length);
-            prefetch_rows(p.b + work.first_k, p.b_stride, work.first_row == 0 ? p.n : 0, length);
+            loader.prefetch_b();
             wait_for_earlier_kernels();
             let_next_kernel_start();
         }
-        if (warp_row < work.rows) {
-            WarpSums sums;
-            sums.add_all(p, work, warp_row, k_warp);
-            sums.write(scratch.warp_sums[k_warp] + warp_row * COLUMNS);
-        }
-        __syncthreads();
-        reduce(p, work, scratch);
+        multiply(loader, scratch, at);
+        if (p.cluster_shift > 0)
+            reduce_in_cluster(p, work, scratch, parity);
+        else
+            for (int element = threadIdx.x; element < work.rows * COLUMNS; element += PRENORM_THREADS)
+                write_element(p, work, element, sum_of_warps<float>(scratch, element));
     }
 }

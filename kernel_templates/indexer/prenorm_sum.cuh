@@ -11,10 +11,13 @@ extern "C" __global__ void __launch_bounds__(PRENORM_THREADS) KERNEL_NAME(const 
     let_next_kernel_start();
     for (int row = blockIdx.x * rows + row_in_block; row < p.m && row_in_block < rows; row += gridDim.x * rows) {
         const float *const partials = p.partials + i64{row} * (p.n + 1) + column;
-        float total = 0;
-#pragma unroll 16
-        for (int i = 0; i < p.count; i++)
-            total += partials[i * elements];
+        float values[PRENORM_MAX_PARTIALS], total = 0;
+#pragma unroll
+        for (int i = 0; i < PRENORM_MAX_PARTIALS; i++)
+            values[i] = i < p.count ? partials[i * elements] : 0;
+#pragma unroll
+        for (int i = 0; i < PRENORM_MAX_PARTIALS; i++)
+            total += values[i];
         for (int split = 0; split < p.splits; split++)
             write_output(p.output, p.n, split, row, column, split == 0 ? total : 0);
     }

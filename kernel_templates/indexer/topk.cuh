@@ -8,94 +8,153 @@
 
 static_assert(sizeof(TopkParams) == PARAM_BYTES);
 
-constexpr int WARPS = TOPK_THREADS / 32, DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS, LOADS = 8;
+constexpr int WARPS = TOPK_THREADS / 32, DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS;
 constexpr int DIGITS = ceil_div(8 * INPUT_BYTES, DIGIT_BITS);
-static_assert(BINS == 2 * TOPK_THREADS && WARPS == 32);
+constexpr int LOADS = 8, GROUP = 32 * LOADS; // A warp loads a group of positions at a time.
+static_assert(BINS == 4 * TOPK_THREADS);
 
-// Peers read `histograms` and `counts`, so nothing there is used twice.
-struct Scratch {
-    alignas(8) int histograms[DIGITS][BINS];
-    int2 counts[WARPS];
-    int warp_totals[WARPS];
-    int digit, above, equal;
+// The best k are the ranks above low..high, and the first `ties` within it.
+struct Threshold {
+    u32 low, high;
+    int ties;
+
+    __forceinline__ bool holds(u32 rank) const { return rank - low <= high - low; }
 };
 
-// Orders as the logits do, with both zeros equal and NaN below -inf.
+// A lane's part of a group.
+struct Ranks {
+    struct alignas(16) Half {
+        u32 values[LOADS / 2];
+    } halves[2];
+
+    __forceinline__ u32 &operator[](int i) { return halves[i / (LOADS / 2)].values[i % (LOADS / 2)]; }
+};
+
+// Peers read `bins`, `bin_groups` and `counts`, so nothing there is used twice. Bins run from the best.
+struct Scratch {
+    Ranks::Half kept[WARPS][TOPK_KEPT_GROUPS][2][32];
+    int4 bins[DIGITS][WARPS][32];
+    int bin_groups[DIGITS][WARPS];
+    int2 counts[WARPS];
+    int bin, above, equal;
+};
+static_assert(sizeof(Scratch) <= TOPK_SHARED_BYTES && TOPK_KEPT_GROUPS % 2 == 0);
+
+// Both are below -inf, in bins of their own. A row has more than k logits, so a position outside it is never selected.
+constexpr u32 OUTSIDE_RANK = 0, NAN_RANK = 1 << (32 - DIGIT_BITS);
+
+// Orders as the logits do, with both zeros equal.
 __forceinline__ u32 rank_of(u32 loaded) {
     const float logit = __uint_as_float(loaded << (32 - 8 * INPUT_BYTES)) + 0.0f;
     const u32 bits = __float_as_uint(logit);
-    return logit != logit ? 0 : bits ^ (int(bits) >> 31 | 0x80000000);
+    return logit != logit ? NAN_RANK : bits ^ (int(bits) >> 31 | 0x80000000);
 }
 
+// Its first groups stay in shared memory. Each pass loads the others again.
 struct Slice {
     const char *row;
     int start, end;
+    Ranks::Half (*kept)[2][32];
 
-    // The whole warp calls visit(position, inside, rank) for 32 positions at a time, in rising order.
+    __forceinline__ Ranks load(int first) const {
+        const char *const from = row + i64{first + lane_index()} * INPUT_BYTES;
+        const int left = end - first - lane_index();
+        Ranks ranks;
+#pragma unroll
+        for (int i = 0; i < LOADS; i++)
+            ranks[i] = 32 * i < left ? load_global<INPUT_BYTES>(from + 32 * i * INPUT_BYTES) : 0;
+#pragma unroll
+        for (int i = 0; i < LOADS; i++)
+            ranks[i] = 32 * i < left ? rank_of(ranks[i]) : OUTSIDE_RANK;
+        return ranks;
+    }
+
+    __forceinline__ void keep_first_groups() const {
+#pragma unroll 1
+        for (int group = 0; group < TOPK_KEPT_GROUPS && start + group * GROUP < end; group += 2) {
+            const Ranks pair[] = {load(start + group * GROUP), load(start + (group + 1) * GROUP)};
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                kept[group + i / 2][i % 2][lane_index()] = pair[i / 2].halves[i % 2];
+        }
+    }
+
+    // The whole warp calls visit(position, rank) for 32 positions at a time, in rising order.
     template <class Visit>
     __forceinline__ void for_each(Visit visit) const {
-        for (int first = start + lane_index(); first - lane_index() < end; first += 32 * LOADS) {
-            const char *const from = row + i64{first} * INPUT_BYTES;
-            u32 loaded[LOADS];
+#pragma unroll 1
+        for (int group = 0, first = start; first < end; group++, first += GROUP) {
+            Ranks ranks = group < TOPK_KEPT_GROUPS ? Ranks{kept[group][0][lane_index()], kept[group][1][lane_index()]}
+                                                   : load(first);
 #pragma unroll
             for (int i = 0; i < LOADS; i++)
-                loaded[i] = first + 32 * i < end ? load_global<INPUT_BYTES>(from + 32 * i * INPUT_BYTES) : 0;
-#pragma unroll
-            for (int i = 0; i < LOADS; i++)
-                visit(first + 32 * i, first + 32 * i < end, rank_of(loaded[i]));
+                visit(first + 32 * i + lane_index(), ranks[i]);
         }
     }
 };
 
-// Under `mask`, every rank above `prefix` wins, and so do the first `ties` that equal it.
-struct Threshold {
-    u32 prefix, mask;
-    int ties;
-};
-
-__forceinline__ void sync_blocks() {
-    cluster_arrive();
-    cluster_wait();
+__forceinline__ void sync_blocks(int blocks) {
+    if (blocks == 1) {
+        __syncthreads();
+    } else {
+        cluster_arrive();
+        cluster_wait();
+    }
 }
 
-// Finds the bin that holds the `wanted`-th best of the cluster. Threads take two bins each, from the top.
-__forceinline__ void find_digit(Scratch &scratch, int *histogram, int blocks, int wanted) {
-    const int warp = threadIdx.x / 32, low_bin = BINS - 2 - 2 * threadIdx.x;
-    int low = 0, high = 0;
+__forceinline__ int total_of(int4 counts) {
+    return counts.x + counts.y + counts.z + counts.w;
+}
+
+// One warp finds the bin that holds the `wanted`-th best of the cluster: first its group, then the bin in that.
+__forceinline__ void find_bin(Scratch &scratch, int digit, int blocks, int wanted) {
+    int in_group = 0;
+#pragma unroll
+    for (int block = 0; block < TOPK_MAX_CLUSTER; block++)
+        if (block < blocks && lane_index() < WARPS)
+            in_group += *peer_pointer(&scratch.bin_groups[digit][lane_index()], block);
+    const bool is_earlier = running_sum(in_group) < wanted;
+    const int group = __popc(__ballot_sync(ALL_LANES, is_earlier));
+    int above = __reduce_add_sync(ALL_LANES, is_earlier ? in_group : 0);
+
+    int4 own = {};
 #pragma unroll 4
     for (int block = 0; block < blocks; block++) {
-        const int2 pair = *peer_pointer((int2 *)(histogram + low_bin), block);
-        low += pair.x, high += pair.y;
+        const int4 counts = *peer_pointer(&scratch.bins[digit][group][lane_index()], block);
+        own = {own.x + counts.x, own.y + counts.y, own.z + counts.z, own.w + counts.w};
     }
-    const int through_own = running_sum(low + high);
-    if (lane_index() == 31)
-        scratch.warp_totals[warp] = through_own;
-    __syncthreads();
-    const int earlier_warps = __reduce_add_sync(ALL_LANES, lane_index() < warp ? scratch.warp_totals[lane_index()] : 0);
-    const int above = earlier_warps + through_own - low - high;
-    if (above < wanted && wanted <= above + low + high) {
-        const bool in_high = wanted <= above + high;
-        scratch.digit = low_bin + in_high;
-        scratch.above = in_high ? above : above + high;
-        scratch.equal = in_high ? high : low;
+    above += running_sum(total_of(own)) - total_of(own);
+    const int counts[] = {own.x, own.y, own.z, own.w};
+#pragma unroll
+    for (int i = 0; i < 4; above += counts[i++]) {
+        if (above < wanted && wanted <= above + counts[i]) {
+            scratch.bin = 4 * (32 * group + lane_index()) + i;
+            scratch.above = above;
+            scratch.equal = counts[i];
+        }
     }
-    __syncthreads();
 }
 
 __forceinline__ Threshold find_threshold(Scratch &scratch, const Slice &slice, int blocks, int k) {
-    Threshold threshold = {0, 0, k};
+    const int warp = threadIdx.x / 32;
+    Threshold threshold = {0, ~0U, k};
 #pragma unroll 1
     for (int digit = 0; digit < DIGITS; digit++) {
-        const int shift = max(32 - DIGIT_BITS * (digit + 1), 0); // The last digit may repeat a known bit.
-        int *const histogram = scratch.histograms[digit];
-        slice.for_each([&](int, bool inside, u32 rank) {
-            if (inside && (rank & threshold.mask) == threshold.prefix)
-                atomicAdd(histogram + (rank >> shift) % BINS, 1);
+        const int shift = max(32 - DIGIT_BITS * (digit + 1), 0);
+        slice.for_each([&](int, u32 rank) {
+            if (threshold.holds(rank))
+                atomicAdd((int *)scratch.bins[digit] + (threshold.high - rank >> shift), 1);
         });
-        sync_blocks();
-        find_digit(scratch, histogram, blocks, threshold.ties);
-        threshold.prefix |= u32(scratch.digit) << shift;
-        threshold.mask |= u32{BINS - 1} << shift;
+        __syncthreads();
+        const int in_group = __reduce_add_sync(ALL_LANES, total_of(scratch.bins[digit][warp][lane_index()]));
+        if (lane_index() == 0)
+            scratch.bin_groups[digit][warp] = in_group;
+        sync_blocks(blocks);
+        if (warp == 0)
+            find_bin(scratch, digit, blocks, threshold.ties);
+        __syncthreads();
+        threshold.high -= u32(scratch.bin) << shift;
+        threshold.low = threshold.high - ((1U << shift) - 1);
         threshold.ties -= scratch.above;
         if (threshold.ties == scratch.equal)
             break;
@@ -103,70 +162,88 @@ __forceinline__ Threshold find_threshold(Scratch &scratch, const Slice &slice, i
     return threshold;
 }
 
-// How many ranks in the slices before this warp's are above the threshold (x), and equal to it (y).
-__forceinline__ int2 count_earlier(Scratch &scratch, const Slice &slice, Threshold threshold) {
-    const int warp = threadIdx.x / 32, own_block = cluster_rank();
-    int above = 0, equal = 0;
-    slice.for_each([&](int, bool inside, u32 rank) {
-        above += inside && (rank & threshold.mask) > threshold.prefix;
-        equal += inside && (rank & threshold.mask) == threshold.prefix;
+// How many of a slice's ranks are above the threshold (x), and within it (y).
+__forceinline__ int2 count_own(const Slice &slice, Threshold threshold) {
+    int above = 0, at_least = 0;
+    slice.for_each([&](int, u32 rank) {
+        above += rank > threshold.high;
+        at_least += rank >= threshold.low;
     });
-    const int2 own = {__reduce_add_sync(ALL_LANES, above), __reduce_add_sync(ALL_LANES, equal)};
+    return {__reduce_add_sync(ALL_LANES, above), __reduce_add_sync(ALL_LANES, at_least - above)};
+}
+
+// The same for all slices before this warp's.
+__forceinline__ int2 count_earlier(Scratch &scratch, int2 own, int blocks) {
+    const int warp = threadIdx.x / 32;
     if (lane_index() == 0)
         scratch.counts[warp] = own;
-    sync_blocks();
-    above = equal = 0;
+    sync_blocks(blocks);
+    int above = 0, within = 0;
 #pragma unroll 4
-    for (int block = 0; block < own_block + (lane_index() < warp); block++) {
-        const int2 counts = *peer_pointer(scratch.counts + lane_index(), block);
-        above += counts.x, equal += counts.y;
+    for (int other = lane_index(); other < cluster_rank() * WARPS + warp; other += 32) {
+        const int2 counts = *peer_pointer(scratch.counts + other % WARPS, other / WARPS);
+        above += counts.x, within += counts.y;
     }
-    return {__reduce_add_sync(ALL_LANES, above), __reduce_add_sync(ALL_LANES, equal)};
+    return {__reduce_add_sync(ALL_LANES, above), __reduce_add_sync(ALL_LANES, within)};
 }
 
-__forceinline__ void write_winners(const Slice &slice, Threshold threshold, int2 earlier, int origin, int *positions) {
+// `to` is where the slice's first winner goes.
+template <class Wins>
+__forceinline__ void write_winners(const Slice &slice, int *to, int origin, Wins wins) {
     const u32 lower_lanes = (1U << lane_index()) - 1;
-    int written = earlier.x + min(earlier.y, threshold.ties), ties_left = threshold.ties - earlier.y;
-    slice.for_each([&](int position, bool inside, u32 rank) {
-        const bool ties = inside && (rank & threshold.mask) == threshold.prefix;
-        const u32 tied = __ballot_sync(ALL_LANES, ties);
-        const bool wins =
-            ties ? __popc(tied & lower_lanes) < ties_left : inside && (rank & threshold.mask) > threshold.prefix;
-        const u32 winners = __ballot_sync(ALL_LANES, wins);
-        if (wins)
-            positions[written + __popc(winners & lower_lanes)] = position - origin;
+    u32 written = 0;
+    slice.for_each([&](int position, u32 rank) {
+        const bool won = wins(rank);
+        const u32 winners = __ballot_sync(ALL_LANES, won);
+        if (won)
+            to[written + __popc(winners & lower_lanes)] = position - origin;
         written += __popc(winners);
-        ties_left -= __popc(tied);
     });
 }
 
-extern "C" __global__ void __launch_bounds__(TOPK_THREADS) KERNEL_NAME(const __grid_constant__ TopkParams p) {
-    __shared__ Scratch scratch;
+__forceinline__ void select(Scratch &scratch, const Slice &slice, int blocks, int k, int *positions, int origin) {
+    const Threshold threshold = find_threshold(scratch, slice, blocks, k);
+    const int2 own = count_own(slice, threshold), earlier = count_earlier(scratch, own, blocks);
+    cluster_arrive_relaxed(); // A block must outlive its peers' reads of its counts.
+    int *const to = positions + earlier.x + min(earlier.y, threshold.ties);
+    int ties_left = threshold.ties - earlier.y;
+    if (ties_left <= 0 || ties_left >= own.y) {
+        const u32 best_loser = ties_left <= 0 ? threshold.high : threshold.low - 1;
+        write_winners(slice, to, origin, [&](u32 rank) { return rank > best_loser; });
+    } else { // Only one warp has some ties that win and some that lose.
+        write_winners(slice, to, origin, [&](u32 rank) {
+            const u32 tied = __ballot_sync(ALL_LANES, threshold.holds(rank));
+            const bool tie_wins = __popc(tied & (1U << lane_index()) - 1) < ties_left;
+            ties_left -= __popc(tied);
+            return rank > (tie_wins ? threshold.low - 1 : threshold.high);
+        });
+    }
+    cluster_wait();
+}
+
+extern "C" __global__ void __launch_bounds__(TOPK_THREADS, 2) KERNEL_NAME(const __grid_constant__ TopkParams p) {
+    Scratch &scratch = *shared_pointer<Scratch>(0);
+    const int warp = uniform(threadIdx.x / 32), row = cluster_index(), blocks = 1 << p.cluster_shift;
     for (int digit = 0; digit < DIGITS; digit++)
-        ((int2 *)scratch.histograms[digit])[threadIdx.x] = {0, 0};
+        scratch.bins[digit][warp][lane_index()] = {};
     __syncthreads();
     wait_for_earlier_kernels();
     let_next_kernel_start();
 
-    const int row = cluster_index(), blocks = 1 << p.cluster_shift;
-    const int thread = cluster_rank() * TOPK_THREADS + threadIdx.x;
-    const int start = p.starts ? clamp(p.starts[row * p.starts_stride], 0, p.columns) : 0;
-    const int end = p.ends ? clamp(p.ends[row * p.ends_stride], start, p.columns) : p.columns;
+    const int start = uniform(p.starts ? clamp(p.starts[row * p.starts_stride], 0, p.columns) : 0);
+    const int end = uniform(p.ends ? clamp(p.ends[row * p.ends_stride], start, p.columns) : p.columns);
     const int length = end - start, origin = p.relative ? start : 0;
     int *const positions = p.positions + row * p.positions_stride;
     if (length <= p.k) {
-        for (int i = thread; i < p.k; i += blocks * TOPK_THREADS)
+        for (int i = cluster_rank() * TOPK_THREADS + threadIdx.x; i < p.k; i += blocks * TOPK_THREADS)
             positions[i] = i < length ? start + i - origin : -1;
         return;
     }
 
-    const int slice_length = 32 * (((length - 1) / TOPK_THREADS >> p.cluster_shift) + 1);
-    const int slice_start = start + thread / 32 * slice_length;
+    const int slice_length = GROUP * (((length - 1) / (WARPS * GROUP) >> p.cluster_shift) + 1);
+    const int slice_start = start + (cluster_rank() * WARPS + warp) * slice_length;
     const Slice slice = {(const char *)p.logits + row * p.logits_stride * INPUT_BYTES, slice_start,
-                         min(slice_start + slice_length, end)};
-    const Threshold threshold = find_threshold(scratch, slice, blocks, p.k);
-    const int2 earlier = count_earlier(scratch, slice, threshold);
-    cluster_arrive(); // A block must outlive its peers' reads of its counts.
-    write_winners(slice, threshold, earlier, origin, positions);
-    cluster_wait();
+                         min(slice_start + slice_length, end), scratch.kept[warp]};
+    slice.keep_first_groups();
+    select(scratch, slice, blocks, p.k, positions, origin);
 }

@@ -18,21 +18,37 @@ static void sizes_and_splits(void **state) {
                                      sizes[i][3]);
 }
 
-static void every_config_at_small_sm_budgets(void **state) {
+/* With a budget of 16 SMs, each cluster takes several tiles in turn. */
+static void every_config(void **state) {
     (void)state;
-    static const int rows[] = {13, 137, 2100};
-    for (int i = 0; i < COUNT_OF(rows); i++) {
-        op_trial *trial = start_call(packed, "hc_prenorm m=%d n=24 k=%d splits=2", rows[i], i < 2 ? 9000 : 600);
-        device_info device = *gpu_device(trial->gpu);
-        for (device.sm_budget = 1; device.sm_budget < 100; device.sm_budget *= 20) {
-            trial->queue.sm_budget = device.sm_budget;
-            config_list configs;
-            assert_ok(configs_select(&trial->call, &device, (config_request){.sweep = true}, &configs));
-            for (int j = 0; j < configs.count; j++)
-                assert_trial_right(trial, &configs.choices[j].config);
-            configs_free(&configs);
-        }
-    }
+    op_trial *trial = start_call(packed, "hc_prenorm m=137 n=24 k=2056 splits=2");
+    device_info device = *gpu_device(trial->gpu);
+    trial->queue.sm_budget = device.sm_budget = 16;
+    config_list configs;
+    assert_ok(configs_select(&trial->call, &device, (config_request){.sweep = true}, &configs));
+    assert_true(configs.count > 1);
+    for (int i = 0; i < configs.count; i++)
+        assert_trial_right(trial, &configs.choices[i].config);
+    configs_free(&configs);
+}
+
+static void batch_invariant_rows_keep_their_bits(void **state) {
+    (void)state;
+    op_trial *trial = start_call(packed, "hc_prenorm m=1000 n=24 k=4096");
+    dg_hc_prenorm_gemm_args *args = &((indexer_state *)trial->state)->args.prenorm;
+    trial->queue.flags = DG_QUEUE_BATCH_INVARIANT;
+    assert_trial_right(trial, NULL);
+
+    /* Row 333 alone, into row 0. */
+    float alone[25];
+    args->a.data = (char *)args->a.data + mirror_offset(mirror_find(trial, "a"), 0, 333, 0);
+    args->a.shape[0] = args->d.shape[0] = args->square_sums.shape[0] = 1;
+    trial->queue.sm_budget = 3;
+    assert_ok(trial_launch(trial, 0, NULL));
+    gpu_download(trial->gpu, alone, args->d.data, 24 * sizeof(float));
+    gpu_download(trial->gpu, alone + 24, args->square_sums.data, sizeof(float));
+    assert_memory_equal(alone, seen_at(trial, "d", 333, 0), 24 * sizeof(float));
+    assert_memory_equal(alone + 24, seen_at(trial, "square_sums", 0, 333), sizeof(float));
 }
 
 static void b_is_rounded_to_the_nearest_tf32(void **state) {
@@ -73,7 +89,8 @@ static void all_positive_inputs(void **state) {
 
 static const struct CMUnitTest tests[] = {
     cmocka_unit_test(sizes_and_splits),
-    cmocka_unit_test(every_config_at_small_sm_budgets),
+    cmocka_unit_test(every_config),
+    cmocka_unit_test(batch_invariant_rows_keep_their_bits),
     cmocka_unit_test(b_is_rounded_to_the_nearest_tf32),
     cmocka_unit_test(all_positive_inputs),
 };

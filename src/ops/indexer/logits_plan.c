@@ -5,15 +5,14 @@
 #include <string.h>
 
 typedef struct {
-    int32_t warpgroups, stage_tiles, mma_width, buffers;
-    int32_t blocks_per_sm; /* With room for two, the next kernel sets up while this one runs. */
-    int32_t stages, blocks;
+    int32_t stage_tiles, mma_width;
+    int32_t blocks_per_sm; /* A call has one block on each SM. With room for two, the next one sets up meanwhile. */
+    int32_t stages;
 } logits_config;
 
-const char *const logits_config_names[] = {"warpgroups",    "stage_tiles", "mma_width", "buffers",
-                                           "blocks_per_sm", "stages",      "blocks",    NULL};
+const char *const logits_config_names[] = {"stage_tiles", "mma_width", "blocks_per_sm", "stages", NULL};
 
-enum { MAX_QUERIES = 4, RESERVED_SHARED_BYTES = 1024 };
+enum { MAX_QUERIES = 4, USEFUL_STAGES = 5, RESERVED_SHARED_BYTES = 1024 };
 
 static bool is_paged(const logits_problem *logits) {
     return logits->page_size != 0;
@@ -24,16 +23,16 @@ static int queries_of(const logits_problem *logits) {
     return is_paged(logits) && logits->tokens <= 2 ? (int)logits->tokens : MAX_QUERIES;
 }
 
-static int query_sets(const logits_problem *logits, const logits_config *config) {
-    return is_paged(logits) && logits->tokens <= MAX_QUERIES ? 1 : config->warpgroups;
+static int query_sets(const logits_problem *logits) {
+    return is_paged(logits) && logits->tokens <= MAX_QUERIES ? 1 : LOGITS_WARPGROUPS;
 }
 
-static int64_t item_rows(const logits_problem *logits, const logits_config *config) {
-    return is_paged(logits) ? logits->tokens : (int64_t)MAX_QUERIES * config->warpgroups;
+static int64_t item_rows(const logits_problem *logits) {
+    return is_paged(logits) ? logits->tokens : (int64_t)MAX_QUERIES * LOGITS_WARPGROUPS;
 }
 
-static int64_t ring_offset(const logits_problem *logits, const logits_config *config) {
-    return LOGITS_CONTROL_BYTES + logits->heads * logits->dim * queries_of(logits) * config->warpgroups;
+static int64_t ring_offset(const logits_problem *logits) {
+    return LOGITS_CONTROL_BYTES + logits->heads * logits->dim * queries_of(logits) * LOGITS_WARPGROUPS;
 }
 
 static int64_t stage_keys(const logits_config *config) {
@@ -44,37 +43,19 @@ static int64_t stage_bytes(const logits_problem *logits, const logits_config *co
     return stage_keys(config) * logits->dim + LOGITS_SCALE_BYTES;
 }
 
-/* `config` comes with the most stages worth having, and gets those that fit. */
-static void offer(const logits_problem *logits, const device_info *device, logits_config config, double cost,
-                  config_sink *sink) {
-    const int64_t room = min64(device->shared_bytes_per_block,
-                               device->shared_bytes_per_sm / config.blocks_per_sm - RESERVED_SHARED_BYTES);
-    config.stages = (int32_t)min64(config.stages, (room - ring_offset(logits, &config)) / stage_bytes(logits, &config));
-    config.blocks = device->sm_budget * (config.blocks ? config.blocks : 1);
-    op_config untyped = {0};
-    memcpy(&untyped, &config, sizeof config);
-    if (config.stages >= 2)
-        sink->add(sink, &untyped, cost);
-}
-
+/* With one or two queries memory sets the pace, and with more the tensor cores do. */
 void logits_candidates(const op_problem *any, const device_info *device, config_sink *sink) {
     const logits_problem *logits = (const logits_problem *)any;
-    const int columns = queries_of(logits) * (int)logits->heads;
-    if (!is_paged(logits)) {
-        offer(logits, device, (logits_config){2, 2, 128, 2, 1, 6, 0}, 0, sink);
-    } else if (logits->tokens > MAX_QUERIES) {
-        offer(logits, device, (logits_config){2, 2, 128, 2, 1, 8, 0}, 0, sink);
-    } else if (logits->tokens > 2) {
-        offer(logits, device, (logits_config){2, 4, 128, 2, 1, 4, 0}, 0, sink);
-    } else {
-        const int width = (int)min64(columns, 64);
-        offer(logits, device, (logits_config){2, 2, width, 1, 2, 8, 0}, 0, sink);
-        offer(logits, device, (logits_config){2, 2, width, 1, 2, 4, 0}, 1, sink);
-        offer(logits, device, (logits_config){2, 2, width, 1, 2, 3, 2}, 1, sink);
-        offer(logits, device, (logits_config){2, 2, width, 1, 2, 8, 2}, 1, sink);
-        offer(logits, device, (logits_config){2, 2, columns, 1, 1, 12, 0}, 1, sink);
-        offer(logits, device, (logits_config){2, 2, columns, 1, 1, 7, 0}, 1, sink);
-    }
+    const int32_t columns = queries_of(logits) * (int32_t)logits->heads;
+    logits_config config = {.stage_tiles = 4, .mma_width = columns, .blocks_per_sm = 1};
+    if (queries_of(logits) < MAX_QUERIES)
+        config = (logits_config){.stage_tiles = 2, .mma_width = (int32_t)min64(columns, 64), .blocks_per_sm = 2};
+    const int64_t room = min64(device->shared_bytes_per_block,
+                               device->shared_bytes_per_sm / config.blocks_per_sm - RESERVED_SHARED_BYTES);
+    config.stages = (int32_t)max64(min64(USEFUL_STAGES, (room - ring_offset(logits)) / stage_bytes(logits, &config)), 1);
+    op_config untyped = {0};
+    memcpy(&untyped, &config, sizeof config);
+    sink->add(sink, &untyped, 0);
 }
 
 /* Puts neighbouring heads of each query in turn into every eight rows; see logits_math.cuh. */
@@ -120,11 +101,8 @@ static void bind_keys(plan_step *step, const logits_problem *logits, const logit
 
 static plan_step *add_kernel(op_plan *plan, const logits_problem *logits, const logits_config *config) {
     plan_step *step = plan_add_step(plan, "dg_%smqa_logits_%dx%d", is_paged(logits) ? "paged_" : "",
-                                    queries_of(logits) * query_sets(logits, config), (int)logits->heads);
-    step->threads = 128 * (uint32_t)(config->warpgroups + 1);
-    /* setmaxnreg shares out what the block got at launch. */
-    const int at_launch = 65536 / config->blocks_per_sm / (int)step->threads / 8 * 8;
-    const int service_registers = at_launch > 128 ? 40 : 32;
+                                    queries_of(logits) * query_sets(logits), (int)logits->heads);
+    step->threads = LOGITS_THREADS;
     step_add_template(step, "indexer/logits.cuh");
     step_add_mma(step, (kernel_mma){.width = (int16_t)config->mma_width, .dtype = DG_E4M3});
     step_add_constant(step, "HEADS", logits->heads);
@@ -132,28 +110,23 @@ static plan_step *add_kernel(op_plan *plan, const logits_problem *logits, const 
     step_add_constant(step, "OUTPUT_BYTES", dtype_bytes(logits->output_type));
     step_add_constant(step, "PAGE_KEYS", logits->page_size);
     step_add_constant(step, "QUERIES", queries_of(logits));
-    step_add_constant(step, "QUERY_SETS", query_sets(logits, config));
-    step_add_constant(step, "WARPGROUPS", config->warpgroups);
+    step_add_constant(step, "QUERY_SETS", query_sets(logits));
     step_add_constant(step, "STAGE_TILES", config->stage_tiles);
     step_add_constant(step, "MMA_WIDTH", config->mma_width);
-    step_add_constant(step, "BUFFERS", config->buffers);
-    step_add_constant(step, "RING_OFFSET", ring_offset(logits, config));
+    step_add_constant(step, "RING_OFFSET", ring_offset(logits));
     step_add_constant(step, "BLOCKS_PER_SM", config->blocks_per_sm);
-    step_add_constant(step, "MATH_REGISTERS", (at_launch + (at_launch - service_registers) / config->warpgroups) & -8);
-    step_add_constant(step, "SERVICE_REGISTERS", service_registers);
     return step;
 }
 
 void logits_plan(const op_problem *any, const device_info *device, const op_config *untyped, op_plan *plan) {
-    (void)device;
     const logits_problem *logits = (const logits_problem *)any;
     const logits_config *config = (const logits_config *)untyped;
     const int64_t rows = logits->batch * logits->tokens;
     if (rows == 0 || logits->columns == 0)
         return;
     plan_step *step = add_kernel(plan, logits, config);
-    step->grid[0] = (uint32_t)config->blocks;
-    step->shared_bytes = (uint32_t)(ring_offset(logits, config) + config->stages * stage_bytes(logits, config));
+    step->grid[0] = (uint32_t)device->sm_budget;
+    step->shared_bytes = (uint32_t)(ring_offset(logits) + config->stages * stage_bytes(logits, config));
     const LogitsParams params = {.weights_stride = logits->weights_stride,
                                  .starts_stride = logits->starts_stride,
                                  .ends_stride = logits->ends_stride,
@@ -161,8 +134,8 @@ void logits_plan(const op_problem *any, const device_info *device, const op_conf
                                  .table_stride = logits->table_stride,
                                  .logits_stride = logits->logits_stride,
                                  .rows = (int)rows,
-                                 .item_rows = (int)item_rows(logits, config),
-                                 .items = (int)ceil_div(rows, item_rows(logits, config)),
+                                 .item_rows = (int)item_rows(logits),
+                                 .items = (int)ceil_div(rows, item_rows(logits)),
                                  .keys = (int)logits->keys,
                                  .columns = (int)logits->columns,
                                  .pages = (int)logits->pages,

@@ -83,8 +83,8 @@ static dg_status describe(const void *any_args, bool check_addresses, op_call *c
     *gemm = (problem){.m = args->a.shape[0],
                       .n = args->b.shape[0],
                       .k = args->a.shape[1],
-                      .a_stride = tensor_stride(&args->a, 0, 0),
-                      .b_stride = tensor_stride(&args->b, 0, 0)};
+                      .a_stride = tensor_stride(&args->a, 0, 8),
+                      .b_stride = tensor_stride(&args->b, 0, 4)};
     TRY(describe_outputs(&args->d, &args->square_sums, gemm));
     check_addresses &= gemm->m > 0;
     if (check_addresses) {

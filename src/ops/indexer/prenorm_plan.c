@@ -2,50 +2,74 @@
 
 #include "base/arith.h"
 
+#include <math.h>
 #include <string.h>
 
 typedef struct {
-    int32_t row_tiles, row_warps, depth, blocks_per_sm;
+    int32_t row_tiles, row_warps, stages;
 } prenorm_tile;
 
 typedef struct {
     prenorm_tile tile;
     int32_t cluster;
     int32_t partials; /* Not 0: K has this many splits, not the caller's, and a second kernel adds them up. */
-    int32_t prefetch_k;
 } prenorm_config;
 
-const char *const prenorm_config_names[] = {"row_tiles", "row_warps", "depth",      "blocks_per_sm",
-                                            "cluster",   "partials",  "prefetch_k", NULL};
+const char *const prenorm_config_names[] = {"row_tiles", "row_warps", "stages", "cluster", "partials", NULL};
 
-static const prenorm_tile tiles[] = {{1, 1, 1, 3}, {1, 1, 2, 2}, {2, 1, 1, 2}, {2, 2, 1, 2}, {2, 4, 1, 2},
-                                     {1, 4, 2, 2}, {1, 8, 2, 2}, {4, 1, 2, 1}, {4, 2, 2, 1}};
+/* Of 16, 32 and 64 rows. Two blocks of each fit an SM. */
+static const prenorm_tile tiles[] = {{1, 1, 2}, {2, 1, 2}, {2, 2, 3}};
 
 static int64_t tile_rows(const prenorm_tile *tile) {
     return INT64_C(16) * tile->row_tiles * tile->row_warps;
 }
 
-static void offer(prenorm_config config, double cost, config_sink *sink) {
+static int64_t stage_k(const prenorm_tile *tile) {
+    return (int64_t)PRENORM_THREADS / 32 / tile->row_warps * PRENORM_STEP;
+}
+
+static int64_t stage_bytes(const prenorm_problem *gemm, const prenorm_tile *tile) {
+    return stage_k(tile) * (2 * tile_rows(tile) + 4 * round_up(gemm->n, 8));
+}
+
+/* In whole boxes of A. */
+static int64_t block_k(const prenorm_problem *gemm, int64_t parts) {
+    return round_up(ceil_div(gemm->k, parts), INT64_C(2) * PRENORM_STEP);
+}
+
+/* In microseconds, fitted to sweeps on an H100. The busiest SM and the memory overlap only in part. */
+static double cost_of(const prenorm_problem *gemm, const device_info *device, const prenorm_config *config) {
+    const prenorm_tile *tile = &config->tile;
+    const int64_t parts = (config->partials ? config->partials : gemm->splits) * config->cluster;
+    /* Large clusters leave some SMs of each GPC unused. */
+    const int64_t sms = min64(device->sm_budget, device->sm_count - (config->cluster > 2 ? device->sm_count / 11 : 0));
+    const double blocks = (double)ceil_div(ceil_div(gemm->m, tile_rows(tile)) * parts, sms);
+    const double stages = (double)ceil_div(block_k(gemm, parts), stage_k(tile));
+    const double on_sm = blocks * (0.23 + 0.021 * (double)tile_rows(tile)) +
+                         stages * (0.12 + blocks * (double)stage_bytes(gemm, tile) / 80e3);
+    const double in_memory = 2 * (double)(gemm->m * gemm->k) / (880.0 * device->memory_gb_per_s);
+    const double summing = config->partials ? 1.6 + 5.8e-6 * (double)(gemm->m * (gemm->n + 1) * config->partials) : 0;
+    return 1 + hypot(on_sm, in_memory) + (config->cluster > 1 ? 0.14 : 0) + summing;
+}
+
+static void offer(const prenorm_problem *gemm, const device_info *device, prenorm_config config, config_sink *sink) {
     op_config untyped = {0};
     memcpy(&untyped, &config, sizeof config);
-    sink->add(sink, &untyped, cost);
+    sink->add(sink, &untyped, cost_of(gemm, device, &config));
 }
 
 void prenorm_candidates(const op_problem *any, const device_info *device, config_sink *sink) {
     const prenorm_problem *gemm = (const prenorm_problem *)any;
-    (void)device;
-    for (int i = 0; i < COUNT_OF(tiles); i++) {
-        const int64_t units = ceil_div(gemm->m, tile_rows(&tiles[i])) * gemm->splits;
-        if (gemm->m <= 16 ? i > 1 : gemm->m > 1024 && i < 3)
-            continue;
-        for (int cluster = 1; cluster <= 8; cluster *= 2)
-            if (cluster == 1 || units * cluster <= 400)
-                for (int prefetch = gemm->m > 1024 ? 0 : 4096; prefetch <= 4096; prefetch += 8192)
-                    offer((prenorm_config){tiles[i], cluster, 0, prefetch}, 1.0 / cluster, sink);
+    if (device->batch_invariant) {
+        const bool too_few_splits = gemm->splits < PRENORM_MAX_PARTIALS / 2 && gemm->k > 2048 * gemm->splits;
+        offer(gemm, device, (prenorm_config){tiles[COUNT_OF(tiles) - 1], 1, too_few_splits ? PRENORM_MAX_PARTIALS : 0},
+              sink);
+        return;
     }
-    offer((prenorm_config){tiles[0], 8, 16, 4096}, 2, sink);
-    if (gemm->m <= 16)
-        offer((prenorm_config){tiles[0], 1, 128, 4096}, 2, sink);
+    for (int i = 0; i < COUNT_OF(tiles); i++)
+        for (int cluster = 1; cluster <= min64(PRENORM_MAX_CLUSTER, device->sm_budget); cluster *= 2)
+            for (int partials = 0; partials <= PRENORM_MAX_PARTIALS; partials = partials ? 2 * partials : 4)
+                offer(gemm, device, (prenorm_config){tiles[i], cluster, partials}, sink);
 }
 
 static PrenormOutput output_of(const prenorm_problem *gemm) {
@@ -65,39 +89,50 @@ static int64_t block_limit(const device_info *device) {
     return device->sm_budget < device->sm_count ? device->sm_budget : INT32_MAX;
 }
 
+static tensor_map_layout operand_layout(int dtype, int64_t rows, int64_t k, int64_t stride, int64_t box_rows) {
+    return (tensor_map_layout){.dtype = dtype,
+                               .rank = 3,
+                               .swizzle_bytes = 128,
+                               .l2_promotion_bytes = 256,
+                               .extent = {(uint64_t)k, (uint64_t)rows, 1},
+                               .stride_bytes = {0, (uint64_t)(stride * dtype_bytes(dtype)), 16},
+                               .box = {128 / (uint32_t)dtype_bytes(dtype), (uint32_t)box_rows, 1}};
+}
+
 static plan_step *add_product(op_plan *plan, const prenorm_problem *gemm, const device_info *device,
                               const prenorm_config *config) {
     const prenorm_tile *tile = &config->tile;
     const int64_t column_tiles = ceil_div(gemm->n, 8), tile_sums = tile_rows(tile) * (8 * column_tiles + 1);
-    const int64_t row_tiles = ceil_div(gemm->m, tile_rows(tile)), k_warps = PRENORM_THREADS / 32 / tile->row_warps;
+    const int64_t row_tiles = ceil_div(gemm->m, tile_rows(tile));
     plan_step *step = plan_add_step(plan, "dg_hc_prenorm_%dx%d", (int)tile_rows(tile), 8 * (int)column_tiles);
     step->threads = PRENORM_THREADS;
     step->cluster = (uint32_t)config->cluster;
     step->grid[0] =
-        step->cluster * (uint32_t)min64(row_tiles * gemm->splits, max64(block_limit(device) / config->cluster, 1));
-    step->shared_bytes = (uint32_t)(4 * ((k_warps + 1) * tile_sums + INT64_C(32) * PRENORM_MAX_CLUSTER));
+        step->cluster * (uint32_t)min64(row_tiles * gemm->splits, block_limit(device) / config->cluster);
+    const int64_t inbox_bytes = 4 * (tile_sums + INT64_C(4) * PRENORM_MAX_CLUSTER), barriers = tile->stages + 1;
+    step->shared_bytes = (uint32_t)(tile->stages * stage_bytes(gemm, tile) + inbox_bytes + 8 * barriers);
     step_add_template(step, "indexer/prenorm.cuh");
     step_add_constant(step, "COLUMN_TILES", column_tiles);
     step_add_constant(step, "ROW_TILES", tile->row_tiles);
     step_add_constant(step, "ROW_WARPS", tile->row_warps);
-    step_add_constant(step, "DEPTH", tile->depth);
-    step_add_constant(step, "BLOCKS_PER_SM", tile->blocks_per_sm);
+    step_add_constant(step, "STAGES", tile->stages);
     step_add_constant(step, "SHARED_BYTES", step->shared_bytes);
     const PrenormParams params = {.output = output_of(gemm),
-                                  .a_stride = gemm->a_stride,
-                                  .b_stride = gemm->b_stride,
                                   .m = (int)gemm->m,
                                   .n = (int)gemm->n,
                                   .k = (int)gemm->k,
                                   .row_tiles = (int)row_tiles,
                                   .splits = (int)gemm->splits,
                                   .cluster_shift = __builtin_ctz(step->cluster),
-                                  .block_k =
-                                      (int)round_up(ceil_div(gemm->k, gemm->splits * config->cluster), PRENORM_STEP),
-                                  .prefetch_k = config->prefetch_k};
+                                  .block_k = (int)block_k(gemm, gemm->splits * config->cluster),
+.streams_a = 2 * gemm->m * gemm->k > device->l2_bytes / 2};
     step_set_params(step, &params, sizeof params);
-    step_bind_address(step, offsetof(PrenormParams, a), PRENORM_A, 0);
-    step_bind_address(step, offsetof(PrenormParams, b), PRENORM_B, 0);
+    if (gemm->k > 0) {
+        const tensor_map_layout a = operand_layout(DG_BF16, gemm->m, gemm->k, gemm->a_stride, tile_rows(tile));
+        const tensor_map_layout b = operand_layout(DG_FP32, gemm->n, gemm->k, gemm->b_stride, 8 * column_tiles);
+        step_bind_map(step, offsetof(PrenormParams, a_map), PRENORM_A, 0, &a);
+        step_bind_map(step, offsetof(PrenormParams, b_map), PRENORM_B, 0, &b);
+    }
     return step;
 }
 

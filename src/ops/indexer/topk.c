@@ -6,7 +6,7 @@
 
 typedef topk_problem problem;
 
-enum { MAX_K = 2048, MAX_CLUSTER = 8, MIN_BLOCK_COLUMNS = 8192 };
+enum { MAX_K = 2048, MIN_BLOCK_COLUMNS = 8192 };
 enum { SLOT_LOGITS, SLOT_STARTS, SLOT_ENDS, SLOT_POSITIONS };
 static const char *const address_names[] = {"logits", "starts", "ends", "positions", NULL};
 static const char *const config_names[] = {"cluster", NULL};
@@ -34,9 +34,9 @@ static dg_status check(const op_problem *any, const device_info *device) {
 /* Long rows are divided while there are idle SMs. */
 static void candidates(const op_problem *any, const device_info *device, config_sink *sink) {
     const problem *topk = (const problem *)any;
-    for (int cluster = 1; cluster <= MAX_CLUSTER; cluster *= 2) {
+    for (int cluster = 1; cluster <= TOPK_MAX_CLUSTER; cluster *= 2) {
         const bool pays = topk->rows * cluster <= device->sm_budget && topk->columns / cluster >= MIN_BLOCK_COLUMNS;
-        if (cluster == 1 || topk->rows * cluster <= INT32_MAX)
+        if (cluster <= device->sm_budget && topk->rows * cluster <= INT32_MAX)
             sink->add(sink, &(op_config){{cluster}}, pays ? 1.0 / cluster : cluster);
     }
 }
@@ -48,6 +48,7 @@ static void make_plan(const op_problem *any, const device_info *device, const op
         return;
     plan_step *step = plan_add_step(plan, "dg_topk_logits");
     step->threads = TOPK_THREADS;
+    step->shared_bytes = TOPK_SHARED_BYTES;
     step->cluster = (uint32_t)config->values[0];
     step->grid[0] = (uint32_t)topk->rows * step->cluster;
     step_add_template(step, "indexer/topk.cuh");

@@ -1,0 +1,128 @@
+/* Properties of the planners of the indexer and the pre-norm GEMM, over row counts and SM budgets. */
+#include "support/test.h"
+
+#include "base/arith.h"
+#include "harness/workload.h"
+#include "jit/device_profile.h"
+#include "manifest/call.h"
+
+#include <stdio.h>
+
+enum { MAX_ROWS = 1 << 17 };
+
+/* A call ends with the key that counts its rows. */
+static const struct {
+    const char *call;
+    int kernels;
+    bool keeps_to_budget;
+} cases[] = {
+    {"mqa_logits kv=65536 heads=64 dim=128 clean=1 q", 1, true},
+    {"mqa_logits kv=1 heads=32 dim=32 out=bf16 max_seqlen=7 q", 1, true},
+    {"paged_mqa_logits next_n=1 context=163840 heads=64 dim=128 batch", 1, true},
+    {"paged_mqa_logits next_n=2 context=100 heads=32 dim=128 page=32 batch", 1, true},
+    {"paged_mqa_logits next_n=3 context=100 heads=64 dim=128 batch", 1, true},
+    {"paged_mqa_logits next_n=8 context=100 heads=64 dim=128 batch", 1, true},
+    {"topk_logits columns=163840 k=2048 rows", 1, false},
+    {"hc_prenorm n=24 k=28672 m", 4, true},
+    {"hc_prenorm n=32 k=8 splits=64 m", 4, true},
+};
+
+static op_plan plan;
+
+static device_info h100(void) {
+    device_info device;
+    assert_ok(device_profile_load("h100", &device));
+    return device;
+}
+
+static op_call call_with_rows(const char *call, int64_t rows) {
+    char line[200];
+    call_range range;
+    snprintf(line, sizeof line, "%s=%lld", call, (long long)rows);
+    assert_ok(call_parse(line, &range));
+    return range.call;
+}
+
+static void expect_a_legal_step(const plan_step *step, const device_info *device, const kernel_set *warmed) {
+    const uint32_t cluster = step->cluster ? step->cluster : 1;
+    assert_in_range(step->threads, 32, 1024);
+    assert_in_range(step->grid[0], 1, INT32_MAX);
+    assert_in_range(cluster, 1, 8);
+    assert_int_equal(step->grid[0] % cluster, 0);
+    assert_in_range(step->shared_bytes, 0, device->shared_bytes_per_block);
+    int matches = 0;
+    for (int i = 0; i < warmed->count; i++)
+        matches += kernel_spec_equal(&warmed->kernels[i], &step->kernel);
+    assert_int_equal(matches, 1);
+}
+
+static void a_few_kernels_serve_every_row_count_and_budget(void **state) {
+    (void)state;
+    uint64_t random = 1;
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        device_info device = h100();
+        kernel_set warmed = {0};
+        op_call call = call_with_rows(cases[i].call, MAX_ROWS);
+        assert_ok(kernel_set_add_call(&warmed, &call, 1, MAX_ROWS, &device));
+        assert_in_range(warmed.count, 1, cases[i].kernels);
+        for (int trial = 0; trial < 400; trial++) {
+            call = call_with_rows(cases[i].call, 1 + (int64_t)(random_next(&random) % (MAX_ROWS >> trial % 17)));
+            device.sm_budget = trial % 2 ? device.sm_count : 1 + (int)(random_next(&random) % device.sm_count);
+            device.batch_invariant = trial % 5 == 0;
+            assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
+            assert_true(plan.step_count > 0);
+            for (const plan_step *step = plan.steps; step < plan.steps + plan.step_count; step++) {
+                expect_a_legal_step(step, &device, &warmed);
+                if (cases[i].keeps_to_budget && device.sm_budget < device.sm_count)
+                    assert_in_range(step->grid[0], 1, device.sm_budget);
+            }
+        }
+        kernel_set_free(&warmed);
+    }
+}
+
+static void no_rows_need_no_launch_and_other_gpus_are_unsupported(void **state) {
+    (void)state;
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        device_info device = h100();
+        const op_call call = call_with_rows(cases[i].call, 0);
+        assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
+        assert_int_equal(plan.step_count, 0);
+        device.capability = 100;
+        assert_fails(op_check(&call, &device), DG_UNSUPPORTED, "10.0: must be 9.0");
+    }
+}
+
+static int64_t blocks_of(const char *text, int64_t rows) {
+    const device_info device = h100();
+    const op_call call = call_with_rows(text, rows);
+    assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
+    return plan.steps[0].grid[0];
+}
+
+static void one_row_is_spread_over_many_sms(void **state) {
+    (void)state;
+    assert_true(blocks_of("mqa_logits kv=65536 heads=64 dim=128 q", 1) >= h100().sm_count);
+    assert_true(blocks_of("paged_mqa_logits next_n=1 context=65536 heads=64 dim=128 batch", 1) >= h100().sm_count);
+    assert_true(blocks_of("hc_prenorm n=24 k=28672 m", 1) >= 64);
+    assert_true(blocks_of("topk_logits columns=131072 k=2048 rows", 1) == 8);
+}
+
+static void sizes_past_the_limits_are_refused(void **state) {
+    (void)state;
+    const device_info device = h100();
+    op_call call = call_with_rows("mqa_logits kv=1048320 heads=64 dim=128 q", 1 << 17);
+    assert_ok(op_check(&call, &device));
+    call = call_with_rows("mqa_logits kv=1048321 heads=64 dim=128 q", 1 << 17);
+    assert_fails(op_check(&call, &device), DG_INVALID, "at most 2^37");
+    call = call_with_rows("hc_prenorm n=24 k=8 splits=65536 m", 16385);
+    assert_fails(op_check(&call, &device), DG_INVALID, "at most 2^30");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(a_few_kernels_serve_every_row_count_and_budget),
+                                       cmocka_unit_test(no_rows_need_no_launch_and_other_gpus_are_unsupported),
+                                       cmocka_unit_test(one_row_is_spread_over_many_sms),
+                                       cmocka_unit_test(sizes_past_the_limits_are_refused)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
