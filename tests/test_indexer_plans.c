@@ -35,7 +35,7 @@ static device_info h100(void) {
     return device;
 }
 
-static op_call call_with_rows(const char *call, int64_t rows) {
+static op_call call_of(const char *call, int64_t rows) {
     char line[200];
     call_range range;
     snprintf(line, sizeof line, "%s=%lld", call, (long long)rows);
@@ -62,11 +62,11 @@ static void a_few_kernels_serve_every_row_count_and_budget(void **state) {
     for (int i = 0; i < COUNT_OF(cases); i++) {
         device_info device = h100();
         kernel_set warmed = {0};
-        op_call call = call_with_rows(cases[i].call, MAX_ROWS);
+        op_call call = call_of(cases[i].call, MAX_ROWS);
         assert_ok(kernel_set_add_call(&warmed, &call, 1, MAX_ROWS, &device));
         assert_in_range(warmed.count, 1, cases[i].kernels);
         for (int trial = 0; trial < 400; trial++) {
-            call = call_with_rows(cases[i].call, 1 + (int64_t)(random_next(&random) % (MAX_ROWS >> trial % 17)));
+            call = call_of(cases[i].call, 1 + (int64_t)(random_next(&random) % (MAX_ROWS >> trial % 17)));
             device.sm_budget = trial % 2 ? device.sm_count : 1 + (int)(random_next(&random) % device.sm_count);
             device.batch_invariant = trial % 5 == 0;
             assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
@@ -85,7 +85,7 @@ static void no_rows_need_no_launch_and_other_gpus_are_unsupported(void **state) 
     (void)state;
     for (int i = 0; i < COUNT_OF(cases); i++) {
         device_info device = h100();
-        const op_call call = call_with_rows(cases[i].call, 0);
+        const op_call call = call_of(cases[i].call, 0);
         assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
         assert_int_equal(plan.step_count, 0);
         device.capability = 100;
@@ -93,9 +93,9 @@ static void no_rows_need_no_launch_and_other_gpus_are_unsupported(void **state) 
     }
 }
 
-static int64_t blocks_of(const char *text, int64_t rows) {
+static int64_t blocks_of(const char *line, int64_t rows) {
     const device_info device = h100();
-    const op_call call = call_with_rows(text, rows);
+    const op_call call = call_of(line, rows);
     assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
     return plan.steps[0].grid[0];
 }
@@ -111,11 +111,11 @@ static void one_row_is_spread_over_many_sms(void **state) {
 static void sizes_past_the_limits_are_refused(void **state) {
     (void)state;
     const device_info device = h100();
-    op_call call = call_with_rows("mqa_logits kv=1048320 heads=64 dim=128 q", 1 << 17);
+    op_call call = call_of("mqa_logits kv=1048320 heads=64 dim=128 q", 1 << 17);
     assert_ok(op_check(&call, &device));
-    call = call_with_rows("mqa_logits kv=1048321 heads=64 dim=128 q", 1 << 17);
+    call = call_of("mqa_logits kv=1048321 heads=64 dim=128 q", 1 << 17);
     assert_fails(op_check(&call, &device), DG_INVALID, "at most 2^37");
-    call = call_with_rows("hc_prenorm n=24 k=8 splits=65536 m", 16385);
+    call = call_of("hc_prenorm n=24 k=8 splits=65536 m", 16385);
     assert_fails(op_check(&call, &device), DG_INVALID, "at most 2^30");
 }
 

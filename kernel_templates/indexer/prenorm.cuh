@@ -139,7 +139,8 @@ extern "C" __global__ void __launch_bounds__(PRENORM_THREADS, 2) KERNEL_NAME(con
     if (warp == 1 && lane_index() < 2 && p.k > 0)
         prefetch_tensor_map(&p.a_map + lane_index());
     RingCursor at;
-    for (u32 index = cluster_index(), parity = 0; index < p.row_tiles * p.splits; index += cluster_count(), parity ^= 1) {
+    for (u32 index = cluster_index(), parity = 0; index < p.row_tiles * p.splits;
+         index += cluster_count(), parity ^= 1) {
         const Work work(p, index);
         const Loader loader = {p, work, warp};
         fence_for_async_reads(); // TMA overwrites the last work's sums.

@@ -67,7 +67,8 @@ struct Loader {
         const bool loads_b = k < work.end_k, loads_a = loads_b && warp % 2 == 0;
         barrier_arrive_expecting(full, loads_a * sizeof stage.a[0] + loads_b * sizeof stage.b[0]);
         if (loads_a)
-            load_box(address_of(stage.a[warp / 2]), &p.a_map, {k, work.first_row, 0}, full, p.streams_a ? L2_EVICT_FIRST : L2_EVICT_NORMAL);
+            load_box(address_of(stage.a[warp / 2]), &p.a_map, {k, work.first_row, 0}, full,
+                     p.streams_a ? L2_EVICT_FIRST : L2_EVICT_NORMAL);
         if (loads_b)
             load_box(address_of(stage.b[warp]), &p.b_map, {k, 0, 0}, full, L2_EVICT_NORMAL);
     }

@@ -52,7 +52,8 @@ void logits_candidates(const op_problem *any, const device_info *device, config_
         config = (logits_config){.stage_tiles = 2, .mma_width = (int32_t)min64(columns, 64), .blocks_per_sm = 2};
     const int64_t room = min64(device->shared_bytes_per_block,
                                device->shared_bytes_per_sm / config.blocks_per_sm - RESERVED_SHARED_BYTES);
-    config.stages = (int32_t)max64(min64(USEFUL_STAGES, (room - ring_offset(logits)) / stage_bytes(logits, &config)), 1);
+    config.stages =
+        (int32_t)max64(min64(USEFUL_STAGES, (room - ring_offset(logits)) / stage_bytes(logits, &config)), 1);
     op_config untyped = {0};
     memcpy(&untyped, &config, sizeof config);
     sink->add(sink, &untyped, 0);

@@ -107,8 +107,7 @@ static plan_step *add_product(op_plan *plan, const prenorm_problem *gemm, const 
     plan_step *step = plan_add_step(plan, "dg_hc_prenorm_%dx%d", (int)tile_rows(tile), 8 * (int)column_tiles);
     step->threads = PRENORM_THREADS;
     step->cluster = (uint32_t)config->cluster;
-    step->grid[0] =
-        step->cluster * (uint32_t)min64(row_tiles * gemm->splits, block_limit(device) / config->cluster);
+    step->grid[0] = step->cluster * (uint32_t)min64(row_tiles * gemm->splits, block_limit(device) / config->cluster);
     const int64_t inbox_bytes = 4 * (tile_sums + INT64_C(4) * PRENORM_MAX_CLUSTER), barriers = tile->stages + 1;
     step->shared_bytes = (uint32_t)(tile->stages * stage_bytes(gemm, tile) + inbox_bytes + 8 * barriers);
     step_add_template(step, "indexer/prenorm.cuh");
@@ -125,7 +124,7 @@ static plan_step *add_product(op_plan *plan, const prenorm_problem *gemm, const 
                                   .splits = (int)gemm->splits,
                                   .cluster_shift = __builtin_ctz(step->cluster),
                                   .block_k = (int)block_k(gemm, gemm->splits * config->cluster),
-.streams_a = 2 * gemm->m * gemm->k > device->l2_bytes / 2};
+                                  .streams_a = 2 * gemm->m * gemm->k > device->l2_bytes / 2};
     step_set_params(step, &params, sizeof params);
     if (gemm->k > 0) {
         const tensor_map_layout a = operand_layout(DG_BF16, gemm->m, gemm->k, gemm->a_stride, tile_rows(tile));
