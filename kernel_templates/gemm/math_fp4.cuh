@@ -64,27 +64,22 @@ struct Math {
             stages.acquire();
 
             u32 widened[4][4];
-            const auto widen = [&](int group) {
+#pragma unroll
+            for (int group = 0; group < 4; group++) {
 #pragma unroll
                 for (int half = 0; half < 2; half++)
                     codes[half][group].widen(pick_bytes(shifts[half], 0, 0x4440 + group), widened[group][half],
                                              widened[group][half + 2]);
                 pin_registers<4>(widened[group]);
-            };
+            }
 #pragma unroll
             for (int pass = 0; pass < Y_PASSES; pass++) {
                 float part[WIDTH / 2];
+                wgmma_begin();
 #pragma unroll
-                for (int group = 0; group < 4; group++) {
-                    if (pass == 0 && MATH_LOOP == LOOP_IN_PAIRS)
-                        widen(group);
-                    else if (pass == 0 && group == 0)
-                        widen(0), widen(1), widen(2), widen(3);
-                    if ((pass == 0 && MATH_LOOP == LOOP_IN_PAIRS) || group == 0)
-                        wgmma_begin();
+                for (int group = 0; group < 4; group++)
                     Wgmma<WIDTH>::issue(part, widened[group], stage.descriptor(Y_OFFSET + group * 32, pass * WIDTH),
                                         group > 0);
-                }
                 wgmma_commit();
                 finish<WIDTH>(part, stage, pass * WIDTH / 8, pass == Y_PASSES - 1);
             }

@@ -6,6 +6,7 @@
 #include "ops/gemm/planner.h"
 
 #include <math.h>
+#include <string.h>
 
 enum {
     MAX_CLUSTER = 8,
@@ -92,7 +93,8 @@ static void offer(const search *in, gemm_config config) {
     if (config.split > 1 && (!kernel.can_split || in->device->batch_invariant || load.tile_blocks < MIN_SPLIT_BLOCKS))
         return;
 
-    for (load.resident = 1; load.resident <= kernel.blocks_per_sm; load.resident++) {
+    op_config previous = {0};
+    for (load.resident = kernel.blocks_per_sm; load.resident >= 1; load.resident--) {
         /* Blocks spread over the SMs before they share one, so only with the whole GPU can several count on one. */
         const int usable = gemm_usable_sms(in->device, size);
         const int at_once = budget == in->device->sm_count ? usable * load.resident : (int)min64(budget, usable);
@@ -106,11 +108,14 @@ static void offer(const search *in, gemm_config config) {
             continue;
         config.band = band_for(gemm, &config, &load);
         config.prefetch_blocks = prefetch_for(gemm, &config, &load);
-        config.b_streams = groups ? typical_rows(gemm) <= 32 || (typical_rows(gemm) <= 64 && k_blocks <= 16)
+        config.b_streams = groups ? typical_rows(gemm) <= 32 && !gemm->fp4_type
                                   : !reduces && (gemm->m <= 128 || gemm_m_tiles(gemm, &config) == 1);
 
         op_config untyped = {0};
         *(gemm_config *)&untyped = config;
+        if (memcmp(&untyped, &previous, sizeof untyped) == 0)
+            continue;
+        previous = untyped;
         /* Too long a sum is still listed, so that the kernels do not depend on its length. */
         const bool too_long = reduces && load.tile_blocks > MAX_SUMMED_BLOCKS;
         in->sink->add(in->sink, &untyped, gemm_cost(gemm, in->device, &config, &load) * (too_long ? 1e6 : 1));

@@ -57,7 +57,7 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
         const int b_grain =
             gemm->b_scale_per_row || gemm->fp4_type ? 1 : common_power_of_two(tile->n, GEMM_SCALE_BLOCK);
         kernel.scale_bytes = (int)round_up(tile->m + tile->n / b_grain, 4) * 4;
-        registers += kernel.mma_width / 2 * (tile->loop == LOOP_IN_PAIRS && !gemm->fp4_type ? 2 : 1) +
+        registers += kernel.mma_width / 2 * (tile->loop == LOOP_IN_PAIRS ? 2 : 1) +
                      (tile->swapped || b_grain == 1 ? kernel.mma_width / 4 : 0);
     }
     budget_registers(tile, registers + (gemm->fp4_type ? WIDENING_REGISTERS : 0), &kernel);

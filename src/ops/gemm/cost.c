@@ -7,22 +7,26 @@
 
 #include <math.h>
 
-static const double LAUNCH = 1.54;
-static const double EXPOSED_PROLOGUE = 0.2; /* If the next kernel's blocks find no room beside this one's. */
-static const double CLUSTER_LAUNCH = 0.132;
+static const double LAUNCH = 0.768, CLUSTER_LAUNCH = 0.319, MULTICAST = 0.183;
+/* If the next kernel's blocks find no room beside this one's. Less counts where blocks finish at different times. */
+static const double EXPOSED_PROLOGUE = 0.587, PARTLY_EXPOSED_PROLOGUE = 0.098;
 
-/* For each K block. An area of 1 is 64 x 128. */
-static const double MMA_PER_AREA = 0.118, SCALING_PER_WARPGROUP = 0.0214, FINE_B_GRAIN = 0.0367;
-static const double ROW_SCALES_PER_AREA = 0.15, WIDENING_PER_WARPGROUP = 0.09;
-static const double LEAST_STEP = 0.096, LOAD_LATENCY = 0.7;
+/* For each K block. */
+static const double AREA = 64 * 128;
+static const double BF16_PER_AREA = 0.135, FP8_PER_AREA = 0.186, FP4_PER_AREA = 0.189, WIDENING_PER_WARPGROUP = 0.141;
+static const double FINE_B_GRAIN = 0.0293, ROW_SCALES_PER_AREA = 0.114, SHARED_ROW_SCALES_PER_AREA = 0.06;
+static const double LEAST_STEP = 0.123, LEAST_FP4_STEP = 0.282, LOAD_LATENCY = 1.03;
 
-static const double SM_INTAKE = 142e3, L2_RATE = 14.9e6, A_WEIGHT_IN_L2 = 1.24, POWER_LIMITED_RATE = 2230e6;
-static const double MEMORY_EFFICIENCY = 0.925;
+static const double SM_INTAKE = 173e3, POWER_LIMITED_RATE = 2170e6;
+static const double L2_RATE = 7.68e6, A_WEIGHT_IN_L2 = 0.584, STREAMED_A_WEIGHT_IN_L2 = 0.813;
+/* What memory loses, for a share of the SMs that has no block, and for a share of the time that blocks have no tile. */
+static const double IDLE_SM_LOSS = 0.132, UNEVEN_LOSS = 0.276;
 
 /* For each tile. */
-static const double LAST_STORE_PER_AREA = 0.45, STORE_PER_AREA = 0.138, NEXT_TILE = 0.227;
-static const double SPLIT = 0.348, SPLIT_PER_AREA = 1.04;
-static const double SUM_LAUNCH = 2.04, SUM_RATE = 1.88e6;
+static const double LAST_STORE_PER_AREA = 0.711, BF16_STORE_PER_AREA = 0.0827, FP32_STORE_PER_AREA = 1.04;
+static const double WAITING_FP32_STORE_PER_AREA = 1.95, NEXT_TILE = 0.465;
+static const double SPLIT = 0.295, SPLIT_PER_AREA = 2.4;
+static const double SUM_LAUNCH = 0.413, SUM_RATE = 1.26e6;
 
 int gemm_usable_sms(const device_info *device, int cluster_size) {
     /* A cluster lies within one GPC. Those have 16 or 18 SMs, but on an H100 one has only half as many. */
@@ -50,35 +54,78 @@ static double slowest(const double *times, int count) {
 
 static double math_step(const gemm_problem *gemm, const gemm_tile *tile, double area) {
     if (gemm->fp4_type)
-        return MMA_PER_AREA * area + WIDENING_PER_WARPGROUP * tile->warpgroups;
+        return FP4_PER_AREA * area + WIDENING_PER_WARPGROUP * tile->warpgroups;
     if (gemm->type == DG_BF16)
-        return MMA_PER_AREA * area;
-    const double b_scales = gemm->b_scale_per_row ? ROW_SCALES_PER_AREA * area : tile->n % 32 ? FINE_B_GRAIN : 0;
-    return MMA_PER_AREA * area + SCALING_PER_WARPGROUP * tile->warpgroups + b_scales;
+        return BF16_PER_AREA * area;
+    if (gemm->b_scale_per_row)
+        return (FP8_PER_AREA + (tile->m > 128 ? SHARED_ROW_SCALES_PER_AREA : ROW_SCALES_PER_AREA)) * area;
+    return FP8_PER_AREA * area + (tile->n % 32 ? FINE_B_GRAIN : 0);
+}
+
+/* A typical tile's rows: those that are loaded, and those that are multiplied. */
+typedef struct {
+    double loaded, multiplied;
+} tile_rows;
+
+static tile_rows rows_in_tile(const gemm_problem *gemm, const gemm_config *config, const gemm_load *load) {
+    const gemm_tile *tile = &config->tile;
+    if (!gemm_groups_rows(gemm))
+        return (tile_rows){fmin(tile->m, (double)gemm->m), tile->m};
+    const gemm_kernel kernel = gemm_kernel_for(gemm, tile);
+    const int grain = tile->swapped ? kernel.width_step * (kernel.y_rows / kernel.mma_width) : 64;
+    const double m_tiles =
+        load->cluster_tiles * config->cluster_m / (double)(gemm_n_tiles(gemm, config) * gemm->batches);
+    const double loaded = fmin(tile->m, (double)gemm->group_rows / m_tiles);
+    return (tile_rows){loaded, fmin(tile->m, loaded + grain / 2.0)};
+}
+
+static double main_loop(const gemm_problem *gemm, const device_info *device, const gemm_config *config,
+                        const gemm_load *load, double per_sm) {
+    const gemm_tile *tile = &config->tile;
+    const bool groups = gemm_groups_rows(gemm);
+    const int cluster_size = gemm_cluster_size(config);
+    const tile_rows rows = rows_in_tile(gemm, config, load);
+    const double a_bytes = rows.loaded * GEMM_ROW_BYTES, b_bytes = tile->n * gemm_b_row_bytes(gemm);
+    const double tiles = load->cluster_tiles * cluster_size, rounds = ceil(per_sm / load->resident);
+    /* The count of tiles in groups is a guess, so it is only half rounded up to whole waves. */
+    const double waves = groups ? ((double)load->waves + fmax(tiles / config->blocks, 1)) / 2 : (double)load->waves;
+    const double steps = waves * (double)load->tile_blocks, all_steps = tiles * (double)load->tile_blocks;
+    const double a_weight = gemm->kind == GEMM_BATCH_REDUCE ? STREAMED_A_WEIGHT_IN_L2 : A_WEIGHT_IN_L2;
+    const double places = per_sm * (double)load->waves * fmin(config->blocks, gemm_usable_sms(device, cluster_size));
+    const double memory_loss =
+        IDLE_SM_LOSS * fmax(1 - (double)config->blocks / device->sm_count, 0) + UNEVEN_LOSS * (1 - tiles / places);
+
+    const double limits[] = {steps * fmax(per_sm * math_step(gemm, tile, rows.multiplied * tile->n / AREA),
+                                          rounds * (gemm->fp4_type ? LEAST_FP4_STEP : LEAST_STEP)),
+                             steps * per_sm * (a_bytes + b_bytes) / SM_INTAKE,
+                             steps * rounds * LOAD_LATENCY / config->stages,
+                             all_steps * (a_weight * a_bytes / config->cluster_n + b_bytes / config->cluster_m) /
+                                 L2_RATE,
+                             all_steps * rows.multiplied * tile->n * 2 * GEMM_ROW_BYTES / POWER_LIMITED_RATE,
+                             memory_bytes(gemm, device, (double)(groups ? gemm->group_rows : gemm->m)) *
+                                 (1 + memory_loss) / (1e3 * device->memory_gb_per_s)};
+    return slowest(limits, COUNT_OF(limits));
+}
+
+static double results(const gemm_problem *gemm, const gemm_config *config, const gemm_load *load, double per_sm) {
+    const double area = config->tile.m * config->tile.n / AREA * per_sm, more_tiles = (double)load->waves - 1;
+    const double partial_bytes = config->partials * (double)gemm->m * (double)gemm->n * sizeof(float);
+    const double last_sum = config->partials > 1 ? SUM_LAUNCH + partial_bytes / SUM_RATE : 0;
+    if (config->split > 1)
+        return SPLIT + SPLIT_PER_AREA * area + last_sum;
+    const double store =
+        gemm->out == DG_BF16
+            ? BF16_STORE_PER_AREA
+            : FP32_STORE_PER_AREA + (config->scratch == SCRATCH_ONE_PIECE ? WAITING_FP32_STORE_PER_AREA : 0);
+    return LAST_STORE_PER_AREA * area + (store * area + NEXT_TILE) * more_tiles + last_sum;
 }
 
 double gemm_cost(const gemm_problem *gemm, const device_info *device, const gemm_config *config,
                  const gemm_load *load) {
-    const gemm_tile *tile = &config->tile;
     const int cluster_size = gemm_cluster_size(config);
     const double per_sm = (double)ceil_div(config->blocks, gemm_usable_sms(device, cluster_size));
-    const double rounds = ceil(per_sm / load->resident), more_tiles = (double)load->waves - 1;
-    const double rows = (double)(gemm_groups_rows(gemm) ? gemm->group_rows : gemm->m), a_rows = fmin(tile->m, rows);
-    const double area = tile->m * tile->n / 8192.0, steps = (double)load->waves * (double)load->tile_blocks;
-    const double b_rows = (double)tile->n * gemm_b_row_bytes(gemm) / GEMM_ROW_BYTES; /* Counted in rows of A. */
-    const double all_steps = load->cluster_tiles * cluster_size * (double)load->tile_blocks;
-
-    const double limits[] = {steps * fmax(per_sm * math_step(gemm, tile, area), rounds * LEAST_STEP),
-                             steps * per_sm * (a_rows + b_rows) * GEMM_ROW_BYTES / SM_INTAKE,
-                             steps * rounds * LOAD_LATENCY / config->stages,
-                             all_steps * (A_WEIGHT_IN_L2 * a_rows / config->cluster_n + b_rows / config->cluster_m) *
-                                 GEMM_ROW_BYTES / L2_RATE,
-                             all_steps * tile->m * tile->n * 2 * GEMM_ROW_BYTES / POWER_LIMITED_RATE,
-                             memory_bytes(gemm, device, rows) / (MEMORY_EFFICIENCY * 1e3 * device->memory_gb_per_s)};
-    const double results = config->split > 1 ? SPLIT + SPLIT_PER_AREA * area * per_sm
-                                             : (LAST_STORE_PER_AREA + STORE_PER_AREA * more_tiles) * area * per_sm;
-    const double partial_bytes = config->partials * (double)gemm->m * (double)gemm->n * sizeof(float);
-    return LAUNCH + (load->resident <= per_sm ? EXPOSED_PROLOGUE : 0) + (cluster_size > 1 ? CLUSTER_LAUNCH : 0) +
-           slowest(limits, COUNT_OF(limits)) + results + NEXT_TILE * more_tiles +
-           (config->partials > 1 ? SUM_LAUNCH + partial_bytes / SUM_RATE : 0);
+    const double prologue = load->waves == 1 || gemm_groups_rows(gemm) ? EXPOSED_PROLOGUE : PARTLY_EXPOSED_PROLOGUE;
+    const double start = LAUNCH + (load->resident <= per_sm ? prologue : 0) + (cluster_size > 1 ? CLUSTER_LAUNCH : 0) +
+                         (cluster_size > config->split ? MULTICAST : 0);
+    return start + main_loop(gemm, device, config, load, per_sm) + results(gemm, config, load, per_sm);
 }
