@@ -229,10 +229,9 @@ static void expect_launches_that_fit(const op_call *call, const device_info *dev
         assert_true(plan.step_count == 3 && plan.workspace_bytes == 0);
         /* Blocks that wait for each other must all be on the GPU at once. */
         const plan_step *experts = &plan.steps[1], *combine = &plan.steps[2];
-        const int64_t on_an_sm = ceil_div(experts->grid[0], device->sm_budget);
-        assert_true(on_an_sm == 1 || device->sm_budget == device->sm_count);
-        assert_true(on_an_sm * (experts->shared_bytes + 1024) <= device->shared_bytes_per_sm);
-        assert_true(experts->grid[0] >= 1 && experts->grid[0] % experts->cluster == 0);
+        assert_in_range(experts->grid[0], 1, device->sm_budget);
+        assert_true(experts->shared_bytes <= (uint32_t)device->shared_bytes_per_block);
+        assert_true(experts->cluster <= 2 && experts->grid[0] % experts->cluster == 0);
         assert_in_range(combine->grid[0], 1, device->sm_budget);
         assert_in_range(combine->threads, 32, 1024);
     }

@@ -6,6 +6,8 @@ struct Feed {
     using Params = GemmParams;
     static constexpr bool BRINGS_ROWS = false;
 
+    // Before the block and its cluster first meet.
+    static __forceinline__ void set_up(const Params &, int) {}
     static __forceinline__ void bring_first_rows(const Params &, int) {}
     static __forceinline__ void bring_other_rows(const Params &) {}
     // Returns once the tile's rows of A and their scales may be read.

@@ -7,6 +7,14 @@ struct Feed {
     using Params = ExpertsParams;
     static constexpr bool BRINGS_ROWS = true;
 
+    // Empties the schedule's mailbox.
+    static __forceinline__ void set_up(const Params &p, int warp) {
+        if (warp == 0 && cluster_rank() != 0) {
+            shared_pointer<u32>(p.mailbox_offset)[lane_index()] = 0;
+            fence_in_cluster();
+        }
+    }
+
     // Until the first tiles have their rows, the math warps have nothing else to do.
     static __forceinline__ void bring_first_rows(const Params &p, int warp) {
         const int end = min(uniform(header(p.call)->pool_rows), p.eager_rows * MATH_WARPS * int(gridDim.x));

@@ -10,7 +10,8 @@ enum {
     MOE_ROUTE_THREADS = 1024, /* One for each expert. */
     MOE_COMBINE_THREADS = 1024,
     MOE_SEGMENT_BYTES = 4096, /* What a warp pulls of a token at once. */
-    MOE_TABLE_BYTES = 2048    /* Shared memory in which warpgroups find each token's largest value. */
+    MOE_MAILBOX_SLOTS = 32,   /* Words of shared memory in which a block learns its next tiles. */
+    MOE_TABLE_BYTES = 1024    /* Shared memory in which warpgroups find each token's largest value. */
 };
 
 /* As in dgjit/moe.h, which device code cannot include. */
@@ -33,7 +34,8 @@ typedef struct {
     MoeFailure failure; /* The first, of any rank. It stays until a reset. */
     unsigned calls;
     int pool_rows, row_tiles; /* In use by this call. */
-    int unused[27];
+    unsigned claimed_units;
+    int unused[26];
     /* From each rank: its count of calls in the high word, and its shape's fingerprint in the low one. */
     unsigned long long arrivals[MEETINGS][64];
 } MoeHeader;
@@ -90,9 +92,9 @@ typedef struct {
     TensorMap l2_maps[2];
     ScaleView l2_scales[2];
     MoeCall call;
-    Divisor across[2];               /* Each linear's cluster tiles along N. A gate and its up tile count as one. */
-    int bounce_offset, table_offset; /* In shared memory. */
-    int eager_rows;                  /* Rows that each math warp pulls before its first tile. */
+    Divisor across[2]; /* Each linear's cluster tiles along N. A gate and its up tile count as one. */
+    int bounce_offset, table_offset, mailbox_offset; /* In shared memory. */
+    int eager_rows;                                  /* Rows that each math warp pulls before its first tile. */
     int fast_math;
     float limit;
 } ExpertsParams;

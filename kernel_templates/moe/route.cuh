@@ -78,7 +78,7 @@ __forceinline__ bool exchange_counts(const MoeCall &call, u32 number, int sent, 
 // Where narrower tiles cost less, an expert's rows are spread evenly and not left as a short tail.
 __forceinline__ int tile_step(const RouteParams &p, int rows) {
     const int blocks = max(ceil_div(rows, p.tile_m * p.cluster_m), 1) * p.cluster_m;
-    return max(ceil_div(rows, blocks * p.row_grain), 1) * p.row_grain;
+    return clamp(ceil_div(rows, blocks * p.row_grain) * p.row_grain, p.row_grain, p.tile_m);
 }
 
 // Returns the first row for this thread's expert.
@@ -104,6 +104,7 @@ __forceinline__ int lay_out_pool(const RouteParams &p, int rows) {
         own<BlockCounts>(call, call.layout.counts)[block] = {};
     if (threadIdx.x == 0) {
         header(call)->pool_rows = pool_rows;
+        header(call)->claimed_units = 0;
         header(call)->row_tiles = tile_sums.on_rank(call.rank);
     }
     return start;

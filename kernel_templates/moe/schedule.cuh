@@ -1,46 +1,63 @@
-// Schedule for both linears. Every cluster takes all its tiles of the first before any of the second, so no tile waits
-// for one that comes later anywhere. Tiles go across N first: rows are then needed in the order in which they arrive.
+// Schedule for both linears. Work comes in units, each a gate and up pair or a down tile, with all pairs first.
+// Clusters claim them in that order, so no tile waits for a later one, and those with short tiles simply take more.
+// Units go across N first: rows are then needed in the order in which they arrive.
 #pragma once
 #include "moe/experts.cuh"
 
+// A cluster's first block claims each unit while the last is loaded, and posts it to the second. That lags by at most
+// the ring of stages, and knows a new post by its being larger than any before.
+struct Claims {
+    static_assert(MOE_MAILBOX_SLOTS == 32 && MOE_MAILBOX_SLOTS > GEMM_MAX_STAGES + 1);
+    const ExpertsParams &p;
+    const ClusterPlace &place;
+    u32 unit = cluster_index(), taken = 0, requested = 0;
+
+    __forceinline__ void request() {
+        if (cluster_rank() == 0 && lane_index() == 0)
+            requested = take_ticket(&header(p.call)->claimed_units);
+    }
+
+    __forceinline__ void take() {
+        const u32 mailbox = shared_address(p.mailbox_offset + 4 * (taken++ % MOE_MAILBOX_SLOTS));
+        if (cluster_rank() == 0) {
+            unit = cluster_count() + uniform(requested);
+            if (place.plane_size > 1 && lane_index() == 0)
+                post_to_peer(peer_address(mailbox, 1), unit);
+        } else {
+            u32 posted;
+            while ((posted = uniform(read_post(mailbox))) <= unit) {
+            }
+            unit = posted;
+        }
+    }
+};
+
 struct Schedule {
     static constexpr bool READS_MEMORY = true, PADS = false;
-    static constexpr u32 DOWN_TILES_FOR_A_PAIR = 2 * HIDDEN / INTER;
     const ExpertsParams &p;
     const ClusterPlace &place;
     const u32 row_tiles;
-    u32 step = 0, first_steps; // This cluster's tiles so far, and those that it has of the first linear.
-    // The `light` clusters that get one pair fewer than the others make up for it with `extra` down tiles each.
-    u32 light, extra;
+    Claims claims{p, place};
+    int role = -1; // Of the last tile.
 
     __forceinline__ Schedule(const GemmParams &gemm, const ClusterPlace &place)
-        : p(experts_params(gemm)), place(place), row_tiles(uniform(header(p.call)->row_tiles)) {
-        const u32 pairs = row_tiles * p.across[0].value, rounds = pairs / cluster_count();
-        const u32 heavy = pairs - rounds * cluster_count();
-        first_steps = 2 * (rounds + (cluster_index() < heavy));
-        light = cluster_count() - heavy;
-        // Only tiles whose inputs the whole rounds have finished.
-        extra = min(DOWN_TILES_FOR_A_PAIR, (pairs - heavy) / p.across[0] * p.across[1].value / light);
-    }
-
-    __forceinline__ u32 down_index(u32 round) const {
-        const u32 from_last = cluster_count() - 1 - cluster_index();
-        if (from_last < light && round < extra)
-            return round * light + from_last;
-        return extra * light + (round - (from_last < light ? extra : 0)) * cluster_count() + from_last;
-    }
+        : p(experts_params(gemm)), place(place), row_tiles(uniform(header(p.call)->row_tiles)) {}
 
     __forceinline__ Tile tile(u32) {
-        const bool down = step >= first_steps;
-        const u32 index = down ? down_index(step - first_steps) : step / 2 * cluster_count() + cluster_index();
-        const int role = down ? DOWN : step % 2;
+        if (role == UP || role == DOWN)
+            claims.take();
+        const u32 pairs = row_tiles * p.across[0].value;
+        const bool down = claims.unit >= pairs;
+        const u32 index = claims.unit - (down ? pairs : 0);
         const Divisor &across = p.across[down];
         const u32 row_tile = index / across;
-        step++;
+        role = down ? DOWN : role == GATE ? UP : GATE;
         Tile tile{};
         if (row_tile >= row_tiles)
             return tile;
         const RowTile rows = own<RowTile>(p.call, p.call.layout.tiles)[row_tile];
+        if (role != GATE)
+            claims.request();
         const int column = ((index - row_tile * across.value) * p.gemm.cluster_n + place.n) * TILE_N;
         tile.row = rows.row + place.m * rows.step;
         tile.rows = clamp(rows.rows - place.m * rows.step, 0, rows.step);

@@ -1,4 +1,4 @@
-// Signals between blocks, and between GPUs, through global memory.
+// Signals between blocks, and between GPUs.
 #pragma once
 #include "ptx/basics.cuh"
 
@@ -11,6 +11,28 @@ __forceinline__ u32 load_acquire(const u32 *from) {
 // Releases the writes of this thread, and of those that it has met at a barrier since.
 __forceinline__ void add_release(u32 *to, u32 addend) {
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(to), "r"(addend) : "memory");
+}
+
+// Adds 1, modulo 2^31, and returns the old value. ptxas would rewrite a plain addition into code that waits for that.
+__forceinline__ u32 take_ticket(u32 *counter) {
+    u32 ticket;
+    asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;" : "=r"(ticket) : "l"(counter) : "memory");
+    return ticket;
+}
+
+// A word in the shared memory of another block of the cluster, and how that block reads it.
+__forceinline__ void post_to_peer(u32 address, u32 value) {
+    asm volatile("st.relaxed.cluster.shared::cluster.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+__forceinline__ u32 read_post(u32 address) {
+    u32 value;
+    asm volatile("ld.relaxed.cluster.shared::cta.u32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+    return value;
+}
+
+__forceinline__ void fence_in_cluster() {
+    asm volatile("fence.acq_rel.cluster;" ::: "memory");
 }
 
 __forceinline__ u64 load_across_gpus(const u64 *from) {

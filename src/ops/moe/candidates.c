@@ -13,18 +13,17 @@ typedef struct {
 
 /* A tile has whole blocks of 128 channels, since h has one scale for each. */
 // clang-format off
-#define SWAPPED(m, n, kind) {m, n, .warpgroups = (n) / 64, .swapped = 1, .loop = (kind)}
-#define UPRIGHT(m, n, kind) {m, n, .warpgroups = (m) / 64, .loop = (kind)}
+#define SWAPPED(m) {m, 128, .warpgroups = 2, .swapped = 1}
+#define TALL(n) {128, n, .warpgroups = 2, .loop = (n) == 128 ? LOOP_SCALES_AHEAD : LOOP_PLAIN}
+#define WIDENING(m) {m, 128, .warpgroups = 2, .swapped = 1, .loop = LOOP_IN_PAIRS}
 
 static const menu_entry fp8_menu[] = {
-    {SWAPPED(16, 128, LOOP_PLAIN), 0, 16}, {SWAPPED(32, 128, LOOP_PLAIN), 8, 32}, {SWAPPED(64, 128, LOOP_PLAIN), 16, 64},
-    {SWAPPED(96, 128, LOOP_PLAIN), 32, 128}, {SWAPPED(128, 128, LOOP_PLAIN), 64, 256}, {SWAPPED(192, 128, LOOP_PLAIN), 64, 0},
-    {UPRIGHT(128, 128, LOOP_SCALES_AHEAD), 32, 0}, {UPRIGHT(128, 256, LOOP_PLAIN), 32, 0}, {{0}}};
+    {SWAPPED(16), 0, 16}, {SWAPPED(32), 8, 32}, {SWAPPED(64), 16, 64}, {SWAPPED(96), 32, 128},
+    {TALL(128), 64, 0}, {TALL(256), 64, 0}, {{0}}};
 
 static const menu_entry fp4_menu[] = {
-    {SWAPPED(16, 128, LOOP_IN_PAIRS), 0, 16}, {SWAPPED(32, 128, LOOP_IN_PAIRS), 8, 32}, {SWAPPED(64, 128, LOOP_IN_PAIRS), 16, 64},
-    {SWAPPED(96, 128, LOOP_IN_PAIRS), 32, 128}, {SWAPPED(128, 128, LOOP_IN_PAIRS), 64, 0},
-    {SWAPPED(192, 128, LOOP_IN_PAIRS), 64, 0}, {{0}}};
+    {WIDENING(16), 0, 16}, {WIDENING(32), 8, 32}, {WIDENING(64), 16, 64}, {WIDENING(96), 32, 128},
+    {WIDENING(128), 64, 128}, {WIDENING(192), 64, 0}, {WIDENING(224), 128, 0}, {WIDENING(256), 128, 0}, {{0}}};
 // clang-format on
 
 enum { LEAST_STAGES = 3 };
@@ -59,11 +58,12 @@ gemm_kernel moe_kernel_for(const moe_problem *moe, const gemm_tile *tile) {
     const gemm_problem first = moe_linear(moe, 0);
     gemm_kernel kernel = gemm_kernel_for(&first, tile);
     kernel.pieces = 1;
-    kernel.piece_bytes = (2 * tile->m * tile->n + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES) / tile->warpgroups;
+    kernel.piece_bytes =
+        (2 * tile->m * tile->n + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES + 4 * MOE_MAILBOX_SLOTS) / tile->warpgroups;
     return kernel;
 }
 
-static double layer_cost(const moe_problem *moe, const device_info *device, const gemm_config *config, int resident) {
+static double layer_cost(const moe_problem *moe, const device_info *device, const gemm_config *config) {
     double cost = 0;
     for (int linear = 0; linear < 2; linear++) {
         const gemm_problem gemm = moe_linear(moe, linear);
@@ -74,28 +74,23 @@ static double layer_cost(const moe_problem *moe, const device_info *device, cons
                 ceil_div(max64(gemm.group_rows * quarters / 4, 1), (int64_t)config->tile.m * config->cluster_m);
         gemm_load load = {.cluster_tiles = (double)(row_tiles * gemm.batches * gemm_n_tiles(&gemm, config)) / 3,
                           .tile_blocks = gemm_k_blocks(&gemm),
-                          .resident = resident};
+                          .resident = 1};
         load.waves = (int64_t)ceil(load.cluster_tiles * gemm_cluster_size(config) / config->blocks);
         cost += gemm_cost(&gemm, device, config, &load);
     }
     return cost;
 }
 
-/* Blocks wait for each other, so the grid is no larger than what fits the budget at once. */
+/* Blocks wait for each other, so each needs an SM of its own. */
 static void offer(const moe_problem *moe, const device_info *device, gemm_config config, config_sink *sink) {
     const gemm_kernel kernel = moe_kernel_for(moe, &config.tile);
     const int size = gemm_cluster_size(&config);
-    /* Blocks spread over the SMs before they share one, so only with the whole GPU can several count on one. */
-    const int most_resident = moe->shape.mx && device->sm_budget == device->sm_count ? kernel.blocks_per_sm : 1;
-    for (int resident = 1; resident <= most_resident; resident++) {
-        config.blocks = device->sm_budget / size * size * resident;
-        config.stages = gemm_fit_stages(&kernel, &config, device, resident, GEMM_MAX_STAGES);
-        if (config.stages < LEAST_STAGES)
-            continue;
-        op_config untyped = {0};
-        *(gemm_config *)&untyped = config;
-        sink->add(sink, &untyped, layer_cost(moe, device, &config, resident));
-    }
+    config.blocks = device->sm_budget / size * size;
+    config.stages = gemm_fit_stages(&kernel, &config, device, 1, GEMM_MAX_STAGES);
+    op_config untyped = {0};
+    *(gemm_config *)&untyped = config;
+    if (config.stages >= LEAST_STAGES)
+        sink->add(sink, &untyped, layer_cost(moe, device, &config));
 }
 
 void moe_candidates(const op_problem *problem, const device_info *device, config_sink *sink) {
@@ -117,7 +112,7 @@ void moe_candidates(const op_problem *problem, const device_info *device, config
                                     .partials = 1,
                                     .scratch = SCRATCH_WHOLE_TILE,
                                     .band = 1,
-                                    .b_streams = 5 * rows <= 4 * entry->tile.m};
+                                    .b_streams = 5 * rows <= 4 * (int64_t)entry->tile.m};
         gemm_config shares_weights = single, shares_tokens = single;
         shares_weights.cluster_m = shares_tokens.cluster_n = 2;
         offer(moe, device, single, sink);

@@ -31,11 +31,12 @@ static void add_buffer(plan_step *step, const moe_shape *shape, size_t call_offs
 
 static void add_route(op_plan *plan, const moe_problem *moe, const gemm_config *config) {
     const gemm_kernel kernel = moe_kernel_for(moe, &config->tile);
-    const RouteParams params = {
-        .call = call_params(moe),
-        .tile_m = config->tile.m,
-        .cluster_m = config->cluster_m,
-        .row_grain = config->tile.swapped ? kernel.width_step * (kernel.y_rows / kernel.mma_width) : config->tile.m};
+    const int narrowest = kernel.width_step * (kernel.y_rows / kernel.mma_width);
+    const RouteParams params = {.call = call_params(moe),
+                                .tile_m = config->tile.m,
+                                .cluster_m = config->cluster_m,
+                                .row_grain =
+                                    config->tile.swapped ? (int)round_up(narrowest, MOE_BLOCK_ROWS) : config->tile.m};
     plan_step *step = plan_add_step(plan, "dg_moe_route");
     step->threads = MOE_ROUTE_THREADS;
     step_add_template(step, "moe/route.cuh");
@@ -63,6 +64,7 @@ static ExpertsParams experts_params(const moe_problem *moe, const gemm_config *c
                            .across = {gemm_divisor(pairs_across), gemm_divisor(down.n_tiles)},
                            .table_offset = table_offset,
                            .bounce_offset = table_offset + MOE_TABLE_BYTES,
+                           .mailbox_offset = table_offset + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES,
                            .eager_rows = eager_rows(config, pairs_across),
                            .fast_math = (int)moe->fast_math,
                            .limit = (float)moe->limit};

@@ -6,8 +6,8 @@
 
 /* The first (0) or second (1) linear as a grouped GEMM on the pool. */
 gemm_problem moe_linear(const moe_problem *moe, int linear);
-/* Its scratch is one piece: a whole tile as BF16, then the table of maxima, then two segments of a token. */
+/* Its scratch is one piece: a whole tile as BF16, the table of maxima, two segments of a token, the mailbox. */
 gemm_kernel moe_kernel_for(const moe_problem *moe, const gemm_tile *tile);
 
 void moe_candidates(const op_problem *problem, const device_info *device, config_sink *sink);
-void moe_plan(const op_problem *problem, const device_info *device, const op_config *config, op_plan *plan);
+void moe_plan(const op_problem *problem, const device_info *device, const op_config *untyped, op_plan *plan);
