@@ -7,6 +7,7 @@ project(
 
 option(DGJIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(DGJIT_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(DGJIT_BUILD_PYTHON "Build the Python extension" OFF)
 option(DGJIT_INSTALL "Generate install rules" ${PROJECT_IS_TOP_LEVEL})
 option(DGJIT_WERROR "Treat compiler warnings as errors" OFF)
 set(DGJIT_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined or thread")
@@ -102,6 +103,9 @@ add_executable(dgjit::cli ALIAS dgjit_cli)
 set_target_properties(dgjit_cli PROPERTIES OUTPUT_NAME dgjit EXPORT_NAME cli)
 target_link_libraries(dgjit_cli PRIVATE dgjit_harness dgjit_model)
 
+if(DGJIT_BUILD_PYTHON)
+  add_subdirectory(python/extension)
+endif()
 if(DGJIT_INSTALL)
   include(cmake/Install.cmake)
 endif()

@@ -36,6 +36,21 @@ install_build_tools() {
         "libcmocka-dev:pkg-config --exists cmocka"
 }
 
+# Puts a Python that has tests/python/requirements.txt first on PATH: the one of the virtual environment
+# DG_TEST_PYTHON_ENV, or else one made in build/. PyTorch makes that a download of some gigabytes.
+use_python_tools() {
+    local tools=${DG_TEST_PYTHON_ENV:-$PWD/build/python-tools} requirements=tests/python/requirements.txt
+    install_missing "python3-venv:python3 -c 'import ensurepip'" \
+        "python3-dev:test -e \"\$(python3 -c 'import sysconfig; print(sysconfig.get_path(\"include\"))')/Python.h\""
+    if [[ -z ${DG_TEST_PYTHON_ENV:-} ]] && ! cmp --silent $requirements "$tools/requirements.txt"; then
+        echo "Installing PyTorch and the Python tools in $tools/"
+        python3 -m venv "$tools"
+        "$tools/bin/python" -m pip install --quiet --no-compile --requirement $requirements
+        cp $requirements "$tools/"
+    fi
+    PATH=$tools/bin:$PATH
+}
+
 # configure FOLDER [CMAKE_OPTION...]. A folder that exists keeps its generator.
 configure() {
     CMAKE_GENERATOR=Ninja cmake -S . -B "$1" --log-level=WARNING "${@:2}" >/dev/null

@@ -1,4 +1,12 @@
 # Totals the test cases in CTest's JUnit reports. A program that prints no cmocka cases counts as one.
+# pytest's reports have totals of their own.
+match($0, /<testsuite name="pytest"[^>]*/) {
+    totals = substr($0, RSTART, RLENGTH)
+    broken = attribute(totals, "failures") + attribute(totals, "errors")
+    left_out = attribute(totals, "skipped")
+    add(FILENAME, attribute(totals, "tests") - broken - left_out, broken, left_out)
+    nextfile
+}
 /<testcase / {
     split($0, quoted, "\"")
     program = quoted[2]
@@ -23,13 +31,7 @@
         broken += left_out
         left_out = 0
     }
-    if (broken > 0)
-        print "failed: " program " (" broken ")"
-    if (left_out > 0)
-        print "skipped: " program " (" left_out ")"
-    passed += ok
-    failed += broken
-    skipped += left_out
+    add(program, ok, broken, left_out)
 }
 END {
     printf "%d passed, %d failed, %d skipped\n", passed, failed, skipped
@@ -38,4 +40,19 @@ END {
 
 function at_least_one(count) {
     return count > 0 ? count : 1
+}
+
+function attribute(tag, name) {
+    match(tag, " " name "=\"[0-9]+")
+    return substr(tag, RSTART + length(name) + 3, RLENGTH - length(name) - 3) + 0
+}
+
+function add(name, ok, broken, left_out) {
+    if (broken > 0)
+        print "failed: " name " (" broken ")"
+    if (left_out > 0)
+        print "skipped: " name " (" left_out ")"
+    passed += ok
+    failed += broken
+    skipped += left_out
 }

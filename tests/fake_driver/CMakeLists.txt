@@ -19,3 +19,9 @@ foreach(function IN ITEMS malloc calloc realloc getenv vsnprintf source_from_spe
   target_link_options(test_runtime_warm_call PRIVATE LINKER:--wrap=${function})
 endforeach()
 target_link_options(test_runtime_no_driver PRIVATE LINKER:--wrap=dlopen)
+
+add_library(fake_driver_probe MODULE probe.c)
+set_target_properties(fake_driver_probe PROPERTIES C_VISIBILITY_PRESET default)
+target_include_directories(fake_driver_probe PRIVATE ..)
+target_include_directories(fake_driver_probe SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
+target_link_libraries(fake_driver_probe PRIVATE fake_driver)

@@ -44,6 +44,14 @@ CUdeviceptr fake_recent_allocation(size_t *bytes) {
     return allocation;
 }
 
+static int max_threads(void) {
+    return fake_driver.lean_kernels ? 1024 : FAKE_MAX_THREADS;
+}
+
+static int static_shared_bytes(void) {
+    return fake_driver.lean_kernels ? 0 : FAKE_STATIC_SHARED_BYTES;
+}
+
 static bool refused_by_capture(void) {
     return fake_driver.capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED;
 }
@@ -200,13 +208,13 @@ CUresult cuKernelGetFunction(CUfunction *pFunc, CUkernel kernel) {
     if (current == NULL)
         return CUDA_ERROR_INVALID_CONTEXT;
     ((fake_kernel *)kernel)->context_id = current->id;
-    ((fake_kernel *)kernel)->max_shared_bytes = (48 << 10) - FAKE_STATIC_SHARED_BYTES;
+    ((fake_kernel *)kernel)->max_shared_bytes = (48 << 10) - static_shared_bytes();
     *pFunc = (CUfunction)kernel;
     return CUDA_SUCCESS;
 }
 
 CUresult cuFuncGetAttribute(int *pi, CUfunction_attribute attrib, CUfunction hfunc) {
-    *pi = attrib == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES ? FAKE_STATIC_SHARED_BYTES : FAKE_MAX_THREADS;
+    *pi = attrib == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES ? static_shared_bytes() : max_threads();
     return hfunc != NULL ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
 }
 
@@ -215,7 +223,7 @@ CUresult cuFuncSetAttribute(CUfunction hfunc, CUfunction_attribute attrib, int v
     if (attrib == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)
         kernel->allows_large_clusters = value;
     else if (attrib == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES &&
-             value + FAKE_STATIC_SHARED_BYTES <= FAKE_SHARED_BYTES)
+             value + static_shared_bytes() <= FAKE_SHARED_BYTES)
         kernel->max_shared_bytes = value;
     else
         return CUDA_ERROR_INVALID_VALUE;
@@ -232,7 +240,7 @@ CUresult cuFuncGetParamInfo(CUfunction func, size_t paramIndex, size_t *paramOff
 static bool launch_is_legal(const fake_launch *launch, const fake_kernel *kernel) {
     const unsigned threads = launch->block[0] * launch->block[1] * launch->block[2];
     const unsigned cluster_blocks = launch->cluster[0] * launch->cluster[1] * launch->cluster[2];
-    bool legal = threads >= 1 && threads <= FAKE_MAX_THREADS &&
+    bool legal = threads >= 1 && threads <= (unsigned)max_threads() &&
                  launch->shared_bytes <= (unsigned)kernel->max_shared_bytes &&
                  cluster_blocks <= (kernel->allows_large_clusters ? 16 : 8);
     for (int axis = 0; axis < 3; axis++)

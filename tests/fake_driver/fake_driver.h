@@ -31,6 +31,7 @@ typedef struct {
     int capability[FAKE_GPUS];
     struct CUctx_st primary[FAKE_GPUS];
     size_t param_bytes[FAKE_MAX_PARAMS + 1]; /* Of every kernel's parameters. Ends with 0. */
+    bool lean_kernels;                       /* They have no static shared memory, and allow 1024 threads. */
     const char *missing_symbol;
     CUresult load_result, launch_result, allocation_result;
     bool capturing; /* In global mode: set-up calls fail in a thread whose mode is not relaxed. */

@@ -1,0 +1,201 @@
+"""GEMMs for experts: groups of rows, and slices of K for weight gradients."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from dgjit import InvalidError, UnsupportedError, grouped_gemm
+from dgjit._renaming import renames
+
+from . import _settings
+from ._dense import require_output, transposed, transposed_pair
+from ._recipes import Pair, Recipe, operands, unpack
+
+__all__ = [
+    "bf16_m_grouped_gemm_nt_masked",
+    "fp8_m_grouped_gemm_nt_masked",
+    "k_grouped_bf16_gemm_tn_contiguous",
+    "k_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_bf16_gemm_nn_contiguous",
+    "m_grouped_bf16_gemm_nt_contiguous",
+    "m_grouped_bf16_gemm_nt_masked",
+    "m_grouped_fp8_fp4_gemm_nn_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_masked",
+    "m_grouped_fp8_gemm_nn_contiguous",
+    "m_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_masked",
+]
+
+Operands = tuple[Tensor, Tensor | None, Tensor, Tensor | None]
+
+
+@renames(layout="grouped_layout", expected_m="expected_m_for_psum_layout")
+def _contiguous(
+    given: Operands, d: Tensor, layout: Tensor, prefix_sums: bool, zero_padding: bool, expected_m: int | None
+) -> None:
+    a, a_scale, b, b_scale = given
+    grouped_gemm(
+        a,
+        b,
+        layout,
+        "prefix_sums" if prefix_sums else "ids",
+        require_output(d),
+        a_scale,
+        b_scale,
+        alignment=_settings.alignment,
+        expected_m=expected_m or 0,
+        keep_padding=not zero_padding,
+        options=_settings.options,
+    )
+
+
+@renames(layout="masked_m")
+def _masked(given: Operands, d: Tensor, counts: Tensor, expected_m: int) -> None:
+    a, a_scale, b, b_scale = given
+    grouped_gemm(
+        a, b, counts, "masked", require_output(d), a_scale, b_scale, expected_m=expected_m, options=_settings.options
+    )
+
+
+@renames(layout="grouped_layout")
+def _along_k(
+    given: Operands, d: Tensor, ks_cpu: Sequence[int] | None, layout: Tensor, c: Tensor | None, prefix_sums: bool
+) -> None:
+    if prefix_sums:
+        raise UnsupportedError("use_psum_layout = True: groups along K are given by their sizes, as on any Hopper GPU")
+    # The library sees the sizes only on the GPU, where it cannot refuse them.
+    for group, k in enumerate(ks_cpu or ()):
+        if k < 0 or k % 128:
+            raise InvalidError(f"ks_cpu[{group}] = {k}: must be a multiple of 128, and not negative")
+    a, a_scale, b, b_scale = given
+    grouped_gemm(a, b, layout, "along_k", require_output(d), a_scale, b_scale, c, options=_settings.options)
+
+
+def m_grouped_fp8_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    grouped_layout: Tensor,
+    recipe: Recipe | None = None,
+    recipe_a: Recipe | None = None,
+    recipe_b: Recipe | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """`grouped_layout` holds each row's group or -1, or with `use_psum_layout` each group's end."""
+    given = operands(a, b, recipe, recipe_a, recipe_b)
+    _contiguous(given, d, grouped_layout, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout)
+
+
+def m_grouped_fp8_gemm_nn_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    grouped_layout: Tensor,
+    recipe: Recipe | None = None,
+    recipe_a: Recipe | None = None,
+    recipe_b: Recipe | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+) -> None:
+    given = operands(a, transposed_pair("b", b), recipe, recipe_a, recipe_b)
+    _contiguous(given, d, grouped_layout, use_psum_layout, ensure_zero_padding, None)
+
+
+def m_grouped_fp8_gemm_nt_masked(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    masked_m: Tensor,
+    expected_m: int,
+    recipe: Recipe | None = None,
+    recipe_a: Recipe | None = None,
+    recipe_b: Recipe | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """Multiplies the first masked_m[g] rows of each a[g]. `expected_m` changes only speed."""
+    _masked(operands(a, b, recipe, recipe_a, recipe_b), d, masked_m, expected_m)
+
+
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    grouped_layout: Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    _contiguous((a, None, b, None), d, grouped_layout, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout)
+
+
+def m_grouped_bf16_gemm_nn_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    grouped_layout: Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    given = a, None, transposed("b", b), None
+    _contiguous(given, d, grouped_layout, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout)
+
+
+def m_grouped_bf16_gemm_nt_masked(
+    a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
+) -> None:
+    _masked((a, None, b, None), d, masked_m, expected_m)
+
+
+def k_grouped_fp8_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None,
+    grouped_layout: Tensor,
+    c: Tensor | None = None,
+    recipe: Recipe = (1, 1, 128),
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+) -> None:
+    """d[g] = c[g] + the product over the g-th slice of K. Each group's [M, K_g] block follows the last in `a`."""
+    if tuple(recipe) != (1, 1, 128):
+        raise UnsupportedError(f"recipe = {tuple(recipe)}: groups along K take only (1, 1, 128)")
+    (a_values, a_scale), (b_values, b_scale) = unpack("a", a), unpack("b", b)
+    given = _flat(a_values), a_scale, _flat(b_values), b_scale
+    _along_k(given, d, ks_cpu, grouped_layout, c, use_psum_layout)
+
+
+def _flat(values: Tensor) -> Tensor:
+    return values.view(-1) if isinstance(values, Tensor) and values.is_contiguous() else values
+
+
+def k_grouped_bf16_gemm_tn_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None,
+    grouped_layout: Tensor,
+    c: Tensor | None = None,
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+) -> None:
+    """The same for a [sum K, M] and b [sum K, N]."""
+    _along_k((a, None, b, None), d, ks_cpu, grouped_layout, c, use_psum_layout)
+
+
+m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
+m_grouped_fp8_fp4_gemm_nn_contiguous = m_grouped_fp8_gemm_nn_contiguous
+m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked

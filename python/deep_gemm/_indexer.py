@@ -1,0 +1,151 @@
+"""The sparse-attention indexer's logits, and the GEMM of hyper-connections."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dgjit import InvalidError, UnsupportedError, hc_prenorm_gemm, mqa_logits, paged_mqa_logits
+from dgjit._renaming import renames
+
+from . import _settings
+from ._dense import require_output
+from ._recipes import Pair, unpack
+
+__all__ = [
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_paged_mqa_logits_metadata",
+    "tf32_hc_prenorm_gemm",
+]
+
+
+def _fp8_queries(q: Sequence[Tensor | None]) -> Tensor:
+    if not isinstance(q, (tuple, list)) or len(q) != 2 or q[0] is None:
+        raise InvalidError(f"q is of {type(q)}: must be a pair, (values, None)")
+    if q[1] is not None:
+        raise UnsupportedError("q has scales, so it is FP4: only E4M3 queries are served, as (values, None)")
+    return q[0]
+
+
+def _refuse_indices(indices: Tensor | None) -> None:
+    if indices is not None:
+        raise UnsupportedError("indices is given: only None is served")
+
+
+@renames(
+    k="kv[0]",
+    k_scale="kv[1]",
+    starts="cu_seq_len_k_start",
+    ends="cu_seq_len_k_end",
+    window="max_seqlen_k",
+    logits="logits_dtype: logits",
+)
+def fp8_fp4_mqa_logits(
+    q: Sequence[Tensor | None],
+    kv: Pair,
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+    logits_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """Returns [T, L], or with `max_seqlen_k` that many columns, counted from each row's start."""
+    k, k_scale = unpack("kv", kv)
+    return mqa_logits(
+        _fp8_queries(q),
+        k,
+        k_scale.squeeze(1) if k_scale.ndim == 2 else k_scale,
+        weights,
+        cu_seq_len_k_start,
+        cu_seq_len_k_end,
+        clean=clean_logits,
+        window=max_seqlen_k,
+        out_dtype=logits_dtype,
+        options=_settings.options,
+    )
+
+
+def fp8_mqa_logits(
+    q: Tensor,
+    kv: Pair,
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+) -> Tensor:
+    return fp8_fp4_mqa_logits((q, None), kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k)
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
+) -> Tensor:
+    """Zeros of DeepGEMM's shape. The kernel here schedules itself, and reads no `schedule_meta`."""
+    _refuse_indices(indices)
+    if num_sms < 0:
+        raise InvalidError(f"num_sms = {num_sms}: must not be negative")
+    return context_lens.new_zeros((num_sms + 1, 2), dtype=torch.int32)
+
+
+@renames(
+    cache="kv_cache",
+    page_size="kv_cache: page_size",
+    lengths="context_lens",
+    max_length="max_context_len",
+    logits="logits_dtype: logits",
+)
+def fp8_fp4_paged_mqa_logits(
+    q: Sequence[Tensor | None],
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor | None,
+    max_context_len: int,
+    clean_logits: bool = False,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """Returns [batch * next_n, max_context_len] for keys in the uint8 cache [pages, page size, 1, 132]."""
+    _refuse_indices(indices)
+    return paged_mqa_logits(
+        _fp8_queries(q),
+        kv_cache,
+        weights,
+        context_lens,
+        block_table,
+        max_context_len,
+        clean=clean_logits,
+        out_dtype=logits_dtype,
+        options=_settings.options,
+    )
+
+
+def fp8_paged_mqa_logits(
+    q: Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor | None,
+    max_context_len: int,
+    clean_logits: bool = False,
+    indices: Tensor | None = None,
+) -> Tensor:
+    paged = kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len
+    return fp8_fp4_paged_mqa_logits((q, None), *paged, clean_logits, torch.float32, indices)
+
+
+@renames(square_sums="sqr_sum")
+def tf32_hc_prenorm_gemm(a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None = None) -> None:
+    """d = a b^T, and each row's sum of squares. With `num_splits`, both have that many parts for the caller to add."""
+    if require_output(d).shape[:-2] != (() if num_splits is None else (num_splits,)):
+        wanted = "[M, N]" if num_splits is None else f"[{num_splits}, M, N]"
+        raise InvalidError(f"d.shape = {list(d.shape)}: must be {wanted}, as num_splits = {num_splits}")
+    if sqr_sum is None:
+        raise InvalidError("sqr_sum is None: must be a tensor")
+    hc_prenorm_gemm(a, b, d, sqr_sum, options=_settings.options)

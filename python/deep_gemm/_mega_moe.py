@@ -1,0 +1,160 @@
+"""Mega MoE, which DeepGEMM has only for later GPUs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from dgjit import MOE_TOKEN_ALIGNMENT, InvalidError, MoeBuffer, UnsupportedError, mega_moe, pack_fp4
+from dgjit._quantize import as_words
+from dgjit._renaming import renames
+
+from . import _settings
+from ._recipes import Pair, Recipe, unpack
+from .utils.math import align
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+__all__ = [
+    "SymmBuffer",
+    "fp8_fp4_mega_moe",
+    "fp8_mega_moe",
+    "get_symm_buffer_for_mega_moe",
+    "get_token_alignment_for_mega_moe",
+    "transform_weights_for_mega_moe",
+]
+
+
+def _expect(name: str, value: object, served: object) -> None:
+    if value != served:
+        raise UnsupportedError(f"{name} = {value!r}: only {served!r} is served")
+
+
+def get_token_alignment_for_mega_moe() -> int:
+    return MOE_TOKEN_ALIGNMENT
+
+
+class SymmBuffer(MoeBuffer):
+    """`dgjit.MoeBuffer`, with DeepGEMM's names for its sizes."""
+
+    @renames(
+        experts="num_experts", max_tokens="num_max_tokens_per_rank", topk="num_topk", intermediate="intermediate_hidden"
+    )
+    def __init__(
+        self,
+        group: ProcessGroup,
+        num_experts: int,
+        num_max_tokens_per_rank: int,
+        num_topk: int,
+        hidden: int,
+        intermediate_hidden: int,
+        use_fp8_dispatch: bool | None = None,
+        mma_type: str = "fp8xfp4",
+        activation: str = "swiglu",
+    ) -> None:
+        _expect("use_fp8_dispatch", use_fp8_dispatch is None or use_fp8_dispatch, True)
+        _expect("activation", activation, "swiglu")
+        if mma_type not in ("fp8xfp4", "fp8xfp8"):
+            raise UnsupportedError(f"mma_type = {mma_type!r}: must be 'fp8xfp4' or 'fp8xfp8'")
+        super().__init__(
+            group,
+            experts=num_experts,
+            max_tokens=align(num_max_tokens_per_rank, MOE_TOKEN_ALIGNMENT),
+            topk=num_topk,
+            hidden=hidden,
+            intermediate=intermediate_hidden,
+            weight_format="e2m1" if mma_type == "fp8xfp4" else "e4m3",
+        )
+        self.num_experts, self.num_max_tokens_per_rank, self.num_topk = num_experts, self.max_tokens, num_topk
+        self.intermediate_hidden = intermediate_hidden
+
+
+def get_symm_buffer_for_mega_moe(
+    group: ProcessGroup,
+    num_experts: int,
+    num_max_tokens_per_rank: int,
+    num_topk: int,
+    hidden: int,
+    intermediate_hidden: int,
+    use_fp8_dispatch: bool | None = None,
+    mma_type: str = "fp8xfp4",
+    activation: str = "swiglu",
+) -> SymmBuffer:
+    """Every rank of `group` calls it. The most tokens are rounded up to `get_token_alignment_for_mega_moe()`."""
+    sizes = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
+    return SymmBuffer(group, *sizes, use_fp8_dispatch, mma_type, activation)
+
+
+def _transformed(name: str, pair: Pair) -> tuple[Tensor, Tensor]:
+    weights, scales = unpack(name, pair)
+    if weights.dtype == torch.float8_e4m3fn:
+        return weights, scales
+    packed, packed_scales = renames(weights=f"{name}[0]", scales=f"{name}[1]")(pack_fp4)(weights, scales)
+    return packed.view(torch.int8), packed_scales
+
+
+def transform_weights_for_mega_moe(
+    l1_weights: Pair, l2_weights: Pair, activation: str = "swiglu"
+) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """Puts MXFP4 weights in an order that only `fp8_fp4_mega_moe` reads. E4M3 weights come back as they are."""
+    _expect("activation", activation, "swiglu")
+    return _transformed("l1_weights", l1_weights), _transformed("l2_weights", l2_weights)
+
+
+def _marked_as_packed(name: str, pair: Pair) -> tuple[Tensor, Tensor]:
+    weights, scales = unpack(name, pair)
+    return as_words(f"{name}[0]", weights), scales
+
+
+@renames(
+    received="cumulative_local_expert_recv_stats",
+    limit="activation_clamp",
+    buffer="sym_buffer",
+    l1_scales="l1_weights[1]",
+    l2_scales="l2_weights[1]",
+)
+def _run(
+    y: Tensor, l1: Pair, l2: Pair, buffer: SymmBuffer, received: Tensor | None, limit: float | None, fast_math: bool
+) -> None:
+    if not isinstance(y, Tensor):
+        raise InvalidError(f"y is of {type(y)}: must be a tensor")
+    mega_moe(buffer, l1, l2, y, limit=limit, fast_math=fast_math, received=received, options=_settings.options)
+
+
+def fp8_fp4_mega_moe(
+    y: Tensor,
+    l1_weights: Pair,
+    l2_weights: Pair,
+    sym_buffer: SymmBuffer,
+    cumulative_local_expert_recv_stats: Tensor | None = None,
+    recipe: Recipe = (1, 1, 32),
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    fast_math: bool = True,
+) -> None:
+    """Fills y [T, hidden] for the first T tokens of the buffer's `x`, `x_sf`, `topk_idx` and `topk_weights`."""
+    _expect("recipe", tuple(recipe), (1, 1, 32))
+    _expect("activation", activation, "swiglu")
+    l1, l2 = _marked_as_packed("l1_weights", l1_weights), _marked_as_packed("l2_weights", l2_weights)
+    _run(y, l1, l2, sym_buffer, cumulative_local_expert_recv_stats, activation_clamp, fast_math)
+
+
+def fp8_mega_moe(
+    y: Tensor,
+    l1_weights: Pair,
+    l2_weights: Pair,
+    sym_buffer: SymmBuffer,
+    cumulative_local_expert_recv_stats: Tensor | None = None,
+    recipe: Recipe = (128, 128, 128),
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    fast_math: bool = True,
+) -> None:
+    """The same for E4M3 weights, with a buffer of mma_type 'fp8xfp8'."""
+    _expect("recipe", tuple(recipe), (128, 128, 128))
+    _expect("activation", activation, "swiglu")
+    l1, l2 = unpack("l1_weights", l1_weights), unpack("l2_weights", l2_weights)
+    _run(y, l1, l2, sym_buffer, cumulative_local_expert_recv_stats, activation_clamp, fast_math)

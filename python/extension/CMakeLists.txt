@@ -1,0 +1,31 @@
+# dgjit._native and, under pip, everything else in the wheel that is not Python.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+Python_add_library(dgjit_python MODULE ${sources})
+set_target_properties(dgjit_python PROPERTIES OUTPUT_NAME _native SUFFIX .abi3.so)
+target_compile_definitions(dgjit_python PRIVATE Py_LIMITED_API=0x030A0000)
+target_link_libraries(dgjit_python PRIVATE dgjit::dgjit)
+
+if(NOT SKBUILD)
+  return()
+endif()
+
+# One flat folder, whose parent is where the library looks for PyTorch's NVRTC.
+set_target_properties(dgjit_python dgjit_shared dgjit_cli PROPERTIES INSTALL_RPATH $ORIGIN)
+# The older kind of path comes before LD_LIBRARY_PATH, where another version of the library may be.
+target_link_options(dgjit_python PRIVATE LINKER:--disable-new-dtags)
+install(TARGETS dgjit_python dgjit_cli DESTINATION dgjit)
+install(TARGETS dgjit_shared LIBRARY DESTINATION dgjit NAMELINK_SKIP)
+install(DIRECTORY "${PROJECT_SOURCE_DIR}/cache/manifests" DESTINATION dgjit)
+
+# The target needs neither cJSON nor xxHash. A wheel holds no links, so each file takes its soname.
+function(bundle libraries soname)
+  list(GET libraries 0 library)
+  file(REAL_PATH "${library}" library)
+  if(NOT library MATCHES "\\.a$")
+    install(FILES "${library}" DESTINATION dgjit RENAME ${soname})
+  endif()
+endfunction()
+bundle("${DGJIT_CJSON_LINK_LIBRARIES}" libcjson.so.1)
+bundle("${DGJIT_XXHASH_LINK_LIBRARIES}" libxxhash.so.0)

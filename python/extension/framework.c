@@ -1,0 +1,198 @@
+#include "framework.h"
+
+#include "dlpack_abi.h"
+
+enum { MAX_DIMS = COUNT_OF(((dg_tensor *)0)->shape) };
+
+static struct {
+    PyObject *owner; /* The tuple, which keeps the rest alive. */
+    PyObject *tensor_type;
+    int device_type;
+    const dlpack_exchange *exchange; /* Null before PyTorch 2.10. */
+    PyObject *describe, *current_device, *current_stream, *bind_thread, *allocate, *release;
+} framework;
+
+static PyObject *attach(PyObject *Py_UNUSED(module), PyObject *members) {
+    static const char capsule_name[] = "dlpack_exchange_api";
+    PyObject *capsule;
+    if (!PyArg_ParseTuple(members, "O!iOOOOOOO", &PyType_Type, &framework.tensor_type, &framework.device_type, &capsule,
+                          &framework.describe, &framework.current_device, &framework.current_stream,
+                          &framework.bind_thread, &framework.allocate, &framework.release))
+        return NULL;
+    const dlpack_exchange *exchange =
+        PyCapsule_IsValid(capsule, capsule_name) ? PyCapsule_GetPointer(capsule, capsule_name) : NULL;
+    framework.exchange = exchange && exchange->major == DLPACK_MAJOR && exchange->lend_tensor ? exchange : NULL;
+    Py_XDECREF(framework.owner);
+    framework.owner = Py_NewRef(members);
+    Py_RETURN_NONE;
+}
+
+bool framework_export(PyObject *module) {
+    static PyMethodDef methods[] = {{"attach", attach, METH_O}, {0}};
+    return PyModule_AddFunctions(module, methods) == 0;
+}
+
+/* These take over a call's result, which is null if it raised. */
+static bool discard(PyObject *result) {
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+static bool take_address(PyObject *result, void **address) {
+    *address = result ? PyLong_AsVoidPtr(result) : NULL;
+    Py_XDECREF(result);
+    return *address || !PyErr_Occurred();
+}
+
+bool framework_enter_device(call_site *site) {
+    /* PyTorch gives a new thread no CUDA context until it uses the GPU itself. */
+    static _Thread_local bool is_bound;
+    if (site->has_device)
+        return true;
+    if (!is_bound && !discard(PyObject_CallNoArgs(framework.bind_thread)))
+        return false;
+    is_bound = true;
+    PyObject *index = PyObject_CallNoArgs(framework.current_device);
+    site->device = index ? (int)PyLong_AsLong(index) : -1;
+    Py_XDECREF(index);
+    site->has_device = site->device != -1 || !PyErr_Occurred();
+    return site->has_device;
+}
+
+bool framework_current_stream(call_site *site, void **stream) {
+    if (!framework_enter_device(site))
+        return false;
+    if (framework.exchange)
+        return framework.exchange->current_stream(framework.device_type, site->device, stream) == 0;
+    return take_address(PyObject_CallFunction(framework.current_stream, "i", site->device), stream);
+}
+
+bool framework_allocate(uint64_t bytes, void *stream, void **address) {
+    return take_address(
+        PyObject_CallFunction(framework.allocate, "NN", PyLong_FromUnsignedLongLong(bytes), PyLong_FromVoidPtr(stream)),
+        address);
+}
+
+bool framework_release(void *address) {
+    return discard(PyObject_CallFunction(framework.release, "N", PyLong_FromVoidPtr(address)));
+}
+
+typedef struct {
+    dlpack_tensor view;
+    int64_t shape[MAX_DIMS], strides[MAX_DIMS]; /* Only without the exchange table. */
+} lent_tensor;
+
+static bool describe_in_python(PyObject *object, lent_tensor *lent) {
+    PyObject *facts = PyObject_CallFunctionObjArgs(framework.describe, object, NULL), *address, *shape, *strides;
+    dlpack_tensor *view = &lent->view;
+    *view = (dlpack_tensor){.lanes = 1, .shape = lent->shape, .strides = lent->strides};
+    if (facts && PyArg_ParseTuple(facts, "Oii(bb)O!O!", &address, &view->device_type, &view->device, &view->code,
+                                  &view->bits, &PyTuple_Type, &shape, &PyTuple_Type, &strides)) {
+        view->data = PyLong_AsVoidPtr(address);
+        view->ndim = (int32_t)PyTuple_Size(shape);
+        for (int dim = 0; dim < view->ndim && dim < MAX_DIMS; dim++) {
+            lent->shape[dim] = PyLong_AsLongLong(PyTuple_GetItem(shape, dim));
+            lent->strides[dim] = PyLong_AsLongLong(PyTuple_GetItem(strides, dim));
+        }
+    }
+    Py_XDECREF(facts);
+    return !PyErr_Occurred();
+}
+
+static bool refuse_attribute(const call_site *site, const char *name, PyObject *object, const char *attribute,
+                             const char *rule) {
+    PyObject *value = PyObject_GetAttrString(object, attribute);
+    if (value)
+        raise_status(DG_INVALID, "%s: %s.%s = %S: %s", site->function, name, attribute, value, rule);
+    Py_XDECREF(value);
+    return false;
+}
+
+static bool refuse_unreadable(const call_site *site, const char *name) {
+    PyObject *type, *reason, *traceback;
+    PyErr_Fetch(&type, &reason, &traceback);
+    raise_status(DG_INVALID, "%s: %s must be a dense tensor in GPU memory: %S", site->function, name,
+                 reason ? reason : Py_None);
+    Py_XDECREF(type);
+    Py_XDECREF(reason);
+    Py_XDECREF(traceback);
+    return false;
+}
+
+static bool lend(call_site *site, const char *name, PyObject *object, lent_tensor *lent) {
+    if (!PyObject_TypeCheck(object, (PyTypeObject *)framework.tensor_type))
+        return REFUSE("%s: %s is of %R: must be a tensor", site->function, name, Py_TYPE(object));
+    if (framework.exchange ? framework.exchange->lend_tensor(object, &lent->view) != 0
+                           : !describe_in_python(object, lent))
+        return refuse_unreadable(site, name);
+    if (lent->view.device_type != framework.device_type)
+        return refuse_attribute(site, name, object, "device", "must be a CUDA device");
+    if (!framework_enter_device(site))
+        return false;
+    if (lent->view.device != site->device) {
+        char rule[64];
+        snprintf(rule, sizeof rule, "must be the current device, cuda:%d", site->device);
+        return refuse_attribute(site, name, object, "device", rule);
+    }
+    if (lent->view.byte_offset != 0)
+        lent->view.data = (char *)lent->view.data + lent->view.byte_offset;
+    return true;
+}
+
+bool framework_read_address(call_site *site, const char *name, PyObject *object, void **address) {
+    lent_tensor lent;
+    if (!lend(site, name, object, &lent))
+        return false;
+    *address = lent.view.data;
+    return true;
+}
+
+#define ELEMENT(code, bits) ((code) << 16 | (bits))
+
+static int32_t dtype_of(const dlpack_tensor *view, tensor_content content) {
+    switch (ELEMENT(view->code, view->bits * view->lanes)) {
+    case ELEMENT(DLPACK_FLOAT, 32):
+        return DG_FP32;
+    case ELEMENT(DLPACK_FLOAT, 16):
+        return DG_FP16;
+    case ELEMENT(DLPACK_BFLOAT, 16):
+        return DG_BF16;
+    case ELEMENT(DLPACK_E4M3, 8):
+        return DG_E4M3;
+    case ELEMENT(DLPACK_E2M1, 8):
+        return DG_E2M1X2;
+    case ELEMENT(DLPACK_E8M0, 8):
+        return DG_UE8M0;
+    case ELEMENT(DLPACK_INT, 8):
+        return content == HOLDS_VALUES ? DG_E2M1X2 : content == HOLDS_PLAIN ? DG_UINT8 : DG_NONE;
+    case ELEMENT(DLPACK_UINT, 8):
+        return content == HOLDS_VALUES ? DG_E2M1X2 : content == HOLDS_PLAIN ? DG_UINT8 : DG_UE8M0;
+    case ELEMENT(DLPACK_INT, 32):
+        return content == HOLDS_VALUES ? DG_E2M1X2_PACKED : content == HOLDS_PLAIN ? DG_INT32 : DG_UE8M0X4;
+    case ELEMENT(DLPACK_INT, 64):
+        return DG_INT64;
+    default:
+        return DG_NONE;
+    }
+}
+
+bool framework_read_tensor(call_site *site, const char *name, PyObject *object, tensor_content content,
+                           dg_tensor *tensor) {
+    lent_tensor lent;
+    if (!lend(site, name, object, &lent))
+        return false;
+    const dlpack_tensor *view = &lent.view;
+    *tensor = (dg_tensor){.data = view->data, .dtype = dtype_of(view, content), .ndim = view->ndim};
+    if (tensor->dtype == DG_NONE)
+        return refuse_attribute(site, name, object, "dtype", "is no type that this argument takes");
+    if (view->ndim > MAX_DIMS)
+        return refuse_attribute(site, name, object, "ndim", "must be at most 4");
+    for (int dim = 0; dim < view->ndim; dim++) {
+        tensor->shape[dim] = view->shape[dim];
+        tensor->stride[dim] = view->strides[dim];
+        /* The library counts those words' bytes. */
+        if (tensor->dtype == DG_E2M1X2_PACKED)
+            *(dim == view->ndim - 1 ? &tensor->shape[dim] : &tensor->stride[dim]) *= (int64_t)sizeof(int32_t);
+    }
+    return true;
+}

@@ -1,0 +1,110 @@
+#include "functions.h"
+
+#include <stddef.h>
+
+// clang-format off
+#define MEMBER(name, ...) {#name, offsetof(ARGS, name), __VA_ARGS__}
+#define TENSOR(name, traits) MEMBER(name, MEMBER_TENSOR, traits, HOLDS_PLAIN)
+#define VALUES(name, traits) MEMBER(name, MEMBER_TENSOR, traits, HOLDS_VALUES)
+#define SCALES(name, traits) MEMBER(name, MEMBER_TENSOR, traits, HOLDS_SCALES)
+#define INTEGER(name) MEMBER(name, MEMBER_INTEGER)
+#define HINT(name) MEMBER(name, MEMBER_INTEGER, CALL_SHAPED)
+#define REAL(name) MEMBER(name, MEMBER_REAL)
+
+/* Defines `name`, for the function dg_name, whose struct is ARGS. */
+#define FUNCTION(name, id, ...) \
+    _Static_assert(sizeof(ARGS) <= FUNCTION_MAX_BYTES, "the struct fits"); \
+    static dg_status run_##name(dg_context *context, const void *args, const dg_queue *queue) { \
+        return dg_##name(context, args, queue); \
+    } \
+    static const member name##_members[] = {__VA_ARGS__}; \
+    static const function name = {"dg_" #name, id, run_##name, sizeof(ARGS), name##_members, COUNT_OF(name##_members)}
+
+#define PRODUCT(b_traits) \
+    VALUES(a, 0), SCALES(a_scale, 0), VALUES(b, b_traits), SCALES(b_scale, b_traits), TENSOR(c, 0), TENSOR(d, WRITTEN)
+
+#define ARGS dg_gemm_args
+FUNCTION(gemm, DG_FN_GEMM, PRODUCT(MODEL_SHAPED), INTEGER(head_left), INTEGER(head_mid), INTEGER(head_right));
+FUNCTION(batched_gemm, DG_FN_BATCHED_GEMM, PRODUCT(MODEL_SHAPED));
+FUNCTION(batch_reduce_gemm, DG_FN_BATCH_REDUCE_GEMM, TENSOR(a, 0), TENSOR(b, 0), TENSOR(c, 0),
+         TENSOR(d, WRITTEN | MODEL_SHAPED));
+#undef ARGS
+
+#define ARGS dg_grouped_gemm_args
+FUNCTION(grouped_gemm, DG_FN_GROUPED_GEMM, PRODUCT(MODEL_SHAPED), TENSOR(layout, 0), INTEGER(grouping),
+         INTEGER(alignment), HINT(expected_m), INTEGER(flags));
+#undef ARGS
+
+#define ARGS dg_moe_gate_args
+FUNCTION(moe_gate, DG_FN_MOE_GATE, TENSOR(logits, 0), TENSOR(bias, 0), TENSOR(weights, WRITTEN), TENSOR(ids, WRITTEN),
+         INTEGER(score), INTEGER(shared_experts), INTEGER(groups), INTEGER(topk_groups), REAL(routed_scaling_factor),
+         INTEGER(flags));
+#undef ARGS
+
+#define ARGS dg_kv_store_args
+FUNCTION(kv_store, DG_FN_KV_STORE, TENSOR(input, 0), TENSOR(indices, 0), TENSOR(cache, WRITTEN), INTEGER(format),
+         INTEGER(page_size));
+#undef ARGS
+
+#define ARGS dg_quantize_args
+FUNCTION(quantize, DG_FN_QUANTIZE, TENSOR(input, 0), VALUES(output, WRITTEN), SCALES(scales, WRITTEN), INTEGER(block),
+         INTEGER(flags));
+#undef ARGS
+
+#define ARGS dg_swiglu_quantize_args
+FUNCTION(swiglu_quantize, DG_FN_SWIGLU_QUANTIZE, TENSOR(input, 0), VALUES(output, WRITTEN), SCALES(scales, WRITTEN),
+         TENSOR(row_weights, CALL_SHAPED), TENSOR(layout, 0), INTEGER(block), INTEGER(rows), INTEGER(alignment),
+         REAL(limit), INTEGER(flags));
+#undef ARGS
+
+#define ARGS dg_transform_scales_args
+FUNCTION(transform_scales, DG_FN_TRANSFORM_SCALES, SCALES(input, 0), SCALES(output, WRITTEN), INTEGER(repeat));
+#undef ARGS
+
+#define ARGS dg_pack_fp4_args
+FUNCTION(pack_fp4, DG_FN_PACK_FP4, VALUES(input, 0), VALUES(output, WRITTEN));
+#undef ARGS
+
+#define ARGS dg_mqa_logits_args
+FUNCTION(mqa_logits, DG_FN_MQA_LOGITS, TENSOR(q, 0), TENSOR(k, 0), TENSOR(k_scale, 0), TENSOR(weights, 0),
+         TENSOR(starts, 0), TENSOR(ends, 0), TENSOR(logits, WRITTEN | CALL_SHAPED), INTEGER(flags));
+#undef ARGS
+
+#define ARGS dg_paged_mqa_logits_args
+FUNCTION(paged_mqa_logits, DG_FN_PAGED_MQA_LOGITS, TENSOR(q, 0), TENSOR(cache, 0), TENSOR(weights, 0),
+         TENSOR(lengths, 0), TENSOR(block_table, CALL_SHAPED), TENSOR(logits, WRITTEN | CALL_SHAPED),
+         INTEGER(page_size), INTEGER(flags));
+#undef ARGS
+
+#define ARGS dg_topk_logits_args
+FUNCTION(topk_logits, DG_FN_TOPK_LOGITS, TENSOR(logits, CALL_SHAPED), TENSOR(starts, 0), TENSOR(ends, 0),
+         TENSOR(positions, WRITTEN), INTEGER(flags));
+#undef ARGS
+
+#define ARGS dg_hc_prenorm_gemm_args
+FUNCTION(hc_prenorm_gemm, DG_FN_HC_PRENORM_GEMM, TENSOR(a, 0), TENSOR(b, MODEL_SHAPED), TENSOR(d, WRITTEN),
+         TENSOR(square_sums, WRITTEN | CALL_SHAPED));
+#undef ARGS
+
+#define MOE_SHAPE \
+    INTEGER(shape.ranks), INTEGER(shape.experts), INTEGER(shape.max_tokens), INTEGER(shape.topk), \
+    INTEGER(shape.hidden), INTEGER(shape.intermediate), INTEGER(shape.weight_type)
+
+#define ARGS dg_moe_load_tokens_args
+FUNCTION(moe_load_tokens, DG_FN_MOE_LOAD_TOKENS, MEMBER(buffer, MEMBER_GPU_ADDRESS), MOE_SHAPE, TENSOR(x, 0),
+         TENSOR(topk_idx, 0), TENSOR(topk_weights, 0));
+#undef ARGS
+
+#define ARGS dg_mega_moe_args
+/* This rank's buffer is given only to have its device checked: the next member overwrites it. */
+FUNCTION(mega_moe, DG_FN_MEGA_MOE, {"buffer", offsetof(ARGS, buffers), MEMBER_GPU_ADDRESS},
+         MEMBER(buffers, MEMBER_HOST_ADDRESS), HINT(rank), MOE_SHAPE, VALUES(l1_weights, 0), SCALES(l1_scales, 0),
+         VALUES(l2_weights, 0), SCALES(l2_scales, 0), TENSOR(y, WRITTEN), TENSOR(received, WRITTEN),
+         HINT(first_expert), REAL(limit), HINT(expected_tokens), HINT(timeout_ms), INTEGER(flags));
+#undef ARGS
+
+const function *const all_functions[] = {
+    &gemm, &batched_gemm, &batch_reduce_gemm, &grouped_gemm, &moe_gate, &kv_store, &quantize, &swiglu_quantize,
+    &transform_scales, &pack_fp4, &mqa_logits, &paged_mqa_logits, &topk_logits, &hc_prenorm_gemm,
+    &moe_load_tokens, &mega_moe, NULL};
+// clang-format on

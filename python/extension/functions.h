@@ -1,0 +1,43 @@
+/* The operator functions as Python sees them: dgjit.Options' code, then a value for each member of the struct. */
+#pragma once
+
+#include "framework.h"
+
+typedef enum {
+    MEMBER_TENSOR,
+    MEMBER_INTEGER,
+    MEMBER_REAL,
+    /* PyTorch cannot follow these two, so a function that has one is no PyTorch operator. */
+    MEMBER_GPU_ADDRESS, /* From a tensor. */
+    MEMBER_HOST_ADDRESS /* From an integer. */
+} member_kind;
+
+/* Bits of member.traits. The last two say which calls need the same kernels, and so are prepared together: by default
+ * those whose integers, types and last dimensions agree. */
+enum {
+    WRITTEN = 1,
+    MODEL_SHAPED = 2, /* All of its dimensions count. */
+    CALL_SHAPED = 4   /* None does, nor an integer's value. */
+};
+
+typedef struct {
+    const char *name;
+    size_t offset;
+    member_kind kind;
+    int traits;
+    tensor_content content;
+} member;
+
+enum { FUNCTION_MAX_BYTES = 2048 };
+
+typedef struct {
+    const char *name; /* In C. Python's lacks the "dg_". */
+    dg_function id;
+    dg_status (*run)(dg_context *context, const void *args, const dg_queue *queue);
+    uint32_t args_bytes;
+    const member *members;
+    int member_count;
+} function;
+
+/* Ends with null. */
+extern const function *const all_functions[];

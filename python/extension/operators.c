@@ -1,0 +1,135 @@
+/* The one path from a Python call to an operator function. */
+#include "prepared.h"
+
+#include <stdalign.h>
+#include <stddef.h>
+#include <string.h>
+
+enum { MAX_FUNCTIONS = 64 };
+
+static bool read_member(call_site *site, const member *wanted, PyObject *object, void *value) {
+    if (wanted->kind == MEMBER_TENSOR)
+        return object == Py_None || framework_read_tensor(site, wanted->name, object, wanted->content, value);
+    if (wanted->kind == MEMBER_GPU_ADDRESS)
+        return framework_read_address(site, wanted->name, object, value);
+    if (wanted->kind == MEMBER_HOST_ADDRESS) {
+        *(void **)value = PyLong_AsVoidPtr(object);
+        return !PyErr_Occurred();
+    }
+    if (wanted->kind == MEMBER_REAL) {
+        const double real = PyFloat_AsDouble(object);
+        if (real == -1 && PyErr_Occurred())
+            return REFUSE("%s: %s = %R: must be a number", site->function, wanted->name, object);
+        *(float *)value = (float)real;
+        return true;
+    }
+    const long long integer = PyLong_AsLongLong(object);
+    if ((integer == -1 && PyErr_Occurred()) || integer != (int32_t)integer)
+        return REFUSE("%s: %s = %R: must be a 32-bit integer", site->function, wanted->name, object);
+    *(int32_t *)value = (int32_t)integer;
+    return true;
+}
+
+/* The caller knows nothing of dg_workspace_size and dg_prepare, so the text starts at the operator's name. */
+static bool succeeded_within(dg_status status) {
+    if (status != DG_OK) {
+        const char *text = dg_last_error(), *separator = strstr(text, ": ");
+        raise_status(status, "%s", separator ? separator + 2 : text);
+    }
+    return status == DG_OK;
+}
+
+static bool prepare(dg_context *context, const function *called, const void *args, int device,
+                    const call_options *options) {
+    const uint64_t key = prepared_key(called, args, device, options->prepare_rows);
+    if (prepared_has(key))
+        return true;
+    PyThreadState *thread = PyEval_SaveThread();
+    const dg_status status = dg_prepare(context, called->id, args, 1, options->prepare_rows);
+    PyEval_RestoreThread(thread);
+    /* A launch reports what it lacks itself. Under DG_JIT_NO_COMPILE the cache may hold only the rows in use. */
+    if (!options->launch && !succeeded_within(status))
+        return false;
+    prepared_add(key);
+    return true;
+}
+
+static bool launch(dg_context *context, const function *called, const void *args, dg_queue *queue) {
+    if (queue->workspace_bytes > 0 && !framework_allocate(queue->workspace_bytes, queue->stream, &queue->workspace))
+        return false;
+    PyThreadState *thread = PyEval_SaveThread();
+    const dg_status status = called->run(context, args, queue);
+    PyEval_RestoreThread(thread);
+    return (!queue->workspace || framework_release(queue->workspace)) && succeeded(status);
+}
+
+static bool call(const function *called, PyObject *const *values) {
+    alignas(max_align_t) char args[FUNCTION_MAX_BYTES];
+    memset(args, 0, called->args_bytes);
+    memcpy(args, &called->args_bytes, sizeof called->args_bytes);
+    call_site site = {.function = called->name};
+    call_options options;
+    if (!options_read(values[0], &options))
+        return false;
+    for (int i = 0; i < called->member_count; i++)
+        if (!read_member(&site, &called->members[i], values[i + 1], args + called->members[i].offset))
+            return false;
+
+    dg_queue *queue = &options.queue;
+    dg_context *context = framework_current_stream(&site, &queue->stream) ? process_context() : NULL;
+    return context && succeeded_within(dg_workspace_size(context, called->id, args, queue, &queue->workspace_bytes)) &&
+           (options.prepare_rows == 0 || prepare(context, called, args, site.device, &options)) &&
+           (!options.launch || launch(context, called, args, queue));
+}
+
+/* `index` is the function's, in all_functions. */
+static PyObject *call_from_python(PyObject *index, PyObject *const *values, Py_ssize_t count) {
+    const function *called = all_functions[PyLong_AsLong(index)];
+    if (count != called->member_count + 1)
+        return PyErr_Format(PyExc_TypeError, "%s takes %d arguments, not %zd", called->name, called->member_count + 1,
+                            count);
+    return call(called, values) ? Py_NewRef(Py_None) : NULL;
+}
+
+/* Adds the function's signature for torch.library, if it can have one. */
+static bool add_schema(PyObject *schemas, const char *name, const function *described) {
+    static const char *const types[] = {
+        [MEMBER_TENSOR] = "Tensor?", [MEMBER_INTEGER] = "SymInt", [MEMBER_REAL] = "float"};
+    for (int i = 0; i < described->member_count; i++)
+        if ((int)described->members[i].kind >= COUNT_OF(types))
+            return true;
+    PyObject *schema = PyUnicode_FromString("(SymInt options");
+    for (int i = 0; schema && i < described->member_count; i++) {
+        const member *at = &described->members[i];
+        const char *end = i + 1 == described->member_count ? ") -> ()" : "";
+        PyObject *before = schema;
+        schema = at->traits & WRITTEN ? PyUnicode_FromFormat("%U, Tensor(a%d!)? %s%s", before, i, at->name, end)
+                                      : PyUnicode_FromFormat("%U, %s %s%s", before, types[at->kind], at->name, end);
+        Py_DECREF(before);
+    }
+    const bool added = schema && PyDict_SetItemString(schemas, name, schema) == 0;
+    Py_XDECREF(schema);
+    return added;
+}
+
+static bool export_function(PyObject *module, PyObject *schemas, int index) {
+    static PyMethodDef methods[MAX_FUNCTIONS];
+    const char *name = all_functions[index]->name + strlen("dg_");
+    methods[index] = (PyMethodDef){name, (PyCFunction)(void (*)(void))call_from_python, METH_FASTCALL};
+    PyObject *bound_index = PyLong_FromLong(index);
+    PyObject *callable = bound_index ? PyCFunction_NewEx(&methods[index], bound_index, NULL) : NULL;
+    const bool added = callable && PyModule_AddObjectRef(module, name, callable) == 0 &&
+                       add_schema(schemas, name, all_functions[index]);
+    Py_XDECREF(callable);
+    Py_XDECREF(bound_index);
+    return added;
+}
+
+bool operators_export(PyObject *module) {
+    PyObject *schemas = PyDict_New();
+    bool added = schemas && PyModule_AddObjectRef(module, "SCHEMAS", schemas) == 0;
+    for (int i = 0; added && i < MAX_FUNCTIONS && all_functions[i]; i++)
+        added = export_function(module, schemas, i);
+    Py_XDECREF(schemas);
+    return added;
+}

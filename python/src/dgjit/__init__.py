@@ -1,0 +1,63 @@
+"""GPU kernels for LLM serving on Hopper, compiled at run time. docs/python.md is the manual.
+
+Operators take PyTorch tensors on the current device, and run on the current stream. Importing touches no CUDA.
+"""
+
+from . import _native
+from ._errors import (
+    CompileError,
+    CudaError,
+    Error,
+    InvalidError,
+    OutOfMemoryError,
+    UnavailableError,
+    UnsupportedError,
+)
+from ._gate import moe_gate
+from ._gemm import batch_reduce_gemm, batched_gemm, gemm, grouped_gemm
+from ._indexer import hc_prenorm_gemm, mqa_logits, paged_mqa_logits, topk_logits
+from ._jit import Kernel, TensorMap, cache_kernel
+from ._kv_store import kv_page_bytes, kv_store
+from ._moe import MOE_TOKEN_ALIGNMENT, MoeBuffer, mega_moe
+from ._options import Options
+from ._quantize import pack_fp4, quantize, swiglu_quantize, transform_scales
+from ._sglang import fused_store_cache, moe_fused_gate
+from ._warmup import WarmupResult, warmup
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "MOE_TOKEN_ALIGNMENT",
+    "CompileError",
+    "CudaError",
+    "Error",
+    "InvalidError",
+    "Kernel",
+    "MoeBuffer",
+    "Options",
+    "OutOfMemoryError",
+    "TensorMap",
+    "UnavailableError",
+    "UnsupportedError",
+    "WarmupResult",
+    "batch_reduce_gemm",
+    "batched_gemm",
+    "cache_kernel",
+    "fused_store_cache",
+    "gemm",
+    "grouped_gemm",
+    "hc_prenorm_gemm",
+    "kv_page_bytes",
+    "kv_store",
+    "mega_moe",
+    "moe_fused_gate",
+    "moe_gate",
+    "mqa_logits",
+    "pack_fp4",
+    "paged_mqa_logits",
+    "quantize",
+    "swiglu_quantize",
+    "topk_logits",
+    "transform_scales",
+    "warmup",
+]

@@ -1,0 +1,46 @@
+"""An exception class for each status of the C library."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+_Value = TypeVar("_Value")
+
+
+class Error(RuntimeError):
+    """Any failure in dgjit. The call wrote nothing."""
+
+
+class InvalidError(Error):
+    """The arguments break a rule."""
+
+
+class UnsupportedError(Error):
+    """The call is well formed, but not served on this GPU or by this version: fall back."""
+
+
+class UnavailableError(Error):
+    """No driver, GPU or NVRTC, a cache miss while compiling is turned off, or a rank that timed out."""
+
+
+class CompileError(Error):
+    """A kernel did not compile. The text holds the compiler's log."""
+
+
+class CudaError(Error):
+    """The driver refused something, possibly because earlier work on the GPU faulted."""
+
+
+class OutOfMemoryError(Error):
+    """The library found no memory. PyTorch's allocator raises its own error."""
+
+
+def class_of(status: int) -> type[Error]:
+    classes = (InvalidError, UnsupportedError, UnavailableError, CompileError, CudaError, OutOfMemoryError)
+    return classes[status - 1] if 1 <= status <= len(classes) else Error
+
+
+def choose(name: str, choice: str, choices: Mapping[str, _Value]) -> _Value:
+    """What the word `choice` stands for, as the argument `name`."""
+    if choice not in choices:
+        raise InvalidError(f"{name} = {choice!r}: must be {' or '.join(map(repr, choices))}")
+    return choices[choice]

@@ -1,0 +1,92 @@
+"""Joins the extension to PyTorch, both ways."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from . import _native
+from ._errors import UnavailableError
+
+_DLPACK_CUDA = 2
+_DLPACK_DEVICES = {"cpu": 1, "cuda": _DLPACK_CUDA}
+# DLPack's code and the bits of an element.
+_DLPACK_TYPES = {
+    torch.int8: (0, 8),
+    torch.int32: (0, 32),
+    torch.int64: (0, 64),
+    torch.uint8: (1, 8),
+    torch.float16: (2, 16),
+    torch.float32: (2, 32),
+    torch.bfloat16: (4, 16),
+    torch.float8_e4m3fn: (10, 8),
+    torch.float8_e8m0fnu: (14, 8),
+    torch.float4_e2m1fn_x2: (17, 8),
+}
+
+_Description = tuple[int, int, int, tuple[int, int], tuple[int, ...], tuple[int, ...]]
+
+
+class Framework(NamedTuple):
+    """What python/extension/framework.c needs, in the order that it reads it."""
+
+    tensor_type: type
+    device_type: int
+    exchange: object
+    """DLPack's table of C functions. Without it, `describe` and `current_stream` are called."""
+    describe: Callable[[Tensor], _Description]
+    current_device: Callable[[], int]
+    current_stream: Callable[[int], int]
+    bind_thread: Callable[[], None]
+    allocate: Callable[[int, int], int]
+    release: Callable[[int], None]
+
+
+def _describe(tensor: Tensor) -> _Description:
+    device = tensor.device
+    element = _DLPACK_TYPES.get(tensor.dtype, (0, 0))
+    kind = _DLPACK_DEVICES.get(device.type, 0)
+    return tensor.data_ptr(), kind, device.index or 0, element, tensor.shape, tensor.stride()
+
+
+def _bind_thread() -> None:
+    if not torch.cuda.is_available():
+        raise UnavailableError("PyTorch finds no CUDA GPU")
+    torch.cuda.set_device(torch.cuda.current_device())
+
+
+# The public wrappers of these four cost more than a launch. A PyTorch without CUDA has none, and never reaches them.
+_bindings = vars(torch._C)
+PYTORCH = Framework(
+    tensor_type=Tensor,
+    device_type=_DLPACK_CUDA,
+    exchange=getattr(Tensor, "__dlpack_c_exchange_api__", None),
+    describe=_describe,
+    current_device=_bindings.get("_cuda_getDevice", _bind_thread),
+    current_stream=_bindings.get("_cuda_getCurrentRawStream", _bind_thread),
+    bind_thread=_bind_thread,
+    allocate=_bindings.get("_cuda_cudaCachingAllocator_raw_alloc", _bind_thread),
+    release=_bindings.get("_cuda_cudaCachingAllocator_raw_delete", _bind_thread),
+)
+_native.attach(PYTORCH)
+
+_library = torch.library.Library("dgjit", "DEF")  # type: ignore[no-untyped-call]
+
+
+def define_operator(name: str, schema: str, function: Callable[..., None]) -> None:
+    """Makes `torch.ops.dgjit.NAME`. It only writes to its arguments, so tracing has nothing to work out."""
+    _library.define(name + schema, tags=(torch.Tag.needs_exact_strides,))  # type: ignore[no-untyped-call]
+    _library.impl(name, function, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _library.impl(name, lambda *_: None, "Meta")  # type: ignore[no-untyped-call]
+
+
+for _name, _schema in _native.SCHEMAS.items():
+    define_operator(_name, _schema, getattr(_native, _name))
+
+
+def backend() -> ModuleType:
+    """The extension or, for torch.compile to trace, the same functions as PyTorch operators."""
+    return torch.ops.dgjit if is_compiling() else _native

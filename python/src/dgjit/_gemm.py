@@ -1,0 +1,116 @@
+"""Matrix products, D = C + A B^T. docs/gemm.md has the layouts and limits."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ._errors import InvalidError, choose
+from ._framework import backend
+from ._options import DEFAULT, Options
+
+Grouping = Literal["ids", "prefix_sums", "offsets", "masked", "along_k"]
+_GROUPINGS = {"ids": 0, "prefix_sums": 1, "offsets": 2, "masked": 3, "along_k": 4}
+
+
+def _new_output(a: Tensor, shape: tuple[int, ...], c: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+    # PyTorch takes a microsecond longer to parse a shape that has no keyword.
+    return a.new_empty(size=shape, dtype=dtype or (torch.bfloat16 if c is None else c.dtype))
+
+
+def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    # Slices never raise, so a wrong rank reaches the library, which names it.
+    return (*a.shape[:-1], *b.shape[-2:-1])
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    c: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    head_splits: tuple[int, int, int] = (0, 0, 0),
+    options: Options = DEFAULT,
+) -> Tensor:
+    """Returns d [M, N] = c + a [M, K] times b [N, K] transposed, in BF16, E4M3, or E4M3 times MXFP4.
+
+    Without `d`, it is made with `out_dtype`, else c's type, else BF16. `c` may be `d`.
+    With `head_splits` (left, mid, right), `mid` untouched columns of `d` lie inside each left + right.
+    """
+    left, mid, right = head_splits
+    if d is None:
+        if mid:
+            raise InvalidError("d is left out: must be given with head_splits, which leave its gaps untouched")
+        d = _new_output(a, _product_shape(a, b), c, out_dtype)
+    backend().gemm(options.code, a, a_scale, b, b_scale, c, d, left, mid, right)
+    return d
+
+
+def batched_gemm(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    c: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    options: Options = DEFAULT,
+) -> Tensor:
+    """As `gemm`, for tensors with one more, leading dimension of any stride."""
+    if d is None:
+        d = _new_output(a, _product_shape(a, b), c, out_dtype)
+    backend().batched_gemm(options.code, a, a_scale, b, b_scale, c, d)
+    return d
+
+
+def batch_reduce_gemm(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor | None = None,
+    c: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    options: Options = DEFAULT,
+) -> Tensor:
+    """Returns d [M, N] = c + the sum over s of a[s] times b[s] transposed, with BF16 a [S, M, K] and b [S, N, K]."""
+    if d is None:
+        d = _new_output(a, _product_shape(a, b)[1:], c, out_dtype)
+    backend().batch_reduce_gemm(options.code, a, b, c, d)
+    return d
+
+
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor,
+    layout: Tensor,
+    grouping: Grouping,
+    d: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    c: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    alignment: int = 128,
+    expected_m: int = 0,
+    keep_padding: bool = False,
+    options: Options = DEFAULT,
+) -> Tensor:
+    """Multiplies each group of a's rows by its own matrix of b [G, N, K]. The int32 `layout` is read on the GPU.
+
+    "ids":          [M], each row's group or -1. Groups start at multiples of `alignment`.
+    "prefix_sums":  [G], each group's end. A group starts at the previous end, rounded up to `alignment`.
+    "offsets":      [G + 1], each group's first row, then the end.
+    "masked":       [G], each group's row count, for a [G, max M, K].
+    "along_k":      [G], each group's slice of K, for weight gradients. Only this takes `c`, and it needs `d`.
+
+    Rows of `d` from a group's end to the next multiple of `alignment` get zeros, unless `keep_padding`. Other rows
+    outside the groups are not written. `expected_m`, the typical rows in a group, changes only speed.
+    """
+    code = choose("grouping", grouping, _GROUPINGS)
+    if d is None:
+        if grouping == "along_k":
+            raise InvalidError("d is left out: must be given with grouping = 'along_k', which takes M and N from it")
+        d = _new_output(a, _product_shape(a, b), c, out_dtype)
+    flags = 1 if keep_padding else 0
+    backend().grouped_gemm(options.code, a, a_scale, b, b_scale, c, d, layout, code, alignment, expected_m, flags)
+    return d

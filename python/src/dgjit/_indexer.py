@@ -1,0 +1,113 @@
+"""The sparse-attention indexer, and the GEMM of hyper-connections. docs/indexer.md has the rules and limits."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._errors import InvalidError
+from ._framework import backend
+from ._kv_store import as_pages
+from ._options import DEFAULT, Options
+
+_ROW_ALIGNMENT_BYTES = 1024  # Engines' own top-k kernels rely on it.
+_SLOT_BYTES = 132
+
+
+def _new_logits(q: Tensor, rows: int, name: str, columns: int, dtype: torch.dtype) -> Tensor:
+    if columns < 0:
+        raise InvalidError(f"{name} = {columns}: must not be negative")
+    step = _ROW_ALIGNMENT_BYTES // dtype.itemsize
+    return q.new_empty(size=(rows, max((columns + step - 1) // step, 1) * step), dtype=dtype)[:, :columns]
+
+
+def mqa_logits(
+    q: Tensor,
+    k: Tensor,
+    k_scale: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    *,
+    clean: bool = True,
+    window: int = 0,
+    out_dtype: torch.dtype = torch.float32,
+    logits: Tensor | None = None,
+    options: Options = DEFAULT,
+) -> Tensor:
+    """logits[i, j] = k_scale[j] * the sum over h of weights[i, h] * relu(q[i, h] . k[j]), for starts[i] <= j < ends[i].
+
+    q is E4M3 [T, heads, dim] and k E4M3 [L, dim]. Other columns get -inf if `clean`, and are otherwise not written.
+    With a `window`, the result is [T, window], and key j goes to column j - starts[i].
+    """
+    if logits is None:
+        logits = _new_logits(q, math.prod(q.shape[:1]), "window", window or math.prod(k.shape[:1]), out_dtype)
+    flags = (1 if clean else 0) + (2 if window else 0)
+    backend().mqa_logits(options.code, q, k, k_scale, weights, starts, ends, logits, flags)
+    return logits
+
+
+def paged_mqa_logits(
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    lengths: Tensor,
+    block_table: Tensor,
+    max_length: int,
+    *,
+    clean: bool = False,
+    out_dtype: torch.dtype = torch.float32,
+    logits: Tensor | None = None,
+    options: Options = DEFAULT,
+) -> Tensor:
+    """As `mqa_logits`, for q [batch, next_n, heads, 128] and keys in an indexer cache: [batch * next_n, max_length].
+
+    `lengths` is [batch, next_n]; or [batch], the last token's, each earlier one being 1 shorter.
+    """
+    if logits is None:
+        logits = _new_logits(q, math.prod(q.shape[:2]), "max_length", max_length, out_dtype)
+    cache = as_pages(cache)
+    page_size = math.prod(cache.shape[1:]) // _SLOT_BYTES
+    backend().paged_mqa_logits(
+        options.code, q, cache, weights, lengths, block_table, logits, page_size, 1 if clean else 0
+    )
+    return logits
+
+
+def topk_logits(
+    logits: Tensor,
+    k: int,
+    *,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    relative: bool = False,
+    positions: Tensor | None = None,
+    options: Options = DEFAULT,
+) -> Tensor:
+    """Returns int32 [T, k]: where each row's k largest logits are, in rising order, then -1 if its range has too few.
+
+    With `relative`, positions count from the start of the row's range.
+    """
+    if k < 0:
+        raise InvalidError(f"k = {k}: must not be negative")
+    if positions is None:
+        positions = logits.new_empty(size=(*logits.shape[:1], k), dtype=torch.int32)
+    elif positions.shape[-1:] != (k,):
+        raise InvalidError(f"positions.shape = {list(positions.shape)}: must end with k, {k}")
+    backend().topk_logits(options.code, logits, starts, ends, positions, 1 if relative else 0)
+    return positions
+
+
+def hc_prenorm_gemm(
+    a: Tensor, b: Tensor, d: Tensor | None = None, square_sums: Tensor | None = None, *, options: Options = DEFAULT
+) -> tuple[Tensor, Tensor]:
+    """Returns FP32 d = a times b transposed, and the sum of squares of each row of a: BF16 a [M, K], FP32 b [N, K].
+
+    b is rounded to TF32. Given `d` [splits, M, N], both results come in that many parts, for the caller to add up.
+    """
+    if d is None:
+        d = a.new_empty(size=(*a.shape[:1], *b.shape[:1]), dtype=torch.float32)
+    if square_sums is None:
+        square_sums = a.new_empty(size=d.shape[:-1], dtype=torch.float32)
+    backend().hc_prenorm_gemm(options.code, a, b, d, square_sums)
+    return d, square_sums

@@ -1,0 +1,45 @@
+"""Paged FP8 KV caches. docs/kv-store.md has the page formats."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from . import _native
+from ._errors import InvalidError, choose
+from ._framework import backend
+from ._options import DEFAULT, Options
+
+CacheFormat = Literal["flashmla", "indexer"]
+FORMATS = {"flashmla": 0, "indexer": 1}
+
+
+def as_pages(cache: Tensor) -> Tensor:
+    """A cache as [pages, page bytes]. Engines keep it as [pages, page size, 1, bytes], though slots are not rows."""
+    if not isinstance(cache, Tensor) or cache.ndim <= 2:
+        return cache
+    page_bytes = 1
+    for dim in range(cache.ndim - 1, 0, -1):
+        if cache.shape[dim] > 1 and cache.stride(dim) != page_bytes:
+            raise InvalidError(
+                f"cache.stride[{dim}] = {cache.stride(dim)}: must be {page_bytes}, as a page has no gaps"
+            )
+        page_bytes *= cache.shape[dim]
+    return cache.view(cache.shape[0], page_bytes)
+
+
+def kv_page_bytes(format: CacheFormat, page_size: int) -> int:
+    """The bytes in one page of `page_size` slots."""
+    page_bytes = _native.kv_page_bytes(choose("format", format, FORMATS), page_size)
+    if page_bytes == 0:
+        raise InvalidError(f"page_size = {page_size}: must be a power of two up to 2^20")
+    return page_bytes
+
+
+def kv_store(
+    input: Tensor, cache: Tensor, indices: Tensor, *, format: CacheFormat, page_size: int, options: Options = DEFAULT
+) -> None:
+    """Quantizes each row of input [T, 512 or 128] into slot indices[row] of the uint8 cache [pages, page bytes].
+
+    An index outside the cache is skipped.
+    """
+    backend().kv_store(options.code, input, indices, as_pages(cache), choose("format", format, FORMATS), page_size)

@@ -1,0 +1,215 @@
+"""Mega MoE: a whole expert layer, across the GPUs of a node. docs/moe.md has the arithmetic and limits."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from . import _native
+from ._errors import InvalidError, choose
+from ._framework import define_operator
+from ._options import DEFAULT, Options, with_rows_up_to
+from ._quantize import ValueFormat
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+MOE_TOKEN_ALIGNMENT: int = _native.MOE_TOKEN_ALIGNMENT
+
+_WEIGHT_TYPES = {"e4m3": 4, "e2m1": 5}
+_VIEW_TYPES = {1: torch.float32, 4: torch.float8_e4m3fn, 7: torch.int32, 10: torch.int64}
+
+# A traced graph can hold a number, but no object.
+_buffers: weakref.WeakValueDictionary[int, MoeBuffer] = weakref.WeakValueDictionary()
+_keys = itertools.count()
+
+
+class _Memory:
+    """Lends GPU memory to PyTorch, whose tensor then keeps the owner alive."""
+
+    def __init__(self, owner: object, address: int, size: int) -> None:
+        self.owner = owner
+        self.__cuda_array_interface__ = {"version": 2, "data": (address, False), "shape": (size,), "typestr": "|i1"}
+
+
+def _borrow(owner: object, address: int, size: int) -> Tensor:
+    return torch.as_tensor(_Memory(owner, address, size), device="cuda")
+
+
+class MoeBuffer:
+    """One rank's symmetric buffer, on the current device. It serves every layer of its shape, one call at a time.
+
+    Every rank of `group` makes one with the same arguments; they are processes on one node. None means a single rank.
+    """
+
+    buffer: Tensor
+    """All of it, as bytes."""
+    x: Tensor
+    x_sf: Tensor
+    topk_idx: Tensor
+    topk_weights: Tensor
+    """These four are the inputs, a row for each token: write them, or call `load_tokens`."""
+    l1_acts: Tensor
+    l1_acts_sf: Tensor
+    l2_acts: Tensor
+    l2_acts_sf: Tensor
+    """These four are the pool of tokens, which a call fills."""
+
+    def __init__(
+        self,
+        group: ProcessGroup | None,
+        *,
+        experts: int,
+        max_tokens: int,
+        topk: int,
+        hidden: int,
+        intermediate: int,
+        weight_format: ValueFormat = "e2m1",
+    ) -> None:
+        """`experts` counts those of all ranks, and `max_tokens` those that one rank brings to a call."""
+        self.group = group
+        self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
+        self.max_tokens, self.hidden = max_tokens, hidden
+        weight_type = choose("weight_format", weight_format, _WEIGHT_TYPES)
+        self._shape = (self.ranks, experts, max_tokens, topk, hidden, intermediate, weight_type)
+        self._owner, self._peers, address = _native.moe_group_create(self._shape, self.rank, self._all_gather)
+        size, views = _native.moe_layout(self._shape)
+        self.buffer = _borrow(self._owner, address, size)
+        # Each has a storage of its own, since torch.compile cannot write to inputs that share one across types.
+        for name, (offset, type_code, shape, strides) in views.items():
+            dtype = _VIEW_TYPES[type_code]
+            elements = (shape[0] - 1) * strides[0] + (shape[1] - 1) * strides[1] + 1
+            memory = _borrow(self._owner, address + offset, elements * dtype.itemsize)
+            setattr(self, name, memory.view(dtype).as_strided(shape, strides).detach())
+        self._view_names: tuple[str, ...] = ("buffer", *views)
+        self._key = next(_keys)
+        _buffers[self._key] = self
+
+    def _all_gather(self, mine: bytes) -> bytes:
+        device = "cpu" if "gloo" in torch.distributed.get_backend(self.group) else "cuda"
+        gathered = torch.empty((self.ranks, len(mine)), dtype=torch.uint8, device=device)
+        torch.distributed.all_gather(list(gathered), gathered.new_tensor(list(mine)), self.group)
+        return bytes(gathered.flatten().tolist())
+
+    def _inputs(self) -> list[Tensor]:
+        return [self.x, self.x_sf, self.topk_idx, self.topk_weights]
+
+    def _expect_alive(self) -> None:
+        if not self._view_names:
+            raise InvalidError("buffer was destroyed")
+
+    def load_tokens(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, options: Options = DEFAULT) -> None:
+        """Quantizes x [T, hidden] and writes it, with its routing [T, topk], to the first rows of the inputs."""
+        self._expect_alive()
+        if is_compiling():
+            torch.ops.dgjit.moe_load_tokens(self._key, self._inputs(), options.code, x, topk_idx, topk_weights)
+        else:
+            self._load(options.code, x, topk_idx, topk_weights)
+
+    def _load(self, code: int, *tensors: Tensor) -> None:
+        _native.moe_load_tokens(with_rows_up_to(code, self.max_tokens), self.buffer, *self._shape, *tensors)
+
+    def _run(self, code: int, *arguments: object) -> None:
+        where = self.buffer, self._peers, self.rank
+        _native.mega_moe(with_rows_up_to(code, self.max_tokens), *where, *self._shape, *arguments)
+
+    def check(self) -> None:
+        """Waits for the current stream, and raises if a call has failed on any rank. Its y is then NaN."""
+        self._expect_alive()
+        _native.moe_inspect(self.buffer, False)
+
+    def reset(self) -> None:
+        """Makes the buffer usable after a failure. Every rank calls it."""
+        self._expect_alive()
+        torch.cuda.synchronize(self.buffer.device)
+        self._meet()
+        _native.moe_inspect(self.buffer, True)
+        self._meet()
+
+    def _meet(self) -> None:
+        if self.ranks > 1:
+            self._all_gather(b"\0")
+
+    def destroy(self) -> None:
+        """Frees the buffer, after which no view of it may be used. Every rank calls it, while the group lives."""
+        if not self._view_names:
+            return
+        torch.cuda.synchronize(self.buffer.device)
+        for name in self._view_names:
+            setattr(self, name, None)
+        self._view_names = ()
+        _native.moe_group_destroy(self._owner, self._all_gather)
+
+
+def _traced(method: Callable[..., None]) -> Callable[..., None]:
+    """A compiled graph may hand over copies of the inputs, while the other ranks know only the buffer's own."""
+
+    def operator(key: int, given: Sequence[Tensor], *arguments: Any) -> None:
+        buffer = _buffers[key]
+        buffer._expect_alive()
+        pairs = zip(buffer._inputs(), given, strict=True)
+        copies = [(own, copy) for own, copy in pairs if own.data_ptr() != copy.data_ptr()]
+        for own, copy in copies:
+            own.copy_(copy)
+        method(buffer, *arguments)
+        for own, copy in copies:
+            copy.copy_(own)
+
+    return operator
+
+
+# Both claim to write the inputs, which keeps the calls on one buffer in order.
+_ON_BUFFER = "SymInt key, Tensor(a!)[] inputs, SymInt options"
+define_operator(
+    "moe_load_tokens", f"({_ON_BUFFER}, Tensor x, Tensor topk_idx, Tensor topk_weights) -> ()", _traced(MoeBuffer._load)
+)
+define_operator(
+    "mega_moe",
+    f"({_ON_BUFFER}, Tensor l1_weights, Tensor l1_scales, Tensor l2_weights, Tensor l2_scales, Tensor(b!) y, "
+    "Tensor(c!)? received, SymInt first_expert, float limit, SymInt expected_tokens, SymInt timeout_ms, SymInt flags) "
+    "-> ()",
+    _traced(MoeBuffer._run),
+)
+
+
+def mega_moe(
+    buffer: MoeBuffer,
+    l1: Sequence[Tensor],
+    l2: Sequence[Tensor],
+    y: Tensor | int,
+    *,
+    limit: float | None = None,
+    fast_math: bool = False,
+    received: Tensor | None = None,
+    first_expert: int = 0,
+    expected_tokens: int = 0,
+    timeout_ms: int = 0,
+    options: Options = DEFAULT,
+) -> Tensor:
+    """Returns BF16 y [T, hidden] for the buffer's first T tokens, given y or T. Every rank calls it, even with none.
+
+    `l1` and `l2` are this rank's experts as (weights, scales): [E / R, 2 I, H], gate rows then up rows, and
+    [E / R, H, I]. They are E4M3 in blocks of 128 x 128, or MXFP4 from `pack_fp4`. `limit` clamps gate and up.
+    `received`, int32 [E / R], counts each expert's tokens. Ids outside the E from `first_expert` on are skipped.
+    """
+    buffer._expect_alive()
+    for name, pair in (("l1", l1), ("l2", l2)):
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            raise InvalidError(f"{name} is of {type(pair)}: must be a pair of tensors, (weights, scales)")
+    if not isinstance(y, Tensor):
+        if not isinstance(y, (int, torch.SymInt)) or y < 0:
+            raise InvalidError(f"y = {y!r}: must be a tensor, or a count of tokens")
+        y = buffer.x.new_empty(size=(y, buffer.hidden), dtype=torch.bfloat16)
+    flags = (0 if limit is None else 1) + (2 if fast_math else 0)
+    arguments = (*l1, *l2, y, received, first_expert, limit or 0.0, expected_tokens, timeout_ms, flags)
+    if is_compiling():
+        torch.ops.dgjit.mega_moe(buffer._key, buffer._inputs(), options.code, *arguments)
+    else:
+        buffer._run(options.code, *arguments)
+    return y

@@ -1,0 +1,43 @@
+"""How a call runs, apart from what it computes."""
+
+from dataclasses import dataclass, field
+from operator import index
+
+from ._errors import InvalidError
+
+_MAX_ROWS = 1 << 30
+
+
+@dataclass(frozen=True)
+class Options:
+    """Every operator takes one as `options`. Make it once and keep it."""
+
+    sm_budget: int = 0
+    """The most SMs that a GEMM may occupy. 0: all."""
+    pdl: bool = False
+    """Programmatic dependent launch: set up while the stream's previous kernel still runs."""
+    batch_invariant: bool = False
+    """A row's result has the same bits whatever else is in the batch."""
+    prepare_rows: int = 0
+    """On first sight of a shape, compile in parallel all that it needs for 1 to this many rows or tokens."""
+    launch: bool = True
+    """False checks the arguments and prepares, but runs nothing."""
+    code: int = field(default=0, init=False, repr=False, compare=False)
+    """The above in one integer, as the extension reads it."""
+
+    def __post_init__(self) -> None:
+        if self.sm_budget < 0:
+            raise InvalidError(f"sm_budget = {self.sm_budget}: must not be negative")
+        if not 0 <= self.prepare_rows <= _MAX_ROWS:
+            raise InvalidError(f"prepare_rows = {self.prepare_rows}: must be from 0 to {_MAX_ROWS}")
+        flags = (1 if self.pdl else 0) + (2 if self.batch_invariant else 0) + (0 if self.launch else 0x8000)
+        code = flags + (min(index(self.sm_budget), 0xFFFF) << 16) + (index(self.prepare_rows) << 32)
+        object.__setattr__(self, "code", code)
+
+
+def with_rows_up_to(code: int, rows: int) -> int:
+    """`Options.code` for an operator that takes no more than `rows` rows."""
+    return code & 0xFFFFFFFF | min(code >> 32, rows) << 32
+
+
+DEFAULT = Options()

@@ -1,0 +1,18 @@
+import pytest
+
+pytest.register_assert_rewrite("reference")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    # Here, since the host tests load their driver before PyTorch.
+    import torch
+
+    import deep_gemm
+
+    torch.manual_seed(0)
+    yield
+    deep_gemm.set_num_sms(0)
+    deep_gemm.set_pdl(False)
+    deep_gemm.set_compile_mode(0)
+    deep_gemm.set_mk_alignment_for_contiguous_layout(128)

@@ -1,0 +1,55 @@
+"""A small expert layer, its float64 reference, and the calls that the engines make for it."""
+
+import torch
+
+import deep_gemm
+import reference
+from reference import from_fp4, from_fp8, poisoned, randn, swiglu, to_fp4, to_fp8
+
+EXPERTS, TOPK, HIDDEN, WIDTH = 8, 3, 512, 384
+TOLERANCE = 1.5e-2
+
+
+class Layer:
+    def __init__(self, mma_type, group=None):
+        self.is_fp4 = mma_type == "fp8xfp4"
+        self.buffer = deep_gemm.get_symm_buffer_for_mega_moe(
+            group, EXPERTS, 100, TOPK, HIDDEN, WIDTH, mma_type=mma_type
+        )
+        exact = randn(EXPERTS, 2 * WIDTH, HIDDEN) / HIDDEN**0.5, randn(EXPERTS, HIDDEN, WIDTH) / WIDTH**0.5
+        pairs = [to_fp4(weights) if self.is_fp4 else to_fp8(weights, (128, 128)) for weights in exact]
+        self.exact = [from_fp4(pair) if self.is_fp4 else from_fp8(pair, (128, 128)) for pair in pairs]
+        own = [[part.chunk(self.buffer.ranks)[self.buffer.rank] for part in pair] for pair in pairs]
+        self.l1, self.l2 = deep_gemm.transform_weights_for_mega_moe(*map(self.with_required_scales, own))
+
+    def with_required_scales(self, pair):
+        weights, scales = pair
+        if not self.is_fp4:
+            return pair
+        groups, n, half_k = weights.shape
+        return weights, deep_gemm.transform_sf_into_required_layout(scales, n, 2 * half_k, (1, 32), groups)
+
+    def __call__(self, x, ids, weights, **options):
+        buffer, tokens = self.buffer, x.shape[0]
+        values, scales = deep_gemm.per_token_cast_to_fp8(x, self.is_fp4, 32 if self.is_fp4 else 128, self.is_fp4)
+        buffer.x[:tokens].copy_(values)
+        buffer.x_sf[:tokens].copy_(scales)
+        buffer.topk_idx[:tokens].copy_(ids)
+        buffer.topk_weights[:tokens].copy_(weights)
+        y = poisoned(tokens, HIDDEN)
+        (deep_gemm.fp8_fp4_mega_moe if self.is_fp4 else deep_gemm.fp8_mega_moe)(y, self.l1, self.l2, buffer, **options)
+        return y
+
+    def expected(self, x, ids, weights, limit=None):
+        block = (1, 32 if self.is_fp4 else 128)
+        x = from_fp8(to_fp8(x, block, self.is_fp4), block)
+        h = swiglu(torch.einsum("th,tsih->tsi", x, self.exact[0][ids]).bfloat16(), limit) * weights[..., None]
+        h = from_fp8(to_fp8(h, (1, 32), power_of_two=True), (1, 32))
+        slots = torch.einsum("tsi,tshi->tsh", h, self.exact[1][ids]).bfloat16().double()
+        return (slots * (ids >= 0)[..., None]).sum(1)
+
+
+def make_tokens(count):
+    """Some slots are empty."""
+    ids = torch.randint(-1, EXPERTS, (count, TOPK), device=reference.DEVICE)
+    return randn(count, HIDDEN), ids, randn(count, TOPK, dtype=torch.float32).sigmoid()

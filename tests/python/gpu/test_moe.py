@@ -1,0 +1,81 @@
+"""Mega MoE with one rank."""
+
+import gc
+
+import pytest
+import torch
+
+import deep_gemm
+import dgjit
+from experts import EXPERTS, HIDDEN, TOLERANCE, TOPK, WIDTH, Layer, make_tokens
+from reference import E4M3, assert_close, assert_same, ints
+
+
+@pytest.mark.parametrize("mma_type", ["fp8xfp4", "fp8xfp8"])
+@pytest.mark.parametrize(("count", "limit"), [(1, None), (133, 0.5)])
+def test_a_layer(mma_type, count, limit):
+    layer, tokens, received = Layer(mma_type), make_tokens(count), ints([5] * EXPERTS)
+    y = layer(*tokens, cumulative_local_expert_recv_stats=received, activation_clamp=limit)
+    assert_close(y, layer.expected(*tokens, limit), TOLERANCE)
+    assert_same(received, 5 + (tokens[1].flatten() + 1).bincount(minlength=EXPERTS + 1)[1:].int())
+    layer.buffer.check()
+
+
+def test_the_buffers_views():
+    buffer = deep_gemm.get_symm_buffer_for_mega_moe(None, EXPERTS, 385, TOPK, HIDDEN, WIDTH)
+    pool = deep_gemm.align(768 * TOPK + 191 * EXPERTS, deep_gemm.get_token_alignment_for_mega_moe())
+    expected = {
+        "x": (E4M3, (768, HIDDEN)),
+        "x_sf": (torch.int32, (768, HIDDEN // 128)),
+        "topk_idx": (torch.int64, (768, TOPK)),
+        "topk_weights": (torch.float32, (768, TOPK)),
+        "l1_acts": (E4M3, (pool, HIDDEN)),
+        "l1_acts_sf": (torch.float32, (pool, HIDDEN // 128)),
+        "l2_acts": (E4M3, (pool, WIDTH)),
+        "l2_acts_sf": (torch.float32, (pool, WIDTH // 128)),
+    }
+    assert {name: (getattr(buffer, name).dtype, getattr(buffer, name).shape) for name in expected} == expected
+    assert (buffer.num_max_tokens_per_rank, buffer.l2_acts_sf.stride(0)) == (768, 1)
+    buffer.topk_idx[-1, -1] = 7
+    assert buffer.buffer.sum() == 7
+
+
+def test_a_view_outlives_a_dropped_buffer_but_a_destroyed_one_is_refused():
+    view = Layer("fp8xfp8").buffer.topk_idx[5:]
+    gc.collect()
+    assert view.fill_(1).sum() == view.numel()
+
+    layer = Layer("fp8xfp8")
+    layer.buffer.destroy()
+    layer.buffer.destroy()
+    assert layer.buffer.x is None
+    with pytest.raises(dgjit.InvalidError, match="sym_buffer was destroyed"):
+        deep_gemm.fp8_mega_moe(view.new_empty(1, HIDDEN), layer.l1, layer.l2, layer.buffer)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(dgjit.InvalidError, match="intermediate_hidden = 100"):
+        deep_gemm.get_symm_buffer_for_mega_moe(None, EXPERTS, 1, TOPK, HIDDEN, 100)
+    layer = Layer("fp8xfp8")
+    with pytest.raises(dgjit.InvalidError, match=r"cumulative_local_expert_recv_stats\.device = cpu"):
+        layer(*make_tokens(1), cumulative_local_expert_recv_stats=torch.zeros(EXPERTS, dtype=torch.int32))
+
+
+def test_compile_mode_prepares_for_the_buffers_tokens():
+    deep_gemm.set_compile_mode(1)
+    assert Layer("fp8xfp8")(*make_tokens(3)).isnan().all()
+
+
+def load_and_run(layer, x, ids, weights):
+    layer.buffer.load_tokens(x, ids, weights)
+    return dgjit.mega_moe(layer.buffer, layer.l1, layer.l2, x.shape[0], fast_math=True)
+
+
+def test_a_graph_replays_with_new_routing():
+    layer, given, tokens, graph = Layer("fp8xfp8"), make_tokens(20), make_tokens(20), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = load_and_run(layer, *given)
+    for old, new in zip(given, tokens, strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert_same(y, layer(*tokens))

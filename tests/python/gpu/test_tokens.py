@@ -1,0 +1,149 @@
+"""The gate, the cache stores, the quantizers and the scale layouts."""
+
+import pytest
+import torch
+from torch.nn.functional import softplus
+
+import deep_gemm
+import dgjit
+from reference import (
+    DEVICE,
+    assert_close,
+    assert_same,
+    column_major,
+    from_fp8,
+    ints,
+    randn,
+    swiglu,
+    to_fp4,
+    to_fp8,
+    ue8m0,
+    ue8m0x4,
+)
+
+SCORES = {"sigmoid": torch.sigmoid, "sqrtsoftplus": lambda x: softplus(x).sqrt(), "softmax": lambda x: x.softmax(-1)}
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_gate(score):
+    logits, bias = randn(33, 160, dtype=torch.float32), randn(160, dtype=torch.float32) / 10
+    weights, ids = dgjit.moe_fused_gate(logits, bias, 6, score, renormalize=False)
+    scores = SCORES[score](logits.double())
+    expected = (scores + bias).topk(6).indices
+    assert_same(ids, expected.int())
+    assert_close(weights, scores.gather(1, expected), 1e-5)
+
+
+def test_gate_with_groups_and_a_shared_expert():
+    logits, bias = randn(33, 256, dtype=torch.float32), randn(256, dtype=torch.float32) / 10
+    weights, ids = dgjit.moe_fused_gate(logits, bias, 9, "sigmoid", 1, True, 2.5, True, 8, 4)
+    scores = logits.double().sigmoid()
+    ranks = (scores + bias).unflatten(1, (8, 32))
+    losers = ranks.topk(2).values.sum(-1).topk(4, largest=False).indices
+    routed = ranks.scatter(1, losers[..., None].expand(-1, -1, 32), -torch.inf).flatten(1).topk(8).indices
+    assert_same(ids, torch.cat((routed, torch.full_like(routed[:, :1], 256)), 1).int())
+    chosen = scores.gather(1, routed)
+    assert_close(weights, torch.cat((chosen / chosen.sum(1, True) * 2.5, torch.ones_like(chosen[:, :1])), 1), 1e-5)
+
+
+def test_flashmla_store():
+    rows, slots = randn(4, 512), [70, -1, 3, 1 << 38]
+    cache = torch.full((2, dgjit.kv_page_bytes("flashmla", 64)), 7, dtype=torch.uint8, device=DEVICE)
+    expected = cache.clone()
+    dgjit.fused_store_cache(rows, cache, ints(slots, torch.int64), page_size=64, type="flashmla")
+    values, scales = to_fp8(rows[:, :448], (1, 64), power_of_two=True)
+    for row in (0, 2):
+        page, slot = divmod(slots[row], 64)
+        expected[page, 576 * slot :][:576] = torch.cat(
+            (values[row].view(torch.uint8), rows[row, 448:].view(torch.uint8))
+        )
+        expected[page, 576 * 64 + 8 * slot :][:7] = ue8m0(scales[row])
+    assert_same(cache, expected)
+
+
+def test_indexer_store_takes_the_engines_shape():
+    rows, cache = randn(128, 128), torch.zeros((2, 64, 1, 132), dtype=torch.uint8, device=DEVICE)
+    dgjit.fused_store_cache(rows, cache, ints(range(128)), page_size=64, type="indexer")
+    assert_same(cache.view(2, -1), torch.cat([part.view(torch.uint8).view(2, -1) for part in to_fp8(rows)], 1))
+
+
+@pytest.mark.parametrize("power_of_two", [False, True])
+@pytest.mark.parametrize(
+    ("name", "gran_k", "block"),
+    [
+        ("per_token_cast_to_fp8", 128, (1, 128)),
+        ("per_token_cast_to_fp8", 32, (1, 32)),
+        ("per_block_cast_to_fp8", 128, (128, 128)),
+        ("per_block_cast_to_fp8", 32, (32, 32)),
+        ("per_channel_cast_to_fp8", 128, (128, 1)),
+    ],
+)
+def test_fp8_casts(name, gran_k, block, power_of_two):
+    x = randn(416, 256).T
+    cast = getattr(deep_gemm, name)(x, power_of_two, gran_k)
+    for actual, expected in zip(cast, to_fp8(x, block, power_of_two), strict=True):
+        assert actual.is_contiguous()
+        assert_same(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("gran_k", "power_of_two", "packed"), [(32, True, True), (32, True, False), (128, False, False)]
+)
+def test_fp4_cast(gran_k, power_of_two, packed):
+    x = randn(33, 416)
+    values, scales = deep_gemm.per_token_cast_to_fp4(x, power_of_two, gran_k, packed)
+    expected_values, expected_scales = to_fp4(x, gran_k, power_of_two)
+    assert_same(values, expected_values)
+    assert_same(scales, ue8m0x4(expected_scales) if packed else expected_scales)
+
+
+def test_quantize_gives_the_scale_layout_that_gemms_want():
+    x = randn(3, 33, 384)
+    values, scales = dgjit.quantize(x)
+    assert scales.stride() == (3 * 36, 1, 36)
+    for actual, expected in zip((values, scales), to_fp8(x), strict=True):
+        assert_same(actual, expected)
+
+
+def test_masked_swiglu():
+    x, weights, counts = randn(2, 40, 512) * 3, randn(2, 40, dtype=torch.float32), [40, 7]
+    values, scales = dgjit.swiglu_quantize(x, row_weights=weights, limit=2, rows="masked", layout=ints(counts))
+    expected = from_fp8(to_fp8(swiglu(x, 2) * weights[..., None]))
+    for group, count in enumerate(counts):
+        assert_close(from_fp8((values, scales))[group, :count], expected[group, :count], 5e-3)
+
+
+def powers_of_two(*shape):
+    return (torch.randint(100, 140, shape, dtype=torch.int32, device=DEVICE) << 23).view(torch.float32)
+
+
+@pytest.mark.parametrize("groups", [(), (3,)])
+def test_scale_layouts(groups):
+    sf = powers_of_two(*groups, 33, 6)
+    aligned = deep_gemm.get_mn_major_tma_aligned_tensor(sf)
+    assert aligned.stride() == column_major(sf).stride()
+    assert_same(aligned, sf)
+    assert deep_gemm.get_mn_major_tma_aligned_tensor(aligned).data_ptr() == aligned.data_ptr()
+    packed = deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(sf)
+    assert packed.stride() == column_major(ue8m0x4(sf)).stride()
+    assert_same(packed, ue8m0x4(sf))
+
+
+def test_required_layouts():
+    transform = deep_gemm.transform_sf_into_required_layout
+    by_row, by_block, by_32 = powers_of_two(130, 3), powers_of_two(2, 3), powers_of_two(2, 130, 12)
+    assert transform(by_row, 130, 384, (1, 128, 128), is_sfa=True).stride() == (1, 132)
+    assert transform(by_block, 130, 384, (1, 128, 128), is_sfa=False) is by_block
+    assert_same(transform(by_32, 130, 384, (1, 32), num_groups=2), ue8m0x4(by_32))
+    assert_same(transform(ue8m0(by_32).view(torch.float8_e8m0fnu), 130, 384, (1, 32), 2), ue8m0x4(by_32))
+    assert_same(transform(by_32[0, :5], 130, 384, (32, 32)), ue8m0x4(by_32[0, :5].repeat_interleave(32, 0)[:130]))
+
+
+@pytest.mark.parametrize(
+    ("layout", "ks_cpu", "psum"),
+    [([640, 0, 256], [640, 0, 256], False), ([640, 0, 256], None, False), ([600, 640, 890], None, True)],
+)
+def test_k_grouped_scales_are_packed_by_group(layout, ks_cpu, psum):
+    sf = powers_of_two(7, 24)
+    packed = deep_gemm.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(sf, ints(layout), ks_cpu, 128, 128, psum)
+    assert_same(packed, torch.cat([ue8m0x4(part.T).T for part in sf.split([5, 2])]))
