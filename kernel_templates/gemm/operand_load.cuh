@@ -17,6 +17,7 @@ struct OperandLoad {
     const Divisor &box = IS_A ? p.a_box_rows : p.b_box_rows;
     const int box_rows = box.value, sharers = IS_A ? p.cluster_n : p.cluster_m;
     int first_row, own_row, rows, batch, k, k_count;
+    int tail_row; // From `first_row`. Negative if the tile has no tail box.
     u32 ranks, bytes;
 
     __forceinline__ OperandLoad(const GemmParams &p, const ClusterPlace &place, const TensorMap *map, const Tile &tile)
@@ -24,9 +25,14 @@ struct OperandLoad {
           own_row((IS_A ? place.n : place.m) * box_rows), rows(uniform(IS_A ? tile.rows : tile.columns)),
           batch(uniform(IS_A ? tile.a_batch : tile.b_batch)), k(uniform(tile.k_first) * BLOCK_K),
           k_count(uniform(tile.k_count)), bytes(uniform((rows + box_rows - 1u) / box * box_rows * BYTES_IN_ROW)) {
+        tail_row = p.tail_rows[OPERAND] > 0 ? p.tail_rows[OPERAND] - first_row : -1;
+        if (u32(tail_row) < u32(rows))
+            bytes = rows * BYTES_IN_ROW;
         ranks = uniform(IS_A ? ((1 << p.cluster_n) - 1) << (place.plane_first + place.m * p.cluster_n)
                              : p.b_sharers << (place.plane_first + place.n));
     }
+
+    __forceinline__ const TensorMap *map_at(int row) const { return row == tail_row ? &p.tail_maps[OPERAND] : map; }
 
     __forceinline__ Coordinates box_at(int row) const {
         return MN_MAJOR ? Coordinates{first_row + row, k, batch} : Coordinates{k, first_row + row, batch};
@@ -62,14 +68,17 @@ struct OperandLoad {
         const u64 policy = !IS_A && p.b_streams ? L2_EVICT_FIRST : L2_EVICT_NORMAL;
         if (sharers > 1)
             fill_stages(stages, [&](u32 to, u32 full) {
-                for_each_box(
-                    [&](int row) { multicast_box(to + row * BYTES_IN_ROW, map, box_at(row), full, ranks, policy); });
+                for_each_box([&](int row) {
+                    multicast_box(to + row * BYTES_IN_ROW, map_at(row), box_at(row), full, ranks, policy);
+                });
             });
-        else if (bytes == box_rows * BYTES_IN_ROW)
-            fill_stages(stages, [&](u32 to, u32 full) { load_box(to, map, box_at(0), full, policy); });
+        else if (rows > 0 && rows <= box_rows)
+            fill_stages(stages,
+                        [&, only = map_at(0)](u32 to, u32 full) { load_box(to, only, box_at(0), full, policy); });
         else
             fill_stages(stages, [&](u32 to, u32 full) {
-                for_each_box([&](int row) { load_box(to + row * BYTES_IN_ROW, map, box_at(row), full, policy); });
+                for_each_box(
+                    [&](int row) { load_box(to + row * BYTES_IN_ROW, map_at(row), box_at(row), full, policy); });
             });
     }
 
@@ -78,6 +87,6 @@ struct OperandLoad {
 #pragma unroll 1
         for (int left = min(blocks, k_count); left > 0; left--, ahead.advance())
             if (elect_one())
-                ahead.for_each_box([&](int row) { prefetch_box_to_l2(map, ahead.box_at(row)); });
+                ahead.for_each_box([&](int row) { prefetch_box_to_l2(map_at(row), ahead.box_at(row)); });
     }
 };

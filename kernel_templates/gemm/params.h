@@ -67,6 +67,11 @@ typedef struct {
     const int *layout;
     const RowRun *runs; /* ROWS_BY_RUNS: layout[0] of them. */
     const TensorMap *group_maps;
+
+    /* TMA fills a row past the end five times slower than it loads one. So where A or B ends inside a box, that box has
+     * a map of its own, with just the rows that exist. It starts at `tail_rows`, or there is none if that is 0. */
+    int tail_rows[2];
+    TensorMap tail_maps[2];
 } GemmParams;
 
 /* Adds up the partial sums of a batch-reduced product. */

@@ -59,7 +59,7 @@ static int a_box_rows(const gemm_problem *gemm, const gemm_config *config) {
 }
 
 static int b_box_rows(const gemm_problem *gemm, const gemm_config *config) {
-    return gemm->b_major == MAJOR_MN ? MN_MAJOR_BOX_ROWS : config->tile.n / config->cluster_m;
+    return gemm->b_major == MAJOR_MN ? MN_MAJOR_BOX_ROWS : (int)min64(config->tile.n / config->cluster_m, gemm->n);
 }
 
 static OutputView output_view(matrix_strides strides) {
@@ -145,6 +145,30 @@ GemmParams gemm_pipeline_params(const gemm_problem *gemm, const gemm_config *con
                         .zero_padding = aligned_groups && !gemm->keep_padding};
 }
 
+/* Where the operand's last box starts, if the operand ends inside it. Otherwise 0, as where boxes can start anywhere.
+ */
+static int tail_row(const gemm_problem *gemm, int slot, int box_rows) {
+    const bool is_a = slot == GEMM_A, own_maps = gemm->kind == GEMM_ALONG_K;
+    const int64_t rows = is_a ? gemm->m : gemm->n;
+    if (own_maps || (is_a ? gemm->a_major : gemm->b_major) == MAJOR_MN || (is_a && gemm_groups_rows(gemm)))
+        return 0;
+    return rows % box_rows ? (int)(rows / box_rows * box_rows) : 0;
+}
+
+static void bind_operand(plan_step *step, const gemm_source *source, const GemmParams *params, int slot) {
+    const gemm_problem *gemm = &source->gemm;
+    const bool is_a = slot == GEMM_A;
+    const int from = is_a ? source->a_slot : GEMM_B, tail = params->tail_rows[!is_a];
+    const uint64_t offset = is_a ? source->a_offset : 0;
+    tensor_map_layout layout =
+        gemm_operand_layout(gemm, slot, (int)(is_a ? params->a_box_rows : params->b_box_rows).value);
+    step_bind_map(step, is_a ? offsetof(GemmParams, a_map) : offsetof(GemmParams, b_map), from, offset, &layout);
+    if (tail > 0) {
+        layout = gemm_operand_layout(gemm, slot, (int)(is_a ? gemm->m : gemm->n) - tail);
+        step_bind_map(step, offsetof(GemmParams, tail_maps) + !is_a * sizeof(TensorMap), from, offset, &layout);
+    }
+}
+
 static plan_step *add_pipeline(op_plan *plan, const gemm_problem *given, const gemm_config *config, int d_slot) {
     gemm_source source = {*given, GEMM_A, GEMM_A_SCALE};
     if (given->a_scale_per_group)
@@ -154,6 +178,10 @@ static plan_step *add_pipeline(op_plan *plan, const gemm_problem *given, const g
     GemmParams params = gemm_pipeline_params(gemm, config, &kernel);
     if (gemm->fp4_type)
         view_fp4_scales(gemm, &params);
+    if (params.k_blocks > 0) {
+        params.tail_rows[0] = tail_row(gemm, GEMM_A, (int)params.a_box_rows.value);
+        params.tail_rows[1] = tail_row(gemm, GEMM_B, (int)params.b_box_rows.value);
+    }
     plan_step *step = gemm_add_pipeline_step(plan, gemm, &config->tile, &kernel);
     step->grid[0] = (uint32_t)config->blocks;
     step->cluster = (uint32_t)gemm_cluster_size(config);
@@ -161,10 +189,8 @@ static plan_step *add_pipeline(op_plan *plan, const gemm_problem *given, const g
     step_set_params(step, &params, sizeof params);
 
     if (params.k_blocks > 0) {
-        const tensor_map_layout a = gemm_operand_layout(gemm, GEMM_A, (int)params.a_box_rows.value);
-        const tensor_map_layout b = gemm_operand_layout(gemm, GEMM_B, (int)params.b_box_rows.value);
-        step_bind_map(step, offsetof(GemmParams, a_map), source.a_slot, source.a_offset, &a);
-        step_bind_map(step, offsetof(GemmParams, b_map), GEMM_B, 0, &b);
+        bind_operand(step, &source, &params, GEMM_A);
+        bind_operand(step, &source, &params, GEMM_B);
     }
     if (params.store_by_tma) {
         const int64_t extent[] = {gemm_output_columns(gemm), gemm->m, d_batches(gemm, config)};
