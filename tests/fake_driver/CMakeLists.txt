@@ -11,7 +11,7 @@ target_link_libraries(toy_operator PRIVATE test_support)
 foreach(test IN ITEMS calls contexts threads user_jit warm_call)
   target_link_libraries(test_runtime_${test} PRIVATE toy_operator fake_driver)
 endforeach()
-foreach(test IN ITEMS test_runtime_exports test_gemm_plans test_tuned_calls)
+foreach(test IN ITEMS test_runtime_exports test_runtime_replay test_gemm_plans test_tuned_calls)
   target_link_libraries(${test} PRIVATE fake_driver)
 endforeach()
 
