@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "performance.py"
+SCRIPT = Path(__file__).parents[3] / "scripts" / "performance.py"
 PAGE = "".join(
     f"Prose.\n<!-- {section} -->\nold\n<!-- end -->\n"
     for section in ("h100 summary", "h100 cases", "h100 invariance", "h100 overheads", "h200 summary")
