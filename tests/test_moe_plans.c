@@ -227,7 +227,6 @@ static void expect_launches_that_fit(const op_call *call, const device_info *dev
         assert_true(isfinite(configs.choices[i].cost));
         assert_ok(op_make_plan(call, device, &configs.choices[i].config, NULL, &plan));
         assert_true(plan.step_count == 3 && plan.workspace_bytes == 0);
-        /* Blocks that wait for each other must all be on the GPU at once. */
         const plan_step *experts = &plan.steps[1], *combine = &plan.steps[2];
         assert_in_range(experts->grid[0], 1, device->sm_budget);
         assert_true(experts->shared_bytes <= (uint32_t)device->shared_bytes_per_block);

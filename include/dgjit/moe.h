@@ -109,7 +109,7 @@ enum {
     DG_MOE_NO_FAILURE = 0,
     DG_MOE_RANK_ABSENT = 1,    /* `culprit` did not start the call in time. */
     DG_MOE_RANK_STALLED = 2,   /* `culprit` started it, but did not finish in time. */
-    DG_MOE_BLOCKS_STALLED = 3, /* Some blocks of `culprit`, which is `reporter`, got no SM in time. */
+    DG_MOE_BLOCKS_STALLED = 3, /* On `culprit`, which is `reporter`, a tile's inputs did not come in time. */
     DG_MOE_SHAPES_DIFFER = 4   /* `culprit` has another dg_moe_shape than `reporter`. */
 };
 

@@ -2,34 +2,55 @@
 // and the second's come from the first's epilogue.
 #pragma once
 #include "moe/pull.cuh"
+#include "moe/warpgroup_part.cuh"
 
 struct Feed {
     using Params = ExpertsParams;
     static constexpr bool BRINGS_ROWS = true;
+    static constexpr int CLAIM_ROWS = 4; // One for each warp of a warpgroup.
 
     // Empties the schedule's mailbox.
     static __forceinline__ void set_up(const Params &p, int warp) {
         if (warp == 0 && cluster_rank() != 0) {
-            shared_pointer<u32>(p.mailbox_offset)[lane_index()] = 0;
+            shared_pointer<int>(p.mailbox_offset)[lane_index()] = -1;
             fence_in_cluster();
         }
     }
 
-    // Until the first tiles have their rows, the math warps have nothing else to do.
-    static __forceinline__ void bring_first_rows(const Params &p, int warp) {
-        const int end = min(uniform(header(p.call)->pool_rows), p.eager_rows * MATH_WARPS * int(gridDim.x));
+    // The first of the next CLAIM_ROWS rows that nobody pulls yet.
+    static __forceinline__ int claim_rows(const Params &p) {
+        return CLAIM_ROWS * take_ticket(&header(p.call)->claimed_rows);
+    }
+
+    // Until the first tiles have their rows, the math warps have nothing else to do. They take a row each.
+    static __forceinline__ void bring_first_rows(const Params &p, MathWarp warp) {
+        const int end = header(p.call)->pool_rows;
 #pragma unroll 1
-        for (int row = warp * gridDim.x + blockIdx.x; row < end; row += MATH_WARPS * gridDim.x)
+        for (int round = 0; round < p.eager_rows; round++) {
+            int &claimed = shared_pointer<int>(WarpgroupPart::scratch_of(p, warp))[round];
+            if (threadIdx.x % 128 == 0)
+                claimed = claim_rows(p);
+            sync_warpgroup(warp.warpgroup);
+            const int row = uniform(claimed) + warp.quarter;
+            if (row >= uniform(end))
+                return;
             pull_rows<1, false>(p, row);
+        }
     }
 
     static __forceinline__ void bring_other_rows(const Params &p) {
-        constexpr int ROWS = 4; // They share the wait for their stores.
         wait_for_earlier_kernels();
-        const int end = uniform(header(p.call)->pool_rows);
+        const int end = uniform(header(p.call)->pool_rows); // Waiting for it lets the math warps claim first.
 #pragma unroll 1
-        for (int row = p.eager_rows * MATH_WARPS * gridDim.x + ROWS * blockIdx.x; row < end; row += ROWS * gridDim.x)
-            pull_rows<ROWS, true>(p, row);
+        for (int row = 0;;) {
+            if (lane_index() == 0)
+                row = claim_rows(p);
+            __syncwarp();
+            row = uniform(row);
+            if (row >= end)
+                break;
+            pull_rows<CLAIM_ROWS, true>(p, row);
+        }
     }
 
     // A lane watches each block of the tile's rows. After a failure the tile is multiplied as it is.

@@ -8,6 +8,7 @@ enum {
     MOE_MAX_RANKS = 16,
     MOE_BLOCK_ROWS = 16, /* Experts and tiles start at multiples of it in the pool, and arrivals are counted by it. */
     MOE_ROUTE_THREADS = 1024, /* One for each expert. */
+    MOE_ROUTE_BLOCKS = 8,     /* At most. */
     MOE_COMBINE_THREADS = 1024,
     MOE_SEGMENT_BYTES = 4096, /* What a warp pulls of a token at once. */
     MOE_MAILBOX_SLOTS = 32,   /* Words of shared memory in which a block learns its next tiles. */
@@ -34,8 +35,8 @@ typedef struct {
     MoeFailure failure; /* The first, of any rank. It stays until a reset. */
     unsigned calls;
     int pool_rows, row_tiles; /* In use by this call. */
-    unsigned claimed_units;
-    int unused[26];
+    unsigned claimed_units, claimed_rows;
+    int unused[25];
     /* From each rank: its count of calls in the high word, and its shape's fingerprint in the low one. */
     unsigned long long arrivals[MEETINGS][64];
 } MoeHeader;
@@ -83,7 +84,7 @@ typedef struct {
 typedef struct {
     MoeCall call;
     int *received;
-    int tile_m, cluster_m, row_grain, unused;
+    int tile_m, cluster_m, row_grain, block_pairs;
 } RouteParams;
 
 typedef struct {

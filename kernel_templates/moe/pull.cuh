@@ -60,21 +60,24 @@ struct Segment {
     }
 };
 
-// Copies ROWS rows of one block, two segments at a time, and counts them as arrived.
+// Copies ROWS rows of one block, and counts them as arrived.
 template <int ROWS, bool BOUNCED>
 __forceinline__ void pull_rows(const ExpertsParams &p, int first_row) {
     const MoeCall &call = p.call;
     const u32 sources = lane_index() < ROWS ? own<PoolRow>(call, call.layout.sources)[first_row + lane_index()].source
                                             : Source::PADDING;
+    constexpr bool ROOM_FOR_TWO = BOUNCED || BLOCKS_PER_SM == 1;
 #pragma unroll 1
-    for (int index = 0; index < ROWS * Segment<BOUNCED>::IN_A_ROW; index += 2) {
+    for (int index = 0; index < ROWS * Segment<BOUNCED>::IN_A_ROW; index += ROOM_FOR_TWO ? 2 : 1) {
         Segment<BOUNCED> first(call, p.bounce_offset), second(call, p.bounce_offset + MOE_SEGMENT_BYTES);
         first.request(index, first_row, sources);
-        second.request(index + 1, first_row, sources);
+        if constexpr (ROOM_FOR_TWO)
+            second.request(index + 1, first_row, sources);
         if constexpr (BOUNCED)
             wait_for_words();
         first.store();
-        second.store();
+        if constexpr (ROOM_FOR_TWO)
+            second.store();
     }
     __syncwarp();
     if (lane_index() == 0)

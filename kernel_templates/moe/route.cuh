@@ -1,28 +1,31 @@
-// The first kernel of a call, one block. It gives each (token, slot) pair a row in the pool of its expert's rank, and
-// cuts this rank's pool into tiles. An expert's rows lie together, by rank; their order within a rank changes no
-// result.
+// The first kernel of a call, one cluster whose blocks share the pairs. It gives each (token, slot) pair a row in the
+// pool of its expert's rank, and cuts this rank's pool into tiles. An expert's rows lie together, by rank; their order
+// within a rank changes no result.
 #include "moe/waits.cuh"
 #include "ptx/scan.cuh"
+#include "ptx/shared.cuh"
 
 static_assert(PARAM_BYTES == sizeof(RouteParams) && EXPERTS <= MOE_ROUTE_THREADS);
 
-// Calls visit(pair, expert, weight) for this rank's pairs that have an expert.
+// Calls visit(pair, expert, weight) for this block's pairs that have an expert.
 template <class Visit>
-__forceinline__ void for_each_pair(const MoeCall &call, Visit visit) {
+__forceinline__ void for_each_pair(const RouteParams &p, Visit visit) {
+    const MoeCall &call = p.call;
     constexpr int BATCH = 8;
-    const int pairs = call.tokens * TOPK;
-    for (int first = threadIdx.x; first < pairs; first += BATCH * MOE_ROUTE_THREADS) {
+    const int begin = min(int(blockIdx.x) * p.block_pairs, call.tokens * TOPK);
+    const int end = min(begin + p.block_pairs, call.tokens * TOPK);
+    for (int first = begin + threadIdx.x; first < end; first += BATCH * MOE_ROUTE_THREADS) {
         int experts[BATCH];
         float weights[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            const int pair = min(first + i * MOE_ROUTE_THREADS, pairs - 1);
+            const int pair = min(first + i * MOE_ROUTE_THREADS, end - 1);
             experts[i] = expert_of(call, pair);
             weights[i] = own<float>(call, call.layout.topk_weights)[pair];
         }
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            if (const int pair = first + i * MOE_ROUTE_THREADS; pair < pairs && experts[i] >= 0)
+            if (const int pair = first + i * MOE_ROUTE_THREADS; pair < end && experts[i] >= 0)
                 visit(pair, experts[i], weights[i]);
     }
 }
@@ -51,19 +54,35 @@ struct ExpertSums {
 // One expert's pairs.
 struct Load {
     int rows = 0;
-    int earlier = 0; // Those of lower ranks than this one.
+    int earlier = 0; // Those of lower ranks, and of this rank's lower blocks.
 };
 
-__forceinline__ bool exchange_counts(const MoeCall &call, u32 number, int sent, Load &load) {
+__forceinline__ Load sum_over_blocks(const int *count) {
+    Load load;
+    if (threadIdx.x < EXPERTS)
+#pragma unroll
+        for (int block = 0; block < MOE_ROUTE_BLOCKS; block++) {
+            const int rows =
+                block < gridDim.x ? read_from_peer(peer_address(__cvta_generic_to_shared(count), block)) : 0;
+            load.rows += rows;
+            load.earlier += block < blockIdx.x ? rows : 0;
+        }
+    return load;
+}
+
+__forceinline__ bool sum_over_ranks(const MoeCall &call, u32 number, Load &load) {
     const int expert = threadIdx.x;
-    if (expert < EXPERTS)
-        own<int>(call, call.layout.sent)[expert] = sent;
     const Meeting counted{call, MEET_COUNTED, number};
-    counted.arrive();
+    if (blockIdx.x == 0) {
+        if (expert < EXPERTS)
+            own<int>(call, call.layout.sent)[expert] = load.rows;
+        counted.arrive();
+    }
     if (!counted.wait())
         return false;
     // No sooner: blocks that wait for this kernel would hold SMs that a late rank on the same GPU needs.
     let_next_kernel_start();
+    load.rows = 0;
     if (expert < EXPERTS) {
 #pragma unroll
         for (int rank = 0; rank < RANKS; rank++) {
@@ -81,7 +100,7 @@ __forceinline__ int tile_step(const RouteParams &p, int rows) {
     return clamp(ceil_div(rows, blocks * p.row_grain) * p.row_grain, p.row_grain, p.tile_m);
 }
 
-// Returns the first row for this thread's expert.
+// Returns the first row for this thread's expert. Only the first block writes.
 __forceinline__ int lay_out_pool(const RouteParams &p, int rows) {
     __shared__ ExpertSums row_sums, tile_sums;
     const MoeCall &call = p.call;
@@ -90,6 +109,8 @@ __forceinline__ int lay_out_pool(const RouteParams &p, int rows) {
     const int step = tile_step(p, rows), height = step * p.cluster_m;
     const int start = row_sums.before(padded), first_tile = tile_sums.before(ceil_div(rows, height));
 
+    if (blockIdx.x != 0)
+        return start;
     if (expert >= 0 && expert < LOCAL_EXPERTS) {
         RowTile *tile = own<RowTile>(call, call.layout.tiles) + first_tile;
         for (int row = 0; row < rows; row += height)
@@ -104,48 +125,64 @@ __forceinline__ int lay_out_pool(const RouteParams &p, int rows) {
         own<BlockCounts>(call, call.layout.counts)[block] = {};
     if (threadIdx.x == 0) {
         header(call)->pool_rows = pool_rows;
-        header(call)->claimed_units = 0;
+        header(call)->claimed_units = header(call)->claimed_rows = 0;
         header(call)->row_tiles = tile_sums.on_rank(call.rank);
     }
     return start;
 }
 
-__forceinline__ bool route(const RouteParams &p) {
+__forceinline__ void place_pairs(const RouteParams &p, const Load &load) {
     __shared__ int next_row[MOE_ROUTE_THREADS];
     const MoeCall &call = p.call;
-    next_row[threadIdx.x] = 0;
+    next_row[threadIdx.x] = lay_out_pool(p, load.rows) + load.earlier;
+    __syncthreads();
+    for_each_pair(p, [&](u32 pair, int expert, float weight) {
+        of_rank<PoolRow>(call, expert / LOCAL_EXPERTS, call.layout.sources)[atomicAdd(next_row + expert, 1)] = {
+            Source::of(call.rank, pair / TOPK, pair % TOPK).bits, weight};
+    });
+}
+
+// A cluster's barrier has a fence, which a lone block is spared.
+__forceinline__ void sync_blocks() {
+    if (gridDim.x > 1)
+        sync_cluster_and_memory();
+    else
+        __syncthreads();
+}
+
+extern "C" __global__ void __launch_bounds__(MOE_ROUTE_THREADS, 1) KERNEL_NAME(const __grid_constant__ RouteParams p) {
+    __shared__ int counts[MOE_ROUTE_THREADS];
+    const MoeCall &call = p.call;
+    counts[threadIdx.x] = 0;
     __syncthreads();
     wait_for_earlier_kernels();
     if constexpr (RANKS == 1)
         let_next_kernel_start();
 
-    const bool failed = threadIdx.x == 0 && has_failed(call);
+    const bool failed_before = threadIdx.x == 0 && has_failed(call);
     const u32 number = header(call)->calls + 1;
-    for_each_pair(call, [&](int, int expert, float) { atomicAdd(next_row + expert, 1); });
-    if (__syncthreads_or(failed))
-        return false;
-    if (threadIdx.x == 0)
+    for_each_pair(p, [&](int, int expert, float) { atomicAdd(counts + expert, 1); });
+    sync_blocks();
+    Load load = sum_over_blocks(counts + threadIdx.x);
+    if (threadIdx.x == 0 && blockIdx.x == 0)
         header(call)->calls = number;
+    bool well = !__syncthreads_or(failed_before) && (RANKS == 1 || sum_over_ranks(call, number, load));
+    if (well)
+        place_pairs(p, load);
+    sync_blocks();
+    if (blockIdx.x != 0)
+        return;
 
-    Load load;
-    if constexpr (RANKS == 1)
-        load.rows = next_row[threadIdx.x];
-    else if (!exchange_counts(call, number, next_row[threadIdx.x], load))
-        return false;
-    next_row[threadIdx.x] = lay_out_pool(p, load.rows) + load.earlier;
-    __syncthreads();
-    for_each_pair(call, [&](u32 pair, int expert, float weight) {
-        of_rank<PoolRow>(call, expert / LOCAL_EXPERTS, call.layout.sources)[atomicAdd(next_row + expert, 1)] = {
-            Source::of(call.rank, pair / TOPK, pair % TOPK).bits, weight};
-    });
-    if constexpr (RANKS == 1)
-        return true;
-    const Meeting routed{call, MEET_ROUTED, number};
-    routed.arrive();
-    return routed.wait();
-}
-
-extern "C" __global__ void __launch_bounds__(MOE_ROUTE_THREADS, 1) KERNEL_NAME(const __grid_constant__ RouteParams p) {
-    if (!route(p) && threadIdx.x == 0)
-        header(p.call)->pool_rows = header(p.call)->row_tiles = 0;
+    if constexpr (RANKS > 1) {
+        // Another block may have given up, and left rows without a source.
+        well = well && (gridDim.x == 1 || !__syncthreads_or(threadIdx.x == 0 && has_failed(call)));
+        if (well) {
+            const Meeting routed{call, MEET_ROUTED, number};
+            routed.arrive();
+            well = routed.wait();
+        }
+    }
+    if (!well && threadIdx.x == 0)
+        header(call)->pool_rows = header(call)->row_tiles = header(call)->claimed_units = header(call)->claimed_rows =
+            0;
 }

@@ -1,6 +1,7 @@
 // Schedule for both linears. Work comes in units, each a gate and up pair or a down tile, with all pairs first.
 // Clusters claim them in that order, so no tile waits for a later one, and those with short tiles simply take more.
-// Units go across N first: rows are then needed in the order in which they arrive.
+// Units go across N first: rows are then needed in the order in which they arrive. Rows to pull are claimed too, so no
+// block waits for one that has no SM yet.
 #pragma once
 #include "moe/experts.cuh"
 
@@ -10,7 +11,8 @@ struct Claims {
     static_assert(MOE_MAILBOX_SLOTS == 32 && MOE_MAILBOX_SLOTS > GEMM_MAX_STAGES + 1);
     const ExpertsParams &p;
     const ClusterPlace &place;
-    u32 unit = cluster_index(), taken = 0, requested = 0;
+    int unit = -1;
+    u32 taken = 0, requested = 0;
 
     __forceinline__ void request() {
         if (cluster_rank() == 0 && lane_index() == 0)
@@ -20,11 +22,11 @@ struct Claims {
     __forceinline__ void take() {
         const u32 mailbox = shared_address(p.mailbox_offset + 4 * (taken++ % MOE_MAILBOX_SLOTS));
         if (cluster_rank() == 0) {
-            unit = cluster_count() + uniform(requested);
+            unit = uniform(requested);
             if (place.plane_size > 1 && lane_index() == 0)
                 post_to_peer(peer_address(mailbox, 1), unit);
         } else {
-            u32 posted;
+            int posted;
             while ((posted = uniform(read_post(mailbox))) <= unit) {
             }
             unit = posted;
@@ -36,18 +38,21 @@ struct Schedule {
     static constexpr bool READS_MEMORY = true, PADS = false;
     const ExpertsParams &p;
     const ClusterPlace &place;
-    const u32 row_tiles;
+    u32 row_tiles;
     Claims claims{p, place};
-    int role = -1; // Of the last tile.
+    int role = DOWN; // Of the last tile.
 
     __forceinline__ Schedule(const GemmParams &gemm, const ClusterPlace &place)
-        : p(experts_params(gemm)), place(place), row_tiles(uniform(header(p.call)->row_tiles)) {}
+        : p(experts_params(gemm)), place(place) {
+        claims.request();
+        row_tiles = uniform(header(p.call)->row_tiles);
+    }
 
     __forceinline__ Tile tile(u32) {
-        if (role == UP || role == DOWN)
+        if (role != GATE)
             claims.take();
         const u32 pairs = row_tiles * p.across[0].value;
-        const bool down = claims.unit >= pairs;
+        const bool down = u32(claims.unit) >= pairs;
         const u32 index = claims.unit - (down ? pairs : 0);
         const Divisor &across = p.across[down];
         const u32 row_tile = index / across;

@@ -9,7 +9,7 @@ struct WarpgroupPart {
     const MoeCall &call = p.call;
     const MathWarp warp;
     const int thread = threadIdx.x % 128;
-    const u32 scratch = p.gemm.scratch_offset + warp.warpgroup * ROWS * COLUMNS * 2;
+    const u32 scratch = scratch_of(p, warp);
     int row, column;   // Of its corner.
     int rows, columns; // That are in use.
 
@@ -19,6 +19,10 @@ struct WarpgroupPart {
         column = uniform(tile.column) + across;
         rows = min(uniform(tile.rows) - down, ROWS);
         columns = min(uniform(tile.columns) - across, COLUMNS);
+    }
+
+    static __forceinline__ u32 scratch_of(const ExpertsParams &p, MathWarp warp) {
+        return p.gemm.scratch_offset + warp.warpgroup * ROWS * COLUMNS * 2;
     }
 
     __forceinline__ bool in_use() const { return rows > 0 && columns > 0; }

@@ -56,7 +56,8 @@ static dg_status explain(dg_moe_failure failure) {
     static const char *const causes[] = {
         [DG_MOE_RANK_ABSENT] = "did not start it within timeout_ms",
         [DG_MOE_RANK_STALLED] = "started it, but did not finish within timeout_ms",
-        [DG_MOE_BLOCKS_STALLED] = "got too few SMs within timeout_ms: leave those of other kernels out of sm_budget",
+        [DG_MOE_BLOCKS_STALLED] =
+            "waited longer than timeout_ms for its own blocks, as if something else wrote its buffer",
         [DG_MOE_SHAPES_DIFFER] = "has another dg_moe_shape, or another version of this library"};
     if (failure.kind == DG_MOE_NO_FAILURE)
         return DG_OK;

@@ -195,28 +195,57 @@ static void failure_of_a_rank_that_comes_too_late(void **state) {
     assert_reset_heals(&team, expected);
 }
 
-/* Rank 1 is played by the host: it starts the call with no tokens, and then stops. */
+/* Rank 1 is played by the host. It has no tokens. */
+static void start_alone(rank_team *team, int timeout_ms) {
+    for (int rank = 0; rank < 2; rank++)
+        assert_ok(dg_moe_reset(gpu_context(test_gpu()), team->buffers[rank], &team->queues[rank]));
+    gpu_set_bytes(test_gpu(), (char *)team->buffers[1] + moe_lay_out(&team->shape).sent, 0,
+                  4 * (size_t)team->shape.experts);
+    team_load(team);
+    team->args[0].timeout_ms = timeout_ms;
+}
+
+static void play_arrival(const rank_team *team, int point) {
+    const uint64_t arrival = UINT64_C(1) << 32 | moe_fingerprint(&team->shape);
+    gpu_upload(test_gpu(), &((MoeHeader *)team->buffers[0])->arrivals[point][1], &arrival, sizeof arrival);
+}
+
 static void failure_of_a_rank_that_stops_midway(void **state) {
     (void)state;
-    gpu_rig *gpu = test_gpu();
     moe_layer layer;
     make_layer(&layer, "moe_fp8 tokens=61 " SMALL_LAYER);
     const void *expected = run_on_one_rank(&layer);
     rank_team team;
-    team_create(&team, &layer, 2, (int64_t[]){1, 60});
-    const uint64_t arrival = UINT64_C(1) << 32 | moe_fingerprint(&team.shape);
+    team_create(&team, &layer, 2, (int64_t[]){60, 1});
     for (int last = MEET_COUNTED; last < MEET_COMPUTED; last++) {
-        for (int rank = 0; rank < 2; rank++)
-            assert_ok(dg_moe_reset(gpu_context(gpu), team.buffers[rank], &team.queues[rank]));
-        gpu_set_bytes(gpu, (char *)team.buffers[1] + moe_lay_out(&team.shape).sent, 0, 4 * (size_t)team.shape.experts);
+        start_alone(&team, 50);
         for (int point = MEET_COUNTED; point <= last; point++)
-            gpu_upload(gpu, &((MoeHeader *)team.buffers[0])->arrivals[point][1], &arrival, sizeof arrival);
-        team_load(&team);
-        team.args[0].timeout_ms = 50;
+            play_arrival(&team, point);
         team_launch(&team, 0);
         assert_fails(team_check(&team, 0, NULL), DG_UNAVAILABLE, "rank 1 started it, but did not finish");
         assert_all_nan(&team, 0);
     }
+    assert_reset_heals(&team, expected);
+}
+
+static void failure_when_arrival_counts_are_overwritten(void **state) {
+    (void)state;
+    moe_layer layer;
+    make_layer(&layer, "moe_fp8 tokens=61 " SMALL_LAYER);
+    const void *expected = run_on_one_rank(&layer);
+    rank_team team;
+    team_create(&team, &layer, 2, (int64_t[]){60, 1});
+    start_alone(&team, 700);
+    play_arrival(&team, MEET_COUNTED);
+    team_launch(&team, 0);
+    /* Once rank 0 has told rank 1 that it has routed, it waits. */
+    for (uint64_t routed = 0; routed == 0; assert_ok(gpu_finish(test_gpu())))
+        gpu_download(test_gpu(), &routed, &((MoeHeader *)team.buffers[1])->arrivals[MEET_ROUTED][0], sizeof routed);
+    gpu_upload(test_gpu(), (char *)team.buffers[0] + moe_lay_out(&team.shape).counts, &(BlockCounts){.pulled = 99},
+               sizeof(BlockCounts));
+    play_arrival(&team, MEET_ROUTED);
+    assert_fails(team_check(&team, 0, NULL), DG_UNAVAILABLE, "rank 0 waited longer than timeout_ms for its own blocks");
+    assert_all_nan(&team, 0);
     assert_reset_heals(&team, expected);
 }
 
@@ -242,7 +271,7 @@ static void failure_when_shapes_differ(void **state) {
 }
 
 /* The wide tiles of many tokens take all of an SM's registers, so a block cannot share one with another kernel. */
-static void failure_when_another_kernel_holds_an_sm(void **state) {
+static void an_sm_that_another_kernel_holds_is_not_needed(void **state) {
     (void)state;
     moe_layer layer;
     make_layer(&layer, "moe_fp8 tokens=2000 " SMALL_LAYER);
@@ -250,13 +279,12 @@ static void failure_when_another_kernel_holds_an_sm(void **state) {
     rank_team team;
     team_create(&team, &layer, 1, &layer.tokens);
     team_load(&team);
-    team.args[0].timeout_ms = 20;
-    gpu_spin(test_gpu(), 500e3);
-    usleep(100 * 1000);
+    team.args[0].timeout_ms = 100;
+    gpu_spin(test_gpu(), 400e3);
+    usleep(50 * 1000);
     team_launch(&team, 0);
-    assert_fails(team_check(&team, 0, NULL), DG_UNAVAILABLE, "rank 0 got too few SMs");
-    assert_all_nan(&team, 0);
-    assert_reset_heals(&team, expected);
+    assert_ok(team_check(&team, 0, NULL));
+    assert_team_right(&team, expected);
 }
 
 /* The second process is this program, with a socket as its standard input. */
@@ -298,9 +326,9 @@ static void two_processes_equal_one_rank(void **state) {
     const pid_t child = getenv(SECOND_PROCESS) ? 0 : start_second_process(&link);
     gpu_rig *gpu = test_gpu();
     moe_layer layer;
-    make_layer(&layer, "moe_fp4 tokens=300 " SMALL_LAYER);
+    make_layer(&layer, "moe_fp4 tokens=1500 " SMALL_LAYER);
     rank_team team;
-    team_create(&team, &layer, 2, (int64_t[]){277, 23});
+    team_create(&team, &layer, 2, (int64_t[]){1477, 23});
     dg_mega_moe_args *args = &team.args[link.rank];
     dg_moe_group *group = NULL;
     dg_moe_shape differing = args->shape;
@@ -322,8 +350,9 @@ static void two_processes_equal_one_rank(void **state) {
     }
     dg_moe_group_destroy(group, gather_over_socket, &link);
     close(link.socket);
-    if (child)
-        child_expect_success(child);
+    if (!child)
+        exit(EXIT_SUCCESS); /* Before its summary, which would count as a test of its own. */
+    child_expect_success(child);
 }
 
 static const struct CMUnitTest tests[] = {cmocka_unit_test(two_ranks_equal_one),
@@ -333,8 +362,9 @@ static const struct CMUnitTest tests[] = {cmocka_unit_test(two_ranks_equal_one),
                                           cmocka_unit_test(replays_without_a_graph),
                                           cmocka_unit_test(failure_of_a_rank_that_comes_too_late),
                                           cmocka_unit_test(failure_of_a_rank_that_stops_midway),
+                                          cmocka_unit_test(failure_when_arrival_counts_are_overwritten),
                                           cmocka_unit_test(failure_when_shapes_differ),
-                                          cmocka_unit_test(failure_when_another_kernel_holds_an_sm),
+                                          cmocka_unit_test(an_sm_that_another_kernel_holds_is_not_needed),
                                           cmocka_unit_test(two_processes_equal_one_rank)};
 
 GPU_TEST_MAIN(tests)

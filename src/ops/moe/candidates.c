@@ -15,15 +15,14 @@ typedef struct {
 // clang-format off
 #define SWAPPED(m) {m, 128, .warpgroups = 2, .swapped = 1}
 #define TALL(n) {128, n, .warpgroups = 2, .loop = (n) == 128 ? LOOP_SCALES_AHEAD : LOOP_PLAIN}
-#define WIDENING(m) {m, 128, .warpgroups = 2, .swapped = 1, .loop = LOOP_IN_PAIRS}
 
 static const menu_entry fp8_menu[] = {
     {SWAPPED(16), 0, 16}, {SWAPPED(32), 8, 32}, {SWAPPED(64), 16, 64}, {SWAPPED(96), 32, 128},
-    {TALL(128), 64, 0}, {TALL(256), 64, 0}, {{0}}};
+    {TALL(128), 64, 256}, {TALL(256), 128, 0}, {{0}}};
 
 static const menu_entry fp4_menu[] = {
-    {WIDENING(16), 0, 16}, {WIDENING(32), 8, 32}, {WIDENING(64), 16, 64}, {WIDENING(96), 32, 128},
-    {WIDENING(128), 64, 128}, {WIDENING(192), 64, 0}, {WIDENING(224), 128, 0}, {WIDENING(256), 128, 0}, {{0}}};
+    {SWAPPED(16), 0, 16}, {SWAPPED(32), 8, 32}, {SWAPPED(64), 16, 64}, {SWAPPED(96), 32, 128},
+    {SWAPPED(128), 64, 128}, {SWAPPED(192), 64, 256}, {SWAPPED(224), 128, 0}, {{0}}};
 // clang-format on
 
 enum { LEAST_STAGES = 3 };
@@ -63,25 +62,39 @@ gemm_kernel moe_kernel_for(const moe_problem *moe, const gemm_tile *tile) {
     return kernel;
 }
 
+int moe_row_grain(const moe_problem *moe, const gemm_tile *tile) {
+    const gemm_kernel kernel = moe_kernel_for(moe, tile);
+    const int narrowest = kernel.width_step * (kernel.y_rows / kernel.mma_width);
+    return tile->swapped ? (int)round_up(narrowest, MOE_BLOCK_ROWS) : tile->m;
+}
+
+/* That of two grouped GEMMs with tiles of the average height in use, over experts of five sizes. */
 static double layer_cost(const moe_problem *moe, const device_info *device, const gemm_config *config) {
+    static const int percentages[] = {75, 90, 100, 110, 125};
+    const int64_t grain = moe_row_grain(moe, &config->tile);
+    int64_t row_tiles = 0, heights = 0;
+    for (int i = 0; i < COUNT_OF(percentages); i++) {
+        const int64_t rows = ceil_div(rows_for(&moe->shape, moe->tokens) * percentages[i], 100);
+        const int64_t tiles = ceil_div(rows, (int64_t)config->tile.m * config->cluster_m);
+        row_tiles += tiles;
+        heights += tiles * min64(round_up(ceil_div(rows, tiles * config->cluster_m), grain), config->tile.m);
+    }
+    gemm_config average = *config;
+    average.tile.m = (int32_t)(heights / row_tiles);
     double cost = 0;
     for (int linear = 0; linear < 2; linear++) {
         const gemm_problem gemm = moe_linear(moe, linear);
-        /* Experts differ: take one a quarter smaller and one a quarter larger as well. */
-        int64_t row_tiles = 0;
-        for (int quarters = 3; quarters <= 5; quarters++)
-            row_tiles +=
-                ceil_div(max64(gemm.group_rows * quarters / 4, 1), (int64_t)config->tile.m * config->cluster_m);
-        gemm_load load = {.cluster_tiles = (double)(row_tiles * gemm.batches * gemm_n_tiles(&gemm, config)) / 3,
-                          .tile_blocks = gemm_k_blocks(&gemm),
-                          .resident = 1};
-        load.waves = (int64_t)ceil(load.cluster_tiles * gemm_cluster_size(config) / config->blocks);
-        cost += gemm_cost(&gemm, device, config, &load);
+        const double tiles = (double)(row_tiles * gemm.batches * gemm_n_tiles(&gemm, config)) / COUNT_OF(percentages);
+        const gemm_load load = {.cluster_tiles = tiles,
+                                .waves = (int64_t)ceil(tiles * gemm_cluster_size(config) / config->blocks),
+                                .tile_blocks = gemm_k_blocks(&gemm),
+                                .resident = 1};
+        cost += gemm_cost(&gemm, device, &average, &load);
     }
     return cost;
 }
 
-/* Blocks wait for each other, so each needs an SM of its own. */
+/* One block for each SM: two with half the ring each measured slower. */
 static void offer(const moe_problem *moe, const device_info *device, gemm_config config, config_sink *sink) {
     const gemm_kernel kernel = moe_kernel_for(moe, &config.tile);
     const int size = gemm_cluster_size(&config);
@@ -99,8 +112,6 @@ void moe_candidates(const op_problem *problem, const device_info *device, config
     while (tokens_class < moe->tokens)
         tokens_class *= 2;
     const int64_t class_rows = rows_for(&moe->shape, tokens_class), rows = rows_for(&moe->shape, moe->tokens);
-    /* Ranks that share a GPU leave each other single SMs, in which a cluster might find no room. */
-    const bool clusters = device->sm_budget >= 2 && (moe->shape.ranks == 1 || 2 * device->sm_budget > device->sm_count);
 
     for (const menu_entry *entry = moe->shape.mx ? fp4_menu : fp8_menu; entry->tile.m; entry++) {
         if (class_rows <= entry->after || (entry->through && class_rows > entry->through))
@@ -113,12 +124,14 @@ void moe_candidates(const op_problem *problem, const device_info *device, config
                                     .scratch = SCRATCH_WHOLE_TILE,
                                     .band = 1,
                                     .b_streams = 5 * rows <= 4 * (int64_t)entry->tile.m};
-        gemm_config shares_weights = single, shares_tokens = single;
-        shares_weights.cluster_m = shares_tokens.cluster_n = 2;
         offer(moe, device, single, sink);
-        if (clusters && rows > entry->tile.m)
-            offer(moe, device, shares_weights, sink);
-        if (clusters && entry->tile.m >= 64)
-            offer(moe, device, shares_tokens, sink);
+        /* Weights come from memory, so two tiles of an expert share them. MXFP4 ones are too small for that to pay. */
+        gemm_config pair = single;
+        if (rows > entry->tile.m && !entry->tile.swapped)
+            pair.cluster_m = 2;
+        else
+            pair.cluster_n = 2;
+        if (entry->tile.m >= 64 && moe_may_cluster(moe, device))
+            offer(moe, device, pair, sink);
     }
 }

@@ -29,16 +29,21 @@ static void add_buffer(plan_step *step, const moe_shape *shape, size_t call_offs
     step_bind_address(step, call_offset + offsetof(MoeCall, buffer), MOE_BUFFER, 0);
 }
 
-static void add_route(op_plan *plan, const moe_problem *moe, const gemm_config *config) {
-    const gemm_kernel kernel = moe_kernel_for(moe, &config->tile);
-    const int narrowest = kernel.width_step * (kernel.y_rows / kernel.mma_width);
+static void add_route(op_plan *plan, const moe_problem *moe, const device_info *device, const gemm_config *config) {
+    /* An SM scatters about one pair a cycle. */
+    const int64_t pairs = moe->own_tokens * moe->shape.topk;
+    int64_t blocks = 1;
+    while (pairs > 2 * blocks * MOE_ROUTE_THREADS && 2 * blocks <= min64(MOE_ROUTE_BLOCKS, device->sm_budget) &&
+           moe_may_cluster(moe, device))
+        blocks *= 2;
     const RouteParams params = {.call = call_params(moe),
                                 .tile_m = config->tile.m,
                                 .cluster_m = config->cluster_m,
-                                .row_grain =
-                                    config->tile.swapped ? (int)round_up(narrowest, MOE_BLOCK_ROWS) : config->tile.m};
+                                .block_pairs = (int)ceil_div(pairs, blocks),
+                                .row_grain = moe_row_grain(moe, &config->tile)};
     plan_step *step = plan_add_step(plan, "dg_moe_route");
     step->threads = MOE_ROUTE_THREADS;
+    step->grid[0] = step->cluster = (uint32_t)blocks;
     step_add_template(step, "moe/route.cuh");
     add_buffer(step, &moe->shape, offsetof(RouteParams, call));
     step_set_params(step, &params, sizeof params);
@@ -130,7 +135,7 @@ void moe_plan(const op_problem *problem, const device_info *device, const op_con
     const gemm_config *config = (const gemm_config *)untyped;
     if (moe_is_empty(moe))
         return;
-    add_route(plan, moe, config);
+    add_route(plan, moe, device, config);
     add_experts(plan, moe, config);
     add_combine(plan, moe, device);
     if (device->clears_moe_buffers)
