@@ -45,7 +45,6 @@ struct Feed {
         for (int row = 0;;) {
             if (lane_index() == 0)
                 row = claim_rows(p);
-            __syncwarp();
             row = uniform(row);
             if (row >= end)
                 break;

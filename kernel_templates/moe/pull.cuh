@@ -82,4 +82,5 @@ __forceinline__ void pull_rows(const ExpertsParams &p, int first_row) {
     __syncwarp();
     if (lane_index() == 0)
         add_release(&counts_at(call, first_row)->pulled, ROWS);
+    __syncwarp(); // Or the compiler joins that branch to the caller's next claim, and the warp stays diverged.
 }

@@ -69,6 +69,25 @@ static void every_config_gives_the_same_bits(void **state) {
     }
 }
 
+/* The pool in use and the slots both pass 2^32 bytes. */
+static void the_last_of_very_many_tokens_are_right(void **state) {
+    enum { LAST = 637 };
+    (void)state;
+    moe_layer layer;
+    make_layer(&layer, "moe_fp8 tokens=480000 experts=8 topk=3 hidden=3072 inter=768");
+    moe_layer_reroute(&layer, ROUTING_DISTINCT);
+    rank_team all, few;
+    team_create(&all, &layer, 1, &layer.tokens);
+    team_run(&all);
+    moe_layer tail = layer;
+    tail.tokens = LAST;
+    team_create(&few, &tail, 1, &tail.tokens);
+    few.first_token[0] = layer.tokens - LAST;
+    team_run(&few);
+    assert_same_bytes(all.y + y_bytes(&layer, layer.tokens - LAST), few.y, y_bytes(&layer, LAST));
+    assert_int_equal(gpu_count_damaged_guards(test_gpu()), 0);
+}
+
 /* As between the exchanges of a deployment on several nodes. */
 static void local_layers_sum_to_the_whole(void **state) {
     enum { NODES = 4 };
@@ -153,6 +172,7 @@ static void loading_tokens_writes_exact_bytes(void **state) {
 static const struct CMUnitTest tests[] = {for_both(widths_match_the_reference),
                                           cmocka_unit_test(extreme_counts_of_experts_and_slots),
                                           for_both(every_config_gives_the_same_bits),
+                                          cmocka_unit_test(the_last_of_very_many_tokens_are_right),
                                           for_both(local_layers_sum_to_the_whole),
                                           for_both(a_poisoned_token_spoils_only_itself),
                                           cmocka_unit_test(the_debug_variable_clears_the_buffer),

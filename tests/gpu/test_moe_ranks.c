@@ -145,6 +145,14 @@ static void replays_without_a_graph(void **state) {
     assert_false(verdict.wrong);
 }
 
+/* Rank 0 has 60 tokens and rank 1 has one. Returns their right results. */
+static const void *make_two_ranks(rank_team *team) {
+    static moe_layer layer;
+    make_layer(&layer, "moe_fp8 tokens=61 " SMALL_LAYER);
+    team_create(team, &layer, 2, (int64_t[]){60, 1});
+    return run_on_one_rank(&layer);
+}
+
 static void assert_all_nan(const rank_team *team, int rank) {
     const dg_tensor *y = &team->args[rank].y;
     const size_t bytes = y_bytes(team->layer, y->shape[0]);
@@ -165,11 +173,8 @@ static void assert_reset_heals(rank_team *team, const void *expected) {
 
 static void failure_of_a_rank_that_comes_too_late(void **state) {
     (void)state;
-    moe_layer layer;
-    make_layer(&layer, "moe_fp8 tokens=61 " SMALL_LAYER);
-    const void *expected = run_on_one_rank(&layer);
     rank_team team;
-    team_create(&team, &layer, 2, (int64_t[]){1, 60});
+    const void *expected = make_two_ranks(&team);
 
     team_load(&team);
     team_launch(&team, 0);
@@ -212,11 +217,8 @@ static void play_arrival(const rank_team *team, int point) {
 
 static void failure_of_a_rank_that_stops_midway(void **state) {
     (void)state;
-    moe_layer layer;
-    make_layer(&layer, "moe_fp8 tokens=61 " SMALL_LAYER);
-    const void *expected = run_on_one_rank(&layer);
     rank_team team;
-    team_create(&team, &layer, 2, (int64_t[]){60, 1});
+    const void *expected = make_two_ranks(&team);
     for (int last = MEET_COUNTED; last < MEET_COMPUTED; last++) {
         start_alone(&team, 50);
         for (int point = MEET_COUNTED; point <= last; point++)
@@ -230,11 +232,8 @@ static void failure_of_a_rank_that_stops_midway(void **state) {
 
 static void failure_when_arrival_counts_are_overwritten(void **state) {
     (void)state;
-    moe_layer layer;
-    make_layer(&layer, "moe_fp8 tokens=61 " SMALL_LAYER);
-    const void *expected = run_on_one_rank(&layer);
     rank_team team;
-    team_create(&team, &layer, 2, (int64_t[]){60, 1});
+    const void *expected = make_two_ranks(&team);
     start_alone(&team, 700);
     play_arrival(&team, MEET_COUNTED);
     team_launch(&team, 0);
@@ -251,13 +250,10 @@ static void failure_when_arrival_counts_are_overwritten(void **state) {
 
 static void failure_when_shapes_differ(void **state) {
     (void)state;
-    moe_layer layer;
-    make_layer(&layer, "moe_fp8 tokens=61 " SMALL_LAYER);
-    const void *expected = run_on_one_rank(&layer);
     rank_team team;
-    team_create(&team, &layer, 2, (int64_t[]){1, 60});
+    const void *expected = make_two_ranks(&team);
     team_load(&team);
-    team.args[0].shape.max_tokens = 1;
+    team.args[1].shape.max_tokens = 1;
     const MoeLayout layout = moe_lay_out(&team.shape);
     for (int rank = 0; rank < 2; rank++)
         team_launch(&team, rank);
@@ -265,8 +261,8 @@ static void failure_when_shapes_differ(void **state) {
         assert_fails(team_check(&team, rank, NULL), DG_INVALID, "has another dg_moe_shape");
         assert_all_nan(&team, rank);
     }
-    assert_same_bytes((char *)team.buffers[1] + layout.sources, NULL, (size_t)(layout.x - layout.sources));
-    team.args[0].shape = team.args[1].shape;
+    assert_same_bytes((char *)team.buffers[0] + layout.sources, NULL, (size_t)(layout.x - layout.sources));
+    team.args[1].shape = team.args[0].shape;
     assert_reset_heals(&team, expected);
 }
 

@@ -81,7 +81,10 @@ static void bind_linear(plan_step *step, const moe_problem *moe, const ExpertsPa
     const size_t maps = linear == 0 ? offsetof(ExpertsParams, gemm.a_map) : offsetof(ExpertsParams, l2_maps);
     const size_t scales = linear == 0 ? offsetof(ExpertsParams, gemm.a_scale) : offsetof(ExpertsParams, l2_scales);
     const tensor_map_layout a = gemm_operand_layout(&gemm, GEMM_A, (int)params->gemm.a_box_rows.value);
-    const tensor_map_layout b = gemm_operand_layout(&gemm, GEMM_B, (int)params->gemm.b_box_rows.value);
+    tensor_map_layout b = gemm_operand_layout(&gemm, GEMM_B, (int)params->gemm.b_box_rows.value);
+    /* Weights that leave L2 first may be gone before a fetch three K blocks ahead is used. */
+    if (moe->shape.mx && params->gemm.b_streams)
+        b.l2_promotion_bytes = 128;
     step_bind_map(step, maps, MOE_BUFFER, (uint64_t)(linear == 0 ? layout->l1_acts : layout->l2_acts), &a);
     step_bind_map(step, maps + sizeof(TensorMap), MOE_L1_WEIGHTS + 2 * linear, 0, &b);
     step_bind_address(step, scales, MOE_BUFFER, (uint64_t)(linear == 0 ? layout->l1_acts_sf : layout->l2_acts_sf));
