@@ -125,7 +125,15 @@ def fp8_gemm_nt_skip_head_mid(
         raise InvalidError(f"head_splits = {head_splits}: must be (left, mid, right)")
     splits = head_splits[0], head_splits[1], head_splits[2]
     a_values, a_scale, b_values, b_scale = operands(a, b, recipe)
-    gemm(a_values, b_values, require_output(d), a_scale, b_scale, head_splits=splits, options=_settings.options)
+    gemm(
+        a_values,
+        b_values,
+        require_output(d),
+        a_scale=a_scale,
+        b_scale=b_scale,
+        head_splits=splits,
+        options=_settings.options,
+    )
 
 
 def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "nk") -> None:

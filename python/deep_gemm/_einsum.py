@@ -21,13 +21,13 @@ def _for_each_head(
     a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, d: Tensor, c: Tensor | None
 ) -> None:
     c = None if c is None else _heads_first("c", c)
-    batched_gemm(a, b, _heads_first("d", d), a_scale, b_scale, c, options=_settings.options)
+    batched_gemm(a, b, _heads_first("d", d), a_scale=a_scale, b_scale=b_scale, c=c, options=_settings.options)
 
 
 def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, use_cublaslt: bool = False) -> None:
     """d = c + the sum `expr` of BF16 a and b. `use_cublaslt` is a hint that does nothing here."""
     if expr == "bmk,bnk->mn":
-        batch_reduce_gemm(a, b, require_output(d), c, options=_settings.options)
+        batch_reduce_gemm(a, b, require_output(d), c=c, options=_settings.options)
     elif expr == "bhr,hdr->bhd":
         _for_each_head(_heads_first("a", a), None, b, None, d, c)
     elif expr == "bhd,hdr->bhr":

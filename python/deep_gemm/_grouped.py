@@ -41,8 +41,8 @@ def _contiguous(
         layout,
         "prefix_sums" if prefix_sums else "ids",
         require_output(d),
-        a_scale,
-        b_scale,
+        a_scale=a_scale,
+        b_scale=b_scale,
         alignment=_settings.alignment,
         expected_m=expected_m or 0,
         keep_padding=not zero_padding,
@@ -54,7 +54,15 @@ def _contiguous(
 def _masked(given: Operands, d: Tensor, counts: Tensor, expected_m: int) -> None:
     a, a_scale, b, b_scale = given
     grouped_gemm(
-        a, b, counts, "masked", require_output(d), a_scale, b_scale, expected_m=expected_m, options=_settings.options
+        a,
+        b,
+        counts,
+        "masked",
+        require_output(d),
+        a_scale=a_scale,
+        b_scale=b_scale,
+        expected_m=expected_m,
+        options=_settings.options,
     )
 
 
@@ -69,7 +77,9 @@ def _along_k(
         if k < 0 or k % 128:
             raise InvalidError(f"ks_cpu[{group}] = {k}: must be a multiple of 128, and not negative")
     a, a_scale, b, b_scale = given
-    grouped_gemm(a, b, layout, "along_k", require_output(d), a_scale, b_scale, c, options=_settings.options)
+    grouped_gemm(
+        a, b, layout, "along_k", require_output(d), a_scale=a_scale, b_scale=b_scale, c=c, options=_settings.options
+    )
 
 
 def m_grouped_fp8_gemm_nt_contiguous(

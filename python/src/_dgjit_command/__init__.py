@@ -20,4 +20,6 @@ def main() -> None:
     # Python ignores these, and a new program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execv(program(), ["dgjit", *sys.argv[1:]])
+    # The command looks for PyTorch's NVRTC from the path that it was started by.
+    path = program()
+    os.execv(path, [path, *sys.argv[1:]])

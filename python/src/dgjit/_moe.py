@@ -104,7 +104,7 @@ class MoeBuffer:
         if not self._view_names:
             raise InvalidError("buffer was destroyed")
 
-    def load_tokens(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, options: Options = DEFAULT) -> None:
+    def load_tokens(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, *, options: Options = DEFAULT) -> None:
         """Quantizes x [T, hidden] and writes it, with its routing [T, topk], to the first rows of the inputs."""
         self._expect_alive()
         if is_compiling():

@@ -12,12 +12,14 @@ from reference import E4M3, assert_close, assert_same, ints
 
 
 @pytest.mark.parametrize("mma_type", ["fp8xfp4", "fp8xfp8"])
-@pytest.mark.parametrize(("count", "limit"), [(1, None), (133, 0.5)])
-def test_a_layer(mma_type, count, limit):
-    layer, tokens, received = Layer(mma_type), make_tokens(count), ints([5] * EXPERTS)
+@pytest.mark.parametrize("limit", [None, 0.5])
+def test_a_layer(mma_type, limit):
+    layer, tokens, received = Layer(mma_type), make_tokens(133), ints([5] * EXPERTS)
     y = layer(*tokens, cumulative_local_expert_recv_stats=received, activation_clamp=limit)
     assert_close(y, layer.expected(*tokens, limit), TOLERANCE)
     assert_same(received, 5 + (tokens[1].flatten() + 1).bincount(minlength=EXPERTS + 1)[1:].int())
+    # Not by the tolerance: in a single token, one large h that rounds the other way can exceed it.
+    assert_same(layer(*(part[:1] for part in tokens), activation_clamp=limit), y[:1])
     layer.buffer.check()
 
 

@@ -120,12 +120,15 @@ def test_a_host_tensor_is_named(either_tensor_access):
     assert_untouched(d)
 
 
-def test_importing_starts_no_cuda_and_settings_are_read_late(tmp_path):
+def test_importing_starts_no_cuda_and_the_first_call_reads_the_settings_even_in_a_capture(tmp_path):
     script = """
 import ctypes, os, sys, torch, deep_gemm, dgjit
 assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 3, "CUDA is initialized"
 os.environ.update(DG_JIT_CACHE_DIR=sys.argv[1], DG_JIT_USE_NVRTC="anything")
-values, _ = deep_gemm.per_token_cast_to_fp8(torch.ones(1, 128).cuda(), False)
+x, graph = torch.ones(1, 128).cuda(), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    values, _ = deep_gemm.per_token_cast_to_fp8(x, False)
+graph.replay()
 assert values.cpu().float().eq(448).all()
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

@@ -28,7 +28,7 @@ CALLS = {
     "fp4_dense m=7 n=64 k=256 b_layout=checkpoint": lambda: deep_gemm.fp8_fp4_gemm_nt(
         fp8(7, 256), fp4(64, 256), bf16(7, 64), recipe_a=(1, 128), recipe_b=(1, 32)
     ),
-    "fp4_dense m=7 n=64 k=512": lambda: dgjit.gemm(fp8(7, 512)[0], i32(64, 64), None, f32(7, 4), i32(64, 4)),
+    "fp4_dense m=7 n=64 k=512": lambda: dgjit.gemm(fp8(7, 512)[0], i32(64, 64), a_scale=f32(7, 4), b_scale=i32(64, 4)),
     "fp8_contiguous groups=2 rows=9 n=128 k=128 m=256 layout=prefix_sums keep_padding=1": lambda: (
         deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
             *(fp8(256, 128), fp8(2, 128, 128, rows=128), bf16(256, 128), i32(2)),
