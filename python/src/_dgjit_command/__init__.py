@@ -21,5 +21,5 @@ def main() -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     # The command looks for PyTorch's NVRTC from the path that it was started by.
-    path = program()
+    path = str(program())
     os.execv(path, [path, *sys.argv[1:]])

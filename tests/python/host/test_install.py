@@ -59,7 +59,7 @@ def test_the_wheel_stands_alone_and_deep_gemm_is_opt_in(environment):
 def test_the_command_finds_the_nvrtc_that_pytorch_brings(environment):
     environment.install(*DIST.glob("dgjit-*.whl"))
     # A toolkit would come first, so this one process gets an empty folder in its place.
-    script = 'mount -t tmpfs none "$(realpath /usr/local/cuda)"; env -u CUDA_HOME -u LD_LIBRARY_PATH "$0" info'
+    script = 'mount -t tmpfs none "$(realpath /usr/local/cuda)"; env -i "$0" info'
     info = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, environment.folder / "bin/dgjit"]
     if not re.search(r"NVRTC: +not found", subprocess.run(info, capture_output=True, text=True).stdout):
         pytest.skip("cannot hide this machine's NVRTC")
