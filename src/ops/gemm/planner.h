@@ -7,4 +7,4 @@ enum { GEMM_MAX_GROUPS = 1 << 16, GEMM_DEFAULT_ALIGNMENT = 128, GEMM_MAX_ALIGNME
 
 dg_status gemm_check(const op_problem *problem, const device_info *device);
 void gemm_candidates(const op_problem *problem, const device_info *device, config_sink *sink);
-void gemm_plan(const op_problem *problem, const device_info *device, const op_config *config, op_plan *plan);
+void gemm_plan(const op_problem *problem, const device_info *device, const op_config *untyped, op_plan *plan);
