@@ -61,7 +61,7 @@ struct Math {
                 weights.read(stage, half, codes[half]);
             if (__any_sync(ALL_LANES, Window::misfits(shifts[0]) | Window::misfits(shifts[1])))
                 break;
-            stages.acquire();
+            stages.take_peeked();
 
             u32 widened[4][4];
 #pragma unroll

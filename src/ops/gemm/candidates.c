@@ -32,11 +32,12 @@ static int64_t typical_rows(const gemm_problem *gemm) {
 static double expected_m_tiles(const gemm_problem *gemm, const gemm_config *config) {
     if (!gemm_groups_rows(gemm))
         return (double)gemm_m_tiles(gemm, config);
-    /* Groups differ: take one a quarter smaller and one a quarter larger as well. */
+    /* Groups differ: take sizes spread evenly from a quarter smaller to a quarter larger. */
     int64_t tiles = 0;
-    for (int quarters = 3; quarters <= 5; quarters++)
-        tiles += ceil_div(max64(typical_rows(gemm) * quarters / 4, 1), (int64_t)config->tile.m * config->cluster_m);
-    return (double)tiles / 3;
+    for (int thirty_seconds = 25; thirty_seconds < 40; thirty_seconds += 2)
+        tiles +=
+            ceil_div(max64(typical_rows(gemm) * thirty_seconds / 32, 1), (int64_t)config->tile.m * config->cluster_m);
+    return (double)tiles / 8;
 }
 
 static int band_for(const gemm_problem *gemm, const gemm_config *config, const gemm_load *load) {
@@ -137,6 +138,9 @@ static void offer_partials(const search *in, gemm_config config) {
 
 static bool multicast_pays(const gemm_problem *gemm, const gemm_config *config) {
     const int64_t m_tiles = ceil_div(typical_rows(gemm), config->tile.m);
+    /* Larger clusters leave SMs unused, which only a product that waits for memory can afford. */
+    if (config->cluster_m * config->cluster_n > 2 && (gemm->kind != GEMM_BATCH_REDUCE || gemm->n <= config->tile.n))
+        return false;
     /* Each block's part of B must be whole swizzle atoms. */
     if (config->cluster_m > 1)
         return m_tiles > 1 && config->tile.n % (8 * config->cluster_m) == 0;
@@ -146,7 +150,7 @@ static bool multicast_pays(const gemm_problem *gemm, const gemm_config *config) 
 }
 
 void gemm_candidates(const op_problem *problem, const device_info *device, config_sink *sink) {
-    static const int multicasts[][2] = {{1, 1}, {2, 1}, {1, 2}}, splits[] = {1, 2, 3, 4, 6, 8};
+    static const int multicasts[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}}, splits[] = {1, 2, 3, 4, 6, 8};
     const search in = {as_gemm(problem), device, sink};
     if (gemm_is_empty(in.gemm)) {
         sink->add(sink, &(op_config){0}, 0);
