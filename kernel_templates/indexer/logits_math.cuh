@@ -55,25 +55,26 @@ struct LaneQuery {
         }
     }
 
-    __forceinline__ void store(int key, float logit) const {
+    __forceinline__ void store(int key, float logit, u64 l2_policy) const {
         const u32 offset = key - start;
         if (offset < length)
-            store_global<OUTPUT_BYTES>(output + u64{offset} * OUTPUT_BYTES,
-                                       OUTPUT_BYTES == 4 ? __float_as_uint(logit) : pack_bf16(logit, 0));
+            store_global_with_policy<OUTPUT_BYTES>(output + u64{offset} * OUTPUT_BYTES,
+                                                   OUTPUT_BYTES == 4 ? __float_as_uint(logit) : pack_bf16(logit, 0),
+                                                   l2_policy);
     }
 
     // The sums are those of `key` and of the key 8 further on.
-    __forceinline__ void finish(const float (&sums)[4], int key, float2 scales) const {
+    __forceinline__ void finish(const float (&sums)[4], int key, float2 scales, u64 l2_policy) const {
         const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
         if constexpr (QUERY_LANES == 1) {
-            store(key, upper * scales.x);
-            store(key + 8, lower * scales.y);
+            store(key, upper * scales.x, l2_policy);
+            store(key + 8, lower * scales.y, l2_policy);
         } else {
             const bool odd = lane_index() % 2;
             float sum = (odd ? lower : upper) + __shfl_xor_sync(ALL_LANES, odd ? upper : lower, 1);
             if constexpr (QUERY_LANES == 4)
                 sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-            store(odd ? key + 8 : key, sum * (odd ? scales.y : scales.x));
+            store(odd ? key + 8 : key, sum * (odd ? scales.y : scales.x), l2_policy);
         }
     }
 };
@@ -84,6 +85,7 @@ struct MathWarpgroup {
     const u32 queries_start, ring_start;  // Of descriptors.
     RingCursor at;
     u32 queries_parity = 0;
+    int stages_done = 0;
 
     __forceinline__ MathWarpgroup(const LogitsParams &p, int warp)
         : p(p), index(warp / 4), first_key(DIVIDES_TILES ? index * OWN_TILES * LOGITS_TILE_KEYS : 0),
@@ -115,6 +117,7 @@ struct MathWarpgroup {
     // While one warpgroup folds, the other keeps the tensor cores busy.
     __forceinline__ void consume_stage(const LaneQuery &query, int stage_key) {
         const float *const scales = shared_pointer<float>(RING + KEY_BYTES + at.slot * STAGE_BYTES) + lane_key;
+        const u64 l2_policy = PAGED && stages_done++ < p.resident_stages ? L2_EVICT_LAST : L2_EVICT_NORMAL;
         float dots[MMA_WIDTH / 2], sums[4];
         barrier_wait(barrier_of(STAGE_FULL, at.slot), at.parity);
         multiply(dots, 0);
@@ -135,7 +138,7 @@ struct MathWarpgroup {
             if (!ends_stage)
                 multiply(dots, product + 1);
             if (ends_tile)
-                query.finish(sums, stage_key + lane_key + tile_key, tile_scales);
+                query.finish(sums, stage_key + lane_key + tile_key, tile_scales, l2_policy);
         }
         at.advance(p.stages);
     }

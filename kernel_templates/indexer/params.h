@@ -23,6 +23,7 @@ typedef struct {
     int pages;
     int length_step; /* 1 if a sequence has one length, from which each earlier token's is one less. */
     int from_start, clean, stages;
+    int resident_stages; /* The logits of each block's first stages stay in L2. */
 } LogitsParams;
 
 enum { TOPK_THREADS = 512, TOPK_MAX_CLUSTER = 8, TOPK_KEPT_GROUPS = 4, TOPK_SHARED_BYTES = 89 << 10 };

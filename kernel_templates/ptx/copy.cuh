@@ -4,6 +4,7 @@
 
 // Encodings of createpolicy.fractional with a fraction of 1.
 constexpr u64 L2_EVICT_NORMAL = 0x1000000000000000, L2_EVICT_FIRST = 0x12f0000000000000;
+constexpr u64 L2_EVICT_LAST = 0x14f0000000000000;
 
 struct Coordinates {
     int inner, outer, batch;

@@ -66,6 +66,15 @@ inline void store_global(void *to, u32 word) {
     store_global<BYTES>(to, &word);
 }
 
+// For 2 or 4 bytes.
+template <int BYTES>
+inline void store_global_with_policy(void *to, u32 word, u64 l2_policy) {
+    if constexpr (BYTES == 4)
+        asm volatile("st.global.L2::cache_hint.b32 [%0], %1, %2;" ::"l"(to), "r"(word), "l"(l2_policy) : "memory");
+    else
+        asm volatile("st.global.L2::cache_hint.b16 [%0], %1, %2;" ::"l"(to), "r"(word), "l"(l2_policy) : "memory");
+}
+
 // L2 is coherent, so this may come before the wait for the previous kernel.
 inline void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -119,6 +119,13 @@ static plan_step *add_kernel(op_plan *plan, const logits_problem *logits, const 
     return step;
 }
 
+/* Among the reads of keys, a written byte costs memory as much as two or three read ones. Every layer writes the same
+ * logits and top-k reads them at once, so they are kept in L2, as far as an H100 was seen to keep such lines. */
+static int resident_stages(const logits_problem *logits, const device_info *device, const logits_config *config) {
+    const int64_t stage_output = stage_keys(config) * item_rows(logits) * dtype_bytes(logits->output_type);
+    return is_paged(logits) ? (int)(device->l2_bytes / 6 / (device->sm_budget * stage_output)) : 0;
+}
+
 void logits_plan(const op_problem *any, const device_info *device, const op_config *untyped, op_plan *plan) {
     const logits_problem *logits = (const logits_problem *)any;
     const logits_config *config = (const logits_config *)untyped;
@@ -143,7 +150,8 @@ void logits_plan(const op_problem *any, const device_info *device, const op_conf
                                  .length_step = (int)logits->length_step,
                                  .from_start = logits->max_seqlen != 0,
                                  .clean = (int)logits->clean,
-                                 .stages = config->stages};
+                                 .stages = config->stages,
+                                 .resident_stages = resident_stages(logits, device, config)};
     step_set_params(step, &params, sizeof params);
     const tensor_map_layout queries = query_layout(logits);
     step_bind_map(step, offsetof(LogitsParams, q_map), LOGITS_Q, 0, &queries);
