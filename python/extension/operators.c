@@ -39,31 +39,39 @@ static bool succeeded_within(dg_status status) {
     return status == DG_OK;
 }
 
-static bool prepare(dg_context *context, const function *called, const void *args, int device,
-                    const call_options *options) {
-    const uint64_t key = prepared_key(called, args, device, options->prepare_rows);
-    if (prepared_has(key))
-        return true;
+static bool prepare(dg_context *context, const function *called, const void *args, const call_options *options) {
     PyThreadState *thread = PyEval_SaveThread();
     const dg_status status = dg_prepare(context, called->id, args, 1, options->prepare_rows);
     PyEval_RestoreThread(thread);
     /* A launch reports what it lacks itself. Under DG_JIT_NO_COMPILE the cache may hold only the rows in use. */
-    if (!options->launch && !succeeded_within(status))
-        return false;
-    prepared_add(key);
-    return true;
+    return options->launch || succeeded_within(status);
+}
+
+static dg_status run(dg_context *context, const function *called, const void *args, const dg_queue *queue) {
+    PyThreadState *thread = PyEval_SaveThread();
+    const dg_status status = called->run(context, args, queue);
+    PyEval_RestoreThread(thread);
+    return status;
 }
 
 static bool launch(dg_context *context, const function *called, const void *args, dg_queue *queue) {
     if (queue->workspace_bytes > 0 && !framework_allocate(queue->workspace_bytes, queue->stream, &queue->workspace))
         return false;
-    PyThreadState *thread = PyEval_SaveThread();
-    const dg_status status = called->run(context, args, queue);
-    PyEval_RestoreThread(thread);
+    const dg_status status = run(context, called, args, queue);
     return (!queue->workspace || framework_release(queue->workspace)) && succeeded(status);
 }
 
-static bool call(const function *called, PyObject *const *values) {
+/* Offers a workspace of no bytes, so that a call which needs some is refused before it does anything. */
+static dg_status run_without_workspace(dg_context *context, const function *called, const void *args, dg_queue queue) {
+    static alignas(256) char nothing;
+    queue.workspace = &nothing;
+    return run(context, called, args, &queue);
+}
+
+static bool call(long index, PyObject *const *values) {
+    /* Of each function's latest call. Most need none, and asking takes as long as checking the arguments again. */
+    static bool needed_workspace[MAX_FUNCTIONS];
+    const function *called = all_functions[index];
     alignas(max_align_t) char args[FUNCTION_MAX_BYTES];
     memset(args, 0, called->args_bytes);
     memcpy(args, &called->args_bytes, sizeof called->args_bytes);
@@ -74,21 +82,37 @@ static bool call(const function *called, PyObject *const *values) {
     for (int i = 0; i < called->member_count; i++)
         if (!read_member(&site, &called->members[i], values[i + 1], args + called->members[i].offset))
             return false;
-
     dg_queue *queue = &options.queue;
     dg_context *context = framework_current_stream(&site, &queue->stream) ? process_context() : NULL;
-    return context && succeeded_within(dg_workspace_size(context, called->id, args, queue, &queue->workspace_bytes)) &&
-           (options.prepare_rows == 0 || prepare(context, called, args, site.device, &options)) &&
-           (!options.launch || launch(context, called, args, queue));
+    if (!context)
+        return false;
+
+    const uint64_t key = options.prepare_rows ? prepared_key(called, args, site.device, options.prepare_rows) : 0;
+    const bool is_prepared = key == 0 || prepared_has(key);
+    if (options.launch && is_prepared && !needed_workspace[index]) {
+        const dg_status status = run_without_workspace(context, called, args, *queue);
+        if (status != DG_INVALID)
+            return succeeded(status);
+    }
+    if (!succeeded_within(dg_workspace_size(context, called->id, args, queue, &queue->workspace_bytes)))
+        return false;
+    needed_workspace[index] = queue->workspace_bytes > 0;
+    if (!is_prepared) {
+        if (!prepare(context, called, args, &options))
+            return false;
+        prepared_add(key);
+    }
+    return !options.launch || launch(context, called, args, queue);
 }
 
-/* `index` is the function's, in all_functions. */
-static PyObject *call_from_python(PyObject *index, PyObject *const *values, Py_ssize_t count) {
-    const function *called = all_functions[PyLong_AsLong(index)];
+/* `bound_index` is the function's, in all_functions. */
+static PyObject *call_from_python(PyObject *bound_index, PyObject *const *values, Py_ssize_t count) {
+    const long index = PyLong_AsLong(bound_index);
+    const function *called = all_functions[index];
     if (count != called->member_count + 1)
         return PyErr_Format(PyExc_TypeError, "%s takes %d arguments, not %zd", called->name, called->member_count + 1,
                             count);
-    return call(called, values) ? Py_NewRef(Py_None) : NULL;
+    return call(index, values) ? Py_NewRef(Py_None) : NULL;
 }
 
 /* Adds the function's signature for torch.library, if it can have one. */

@@ -27,7 +27,7 @@ def either_tensor_access(request):
 
 
 def split_problem():
-    """So narrow and deep that the GEMM splits K, which takes workspace."""
+    """So narrow and deep that the GEMM splits K."""
     x, b = randn(4, 16384), to_fp8(randn(128, 16384), BLOCK)
     return x, b, from_fp8(to_fp8(x)) @ from_fp8(b, BLOCK).T
 
@@ -61,7 +61,7 @@ def test_graphs_replay_with_new_inputs(either_tensor_access, pdl):
     assert_close(d, expected)
 
 
-def test_a_first_call_can_be_captured_and_its_layout_changed():
+def test_a_call_with_workspace_can_be_captured_and_its_layout_changed():
     a, b, d, ids = randn(256, 128), randn(2, 64, 128), poisoned(256, 64), ints([0] * 256)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

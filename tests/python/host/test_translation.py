@@ -157,6 +157,18 @@ def test_workspace_comes_from_the_framework_on_the_current_stream(gpu):
     assert (gpu.allocations, gpu.driver_allocations(), gpu.last_stream()) == (1, from_driver, gpu.stream)
 
 
+def test_calls_with_and_without_workspace_take_turns(gpu):
+    a, b, from_driver = bf16(128, 64), bf16(1, 64, 64), gpu.driver_allocations()
+    for turn in range(3):
+        launches = gpu.launches()
+        dgjit.grouped_gemm(a, b, i32(2), "offsets")
+        dgjit.grouped_gemm(a, b, i32(2), "offsets")
+        assert (gpu.allocations, gpu.launches()) == (turn, launches + 2)
+        dgjit.grouped_gemm(a, b, i32(128), "ids")
+        assert (gpu.allocations, gpu.launches()) == (turn + 1, launches + 4)
+    assert gpu.driver_allocations() == from_driver
+
+
 def test_logits_have_rows_of_whole_kibibytes(gpu):
     for keys, dtype in [(1, F32), (256, F32), (257, F32), (513, torch.bfloat16)]:
         q, ranges = (fp8(3, 32, 64)[0], None), i32(3)
