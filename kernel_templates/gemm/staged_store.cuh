@@ -104,7 +104,7 @@ struct StagedStore {
         if constexpr (SWAPPED)
             drain<64>(piece, Y, warp.warpgroup_x(PASS));
         else
-            drain<Y_COUNT>(piece, warp.folded && INDEX != warp.warpgroup ? TILE_M : warp.warpgroup_x(PASS), Y);
+            drain<Y_COUNT>(piece, warp.warpgroup_x(PASS), Y);
         if constexpr (INDEX + 1 < PIECES)
             write<INDEX + 1>(sum);
     }

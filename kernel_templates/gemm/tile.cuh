@@ -38,11 +38,9 @@ struct alignas(16) Tile {
 
 struct MathWarp {
     int warpgroup, quarter;
-    // The tile's rows fit one warpgroup. So both take those rows, and each only its own half of the columns.
-    bool folded = false;
 
     __forceinline__ int index() const { return 4 * warpgroup + quarter; }
-    __forceinline__ int warpgroup_x(int pass) const { return folded ? 0 : (warpgroup * X_PASSES + pass) * 64; }
+    __forceinline__ int warpgroup_x(int pass) const { return (warpgroup * X_PASSES + pass) * 64; }
     __forceinline__ int lane_x(int pass) const { return warpgroup_x(pass) + quarter * 16 + lane_index() / 4; }
     __forceinline__ int lane_y(int unit) const { return unit * 8 + lane_index() % 4 * 2; }
 };

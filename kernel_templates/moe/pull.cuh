@@ -35,7 +35,7 @@ struct Segment {
             if constexpr (!BOUNCED)
                 held[piece] = lane_has(piece) ? from[32 * piece] : uint4{};
             else if (lane_has(piece))
-                copy_words(shared_address(bounce + piece * PIECE_BYTES), from + 32 * piece, 4);
+                copy_quad(shared_address(bounce + piece * PIECE_BYTES), from + 32 * piece);
     }
 
     __forceinline__ void store() const {

@@ -72,9 +72,8 @@ __forceinline__ void copy_word(u32 to, const void *from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
-// Reads up to four words, and fills the rest of the 16 bytes with zeros.
-__forceinline__ void copy_words(u32 to, const void *from, int count) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(4 * count) : "memory");
+__forceinline__ void copy_quad(u32 to, const void *from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
 // One arrival on the barrier, once this thread's words have landed.

@@ -122,3 +122,11 @@ dg_status tensor_expect_address(const char *name, const dg_tensor *tensor, int a
         return FAIL(DG_INVALID, "%s.data = %p: must be aligned to %d bytes", name, tensor->data, align_bytes);
     return DG_OK;
 }
+
+dg_status expect_known_options(uint32_t flags, uint32_t known, int32_t reserved) {
+    if (flags & ~known)
+        return FAIL(DG_UNSUPPORTED, "flags = 0x%x: this version knows only the bits 0x%x", flags, known);
+    if (reserved != 0)
+        return FAIL(DG_INVALID, "reserved = %d: must be 0", reserved);
+    return DG_OK;
+}

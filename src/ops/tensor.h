@@ -1,4 +1,4 @@
-/* Checks on tensor arguments. Each error names the argument, its value and the rule. */
+/* Checks on tensors and other arguments. Each error names the argument, its value and the rule. */
 #pragma once
 
 #include "dgjit/core.h"
@@ -34,3 +34,6 @@ dg_status tensor_expect_strides(const char *name, const dg_tensor *tensor, int u
 dg_status tensor_expect_no_overlap(const char *name, const dg_tensor *tensor);
 /* Not null, unless the tensor is empty, and aligned. Alignments here are powers of two. */
 dg_status tensor_expect_address(const char *name, const dg_tensor *tensor, int align_bytes);
+
+/* Refuses flags outside `known`, and a reserved member that is not 0. */
+dg_status expect_known_options(uint32_t flags, uint32_t known, int32_t reserved);

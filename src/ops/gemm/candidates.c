@@ -55,7 +55,7 @@ static int prefetch_for(const gemm_problem *gemm, const gemm_config *config, con
     if (gemm->kind != GEMM_DENSE && gemm->kind != GEMM_BATCHED)
         return 0;
     if (gemm->m > 128)
-        return load->waves == 1 && config->blocks <= 100 ? 2 : 0;
+        return 2;
     return load->resident == 1 || (config->blocks <= 80 && load->tile_blocks <= 16) ? 4 : 2;
 }
 

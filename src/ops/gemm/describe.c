@@ -151,12 +151,6 @@ static dg_status read_addresses(const operands *in, bool check, op_call *call) {
     return DG_OK;
 }
 
-static dg_status expect_known(uint32_t flags, uint32_t known_flags, int32_t reserved) {
-    if (flags & ~known_flags)
-        return FAIL(DG_UNSUPPORTED, "flags = 0x%x: this version knows only the bits 0x%x", flags, known_flags);
-    return reserved ? FAIL(DG_INVALID, "reserved = %d: must be 0", reserved) : DG_OK;
-}
-
 static dg_status describe_product(const dg_gemm_args *args, gemm_kind kind, bool check_addresses, op_call *call) {
     gemm_problem *gemm = (gemm_problem *)&call->problem;
     const operands in = {{&args->a, &args->a_scale, &args->b, &args->b_scale, &args->c, &args->d},
@@ -164,7 +158,7 @@ static dg_status describe_product(const dg_gemm_args *args, gemm_kind kind, bool
                          .b_batched = kind != GEMM_DENSE,
                          .d_batched = kind == GEMM_BATCHED,
                          .gemm = gemm};
-    TRY(expect_known(args->flags, 0, args->reserved));
+    TRY(expect_known_options(args->flags, 0, args->reserved));
     const int32_t any_head = args->head_left | args->head_mid | args->head_right;
     if (any_head < 0 || (any_head && kind != GEMM_DENSE))
         return FAIL(DG_INVALID, "head_left, head_mid, head_right = %d, %d, %d: %s", args->head_left, args->head_mid,
@@ -256,7 +250,7 @@ static dg_status describe_grouped(const void *untyped, bool check_addresses, op_
                          .b_batched = !along_k,
                          .d_batched = masked || along_k,
                          .gemm = gemm};
-    TRY(expect_known(args->flags, DG_GROUPED_KEEP_PADDING, args->reserved));
+    TRY(expect_known_options(args->flags, DG_GROUPED_KEEP_PADDING, args->reserved));
     if (grouping < DG_GROUP_BY_IDS || grouping > DG_GROUP_ALONG_K)
         return FAIL(DG_INVALID, "grouping = %d: must be one of the DG_GROUP_ values, 0 to 4", grouping);
     gemm->kind = along_k ? GEMM_ALONG_K : masked ? GEMM_MASKED : GEMM_CONTIGUOUS;

@@ -46,7 +46,6 @@ plan_step *gemm_add_step_with(op_plan *plan, const gemm_policies *policies, cons
     step_add_constant(step, "MATH_LOOP", tile->loop);
     step_add_constant(step, "MMA_WIDTH", kernel->mma_width);
     step_add_constant(step, "WIDTH_STEP", kernel->width_step);
-    step_add_constant(step, "FOLDS", policies->may_fold && fp8 && !tile->swapped && tile->m == 128 && tile->n == 256);
     step_add_constant(step, "CAN_SPLIT", kernel->can_split);
     step_add_constant(step, "STAGED", kernel->pieces > 0);
     step_add_constant(step, "STRIP_COLUMNS", kernel->strip_columns);
@@ -63,7 +62,7 @@ plan_step *gemm_add_pipeline_step(op_plan *plan, const gemm_problem *gemm, const
                                   const gemm_kernel *kernel) {
     gemm_policies policies = {"gemm", "gemm/schedule_uniform.cuh", "gemm/feed_ready.cuh", "gemm/epilogue_store.cuh"};
     if (gemm_groups_rows(gemm))
-        policies.may_fold = true, policies.name = "grouped", policies.schedule = "gemm/schedule_row_groups.cuh";
+        policies.name = "grouped", policies.schedule = "gemm/schedule_row_groups.cuh";
     else if (gemm->kind == GEMM_ALONG_K)
         policies.name = "k_grouped", policies.schedule = "gemm/schedule_k_groups.cuh";
     return gemm_add_step_with(plan, &policies, gemm, tile, kernel);

@@ -6,7 +6,6 @@
 /* A word for the kernel's name, and the templates of all policies but Math, which follows from the types. */
 typedef struct {
     const char *name, *schedule, *feed, *epilogue;
-    bool may_fold; /* Short tiles are common, and the epilogue knows MathWarp.folded. */
 } gemm_policies;
 
 /* Appends the step of the pipeline kernel, with its source and thread count set. */

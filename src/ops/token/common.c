@@ -18,14 +18,6 @@ void offer_launch(config_sink *sink, int threads, int values) {
     sink->add(sink, &(op_config){{threads, values}}, 0);
 }
 
-dg_status expect_known_options(uint32_t flags, uint32_t known, int32_t reserved) {
-    if (flags & ~known)
-        return FAIL(DG_UNSUPPORTED, "flags = 0x%x: this version knows only the bits 0x%x", flags, known);
-    if (reserved != 0)
-        return FAIL(DG_INVALID, "reserved = %d: must be 0", reserved);
-    return DG_OK;
-}
-
 dg_status expect_capability(const device_info *device) {
     if (device->capability < 89)
         return FAIL(DG_UNSUPPORTED, "%s has compute capability %d.%d: must be 8.9 or later", device->name,

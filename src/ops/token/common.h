@@ -26,8 +26,6 @@ extern const char *const token_config_names[];
 /* Each size class has one launch that measured best. */
 void offer_launch(config_sink *sink, int threads, int values);
 
-/* Refuses flags outside `known`, and a reserved member that is not 0. */
-dg_status expect_known_options(uint32_t flags, uint32_t known, int32_t reserved);
 dg_status expect_capability(const device_info *device);
 
 /* The stride in bytes. 0 where it is ignored, or where `dim` is -1: a leading dimension that the tensor lacks. */
