@@ -14,6 +14,7 @@ enum {
     SERVICE_REGISTERS = 40,
     OTHER_REGISTERS = 28, /* What a math warp needs beside its sums and scales. */
     WIDENING_REGISTERS = 20,
+    C_REGISTERS = 8,
     RESERVED_SHARED = 1024, /* What the driver keeps for each resident block. */
     SWIZZLE_ALIGNMENT = 1024,
     UNIT_BYTES = 16 * 8 * 4
@@ -52,7 +53,7 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
     const bool ragged = gemm_groups_rows(gemm) && tile->swapped && kernel.mma_width >= 32;
     kernel.width_step = !ragged ? kernel.mma_width : kernel.mma_width > 96 ? 32 : 16;
 
-    int registers = kernel.x_passes * kernel.y_rows / 2 + OTHER_REGISTERS;
+    int registers = kernel.x_passes * kernel.y_rows / 2 + OTHER_REGISTERS + (gemm->has_c ? C_REGISTERS : 0);
     if (scaled) {
         const int b_grain =
             gemm->b_scale_per_row || gemm->fp4_type ? 1 : common_power_of_two(tile->n, GEMM_SCALE_BLOCK);

@@ -32,7 +32,7 @@ static const menu_entry uniform_menu[] = {
 /* A scale for each column takes the registers that a wider tile would. A deep tile reads them once for twice the rows. */
 static const menu_entry row_scales_menu[] = {
     {NARROW(8), 0, 8}, {NARROW(16), 8, 32}, {NARROW(32), 16, 64},
-    {SHORT(32), 16, 1024}, {SHORT(64), 16, 2048}, {SHORT(128), 32, 2048},
+    {SHORT(32), 16, 1024}, {SHORT(64), 16, 2048}, {SHORT(96), 32, 2048},
     {TALL(64), 64, 0}, {TALL(96), 64, 0}, {DEEP(96), 512, 0}, {DEEP(104), 512, 0}, {DEEP(112), 512, 0}};
 
 /* By expected rows. A group that outgrows its tile reads B twice, so tiles leave room. */
@@ -60,6 +60,9 @@ static bool suits(const gemm_problem *gemm, const gemm_tile *tile) {
     if ((gemm->b_major == MAJOR_MN || gemm->kind == GEMM_BATCH_REDUCE) && tile->n % 64 != 0)
         return false;
     if (gemm->a_major == MAJOR_MN && tile->m % 64 != 0)
+        return false;
+    /* Swapped FP32 results are not staged, and the addresses of many rows of C and D do not fit the registers. */
+    if (tile->swapped && tile->m > 96 && gemm->out == DG_FP32 && gemm->has_c)
         return false;
     /* BF16 results are staged 16 columns at a time. */
     return gemm->out == DG_FP32 || tile->n % 16 == 0;
