@@ -26,11 +26,11 @@ static void small_calls_stay_inside_their_tensors(void **state) {
     gpu_allocate_separately(test_gpu(), true);
     assert_gemms_right("fp8_dense m=5 n=136 k=1168  fp8_dense m=300 n=264 k=272 c=1  fp8_wgrad m=133 n=136 k=272 "
                        "bf16_dense m=133 n=136 k=200 b_major=mn  bmk_bnk_mn s=5 m=70 n=136 k=72 "
-                       "bhr_hdr_bhd b=5 h=3 r=136 d=136  fp8_contiguous groups=3 rows=70 n=136 k=272 "
+                       "bhr_hdr_bhd b=5 h=3 r=136 d=136  fp8_contiguous groups=3 rows=70 n=136 k=1168 "
                        "fp8_contiguous groups=3 rows=21 n=136 k=272 layout=offsets "
                        "fp8_masked groups=3 rows=9 n=136 k=272 max_m=13  fp8_k_grouped groups=3 m=72 n=136 k=512 c=1 "
                        "bf16_k_grouped groups=3 m=72 n=136 k=512  fp4_dense m=133 n=136 k=288 b_layout=checkpoint "
-                       "fp4_masked groups=3 rows=9 n=136 k=288 max_m=13 a_scale=ue8m0",
+                       "fp4_masked groups=3 rows=9 n=136 k=3104 max_m=13 a_scale=ue8m0",
                        (gemm_test){.variation.b_scale_spread = 20, .sm_budget = 16, .config_step = 37});
 }
 
