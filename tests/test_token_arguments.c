@@ -155,9 +155,27 @@ static void transform_scales(void **state) {
     REFUSED("overlap", args.output.stride[1] = 0);
 }
 
+static void pack_fp4(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_PACK_FP4;
+    const dg_pack_fp4_args good = {
+        .size = sizeof good, .input = TENSOR(DG_E2M1X2, 3, 5, 48), .output = TENSOR(DG_E2M1X2_PACKED, 3, 5, 48)};
+    dg_pack_fp4_args args;
+    ACCEPTED(1, args.output.data = somewhere + 16, args.output.stride[0] = 256);
+    ACCEPTED(0, args.input.shape[1] = args.output.shape[1] = 0, args.input.data = args.output.data = NULL);
+    REFUSED("input.dtype = 11", args.input.dtype = DG_E2M1X2_PACKED);
+    REFUSED("output.dtype = 5", args.output.dtype = DG_E2M1X2);
+    REFUSED("output.shape[2] = 32: must be 48", args.output.shape[2] = 32);
+    REFUSED("K = 80: must be a multiple of 32", args.input.shape[2] = args.output.shape[2] = 40);
+    REFUSED("input.stride[1] = 56", args.input.stride[1] = 56);
+    REFUSED("input.data", args.input.data = somewhere + 8);
+    REFUSED("output.stride[0] = 256: must be the input's", args.output.stride[0] = 256);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gate),     cmocka_unit_test(kv_store),        cmocka_unit_test(page_bytes),
-        cmocka_unit_test(quantize), cmocka_unit_test(swiglu_quantize), cmocka_unit_test(transform_scales)};
+        cmocka_unit_test(quantize), cmocka_unit_test(swiglu_quantize), cmocka_unit_test(transform_scales),
+        cmocka_unit_test(pack_fp4)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
