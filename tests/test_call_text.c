@@ -5,7 +5,7 @@
 #include "support/scratch.h"
 #include "support/test.h"
 
-#include "jit/device_profile.h"
+#include "support/planning.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -17,12 +17,6 @@ static const char *formatted(const call_range *range) {
     const char *kept = scratch_format("%s", text_string(&line));
     text_free(&line);
     return kept;
-}
-
-static call_range parsed(const char *line) {
-    call_range range;
-    assert_ok(call_parse(line, &range));
-    return range;
 }
 
 static void assert_same_range(const call_range *a, const call_range *b) {
@@ -42,7 +36,7 @@ static void spellings_give_one_text(void **state) {
         {"fp8_masked groups=4 rows=9 n=8 k=16 max_m=256", "fp8_masked groups=4 rows=9 n=8 k=16 max_m=256"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
-        const call_range range = parsed(cases[i][0]);
+        const call_range range = parsed_range(cases[i][0]);
         assert_string_equal(formatted(&range), cases[i][1]);
     }
     call_range from_words;
@@ -80,8 +74,8 @@ static void bad_calls_name_the_value_and_the_rule(void **state) {
 
 static void each_row_count_of_a_range_is_derived_afresh(void **state) {
     (void)state;
-    const call_range range = parsed("fp8_contiguous groups=4 rows=1..512 n=256 k=256");
-    const call_range one = parsed("fp8_contiguous groups=4 rows=3 n=256 k=256");
+    const call_range range = parsed_range("fp8_contiguous groups=4 rows=1..512 n=256 k=256");
+    const call_range one = parsed_range("fp8_contiguous groups=4 rows=3 n=256 k=256");
     const op_call call = call_with_rows(&range, 3);
     assert_memory_equal(&call, &one.call, sizeof call);
 }
@@ -119,7 +113,7 @@ static call_range random_call(const op_definition *op) {
             text_printf(&line, " %s=", field->name);
             append_random_value(field, &line);
         }
-    const call_range range = parsed(text_string(&line));
+    const call_range range = parsed_range(text_string(&line));
     text_free(&line);
     return range;
 }
@@ -131,7 +125,7 @@ static void any_call_survives_text_and_manifests(void **state) {
     text_printf(&written.description, "\"quoted\", \\ and\na new line");
     for (const op_definition *const *op = all_operators; *op; op++)
         for (int i = 0; i < 200; i++) {
-            const call_range range = random_call(*op), again = parsed(formatted(&range));
+            const call_range range = random_call(*op), again = parsed_range(formatted(&range));
             assert_same_range(&range, &again);
             assert_ok(manifest_add(&written, &range));
         }
@@ -167,11 +161,10 @@ static void any_real_survives_text(void **state) {
 }
 
 static kernel_set kernels_of(const manifest *list) {
-    device_info h100;
+    const device_info device = h100();
     kernel_set set = {0};
-    assert_ok(device_profile_load("h100", &h100));
     for (const call_range *range = list->calls; range < list->calls + list->count; range++)
-        assert_ok(kernel_set_add_call(&set, &range->call, range->min_rows, range->max_rows, &h100));
+        assert_ok(kernel_set_add_call(&set, &range->call, range->min_rows, range->max_rows, &device));
     return set;
 }
 
@@ -201,7 +194,7 @@ static void merging_keeps_every_row_and_the_same_kernels(void **state) {
             const char *line = scratch_format("%s %s=%d", shapes[shape], size_keys[shape][0], rows);
             if (size_keys[shape][1])
                 line = scratch_format("%s %s=%d", line, size_keys[shape][1], 384 * (rows + 1));
-            const call_range call = parsed(line), recorded = call_range_of(&call.call);
+            const call_range call = parsed_range(line), recorded = call_range_of(&call.call);
             assert_ok(manifest_add(&made, &call));
             assert_ok(manifest_add(&merged, &recorded));
         }

@@ -1,9 +1,9 @@
 /* dgjit warmup, with the real NVRTC. */
 #include "base/clock.h"
-#include "jit/device_profile.h"
 #include "manifest/manifest.h"
 #include "support/command.h"
 #include "support/compiling.h"
+#include "support/planning.h"
 #include "support/scratch.h"
 #include "support/test.h"
 
@@ -41,10 +41,9 @@ static jit_counts read_counts(const char *output) {
 }
 
 static void expect_every_call_cached(const char *path) {
-    device_info device;
+    device_info device = h100();
     manifest list = {0};
     test_compiler opened;
-    assert_ok(device_profile_load("h100", &device));
     assert_ok(manifest_add_file(&list, path, &device));
     setenv("DG_JIT_NO_COMPILE", "1", 1);
     test_compiler_open(&opened);

@@ -1,8 +1,8 @@
 /* Good arguments of the GEMM functions become the right calls, and bad ones are refused by name. */
 #include "support/arguments.h"
 
-#include "jit/device_profile.h"
 #include "manifest/call.h"
+#include "support/planning.h"
 
 enum { M = 40, N = 264, K = 400, K_BLOCKS = 4, N_BLOCKS = 3, G = 5 };
 
@@ -17,11 +17,9 @@ static void expect_planned(dg_function function, const void *args, const char *w
     assert_string_equal(text_string(&written), words);
     text_free(&written);
 
-    call_range range;
-    device_info device;
+    const call_range range = parsed_range(words);
+    const device_info device = h100();
     kernel_set warmed = {0};
-    assert_ok(call_parse(words, &range));
-    assert_ok(device_profile_load("h100", &device));
     assert_ok(kernel_set_add_call(&warmed, &range.call, range.min_rows, range.max_rows, &device));
     assert_true(plan.step_count > 0);
     for (int step = 0; step < plan.step_count; step++) {

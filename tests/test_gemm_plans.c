@@ -33,7 +33,7 @@ static void fail_sample(const sample *of, const char *rule) {
 }
 
 static int64_t below(sample *from, int64_t limit) {
-    return (int64_t)(random_next(&from->random) % (uint64_t)limit);
+    return random_below(&from->random, limit);
 }
 
 /* From 1 to `most`, with every order of magnitude as likely. */

@@ -5,26 +5,14 @@
 #include "harness/gemm/state.h"
 #include "harness/timing.h"
 #include "harness/watchdog.h"
-#include "jit/device_profile.h"
 #include "manifest/call.h"
+#include "support/planning.h"
 #include "support/scratch.h"
 #include "support/test.h"
 
 #include <math.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-static device_info h100(void) {
-    device_info device;
-    assert_ok(device_profile_load("h100", &device));
-    return device;
-}
-
-static op_call parsed(const char *call) {
-    call_range range;
-    assert_ok(call_parse(call, &range));
-    return range.call;
-}
 
 static dg_status select_cases(const char *words, case_list *list) {
     return cases_select(1, (char *const[]){(char *)words}, CASES_FOR_BENCH, list);
@@ -85,7 +73,7 @@ static void words_select_calls_ranges_and_default_cases(void **state) {
 static void configs_are_the_pick_a_sweep_or_another_candidate(void **state) {
     (void)state;
     const device_info device = h100();
-    const op_call call = parsed("fp8_dense m=16 n=4096 k=7168");
+    const op_call call = parsed_call("fp8_dense m=16 n=4096 k=7168");
     op_config pick;
     op_plan plan;
     assert_ok(op_make_plan(&call, &device, NULL, &pick, &plan));
@@ -157,18 +145,18 @@ static void only_candidates_can_be_forced(void **state) {
 static void default_groups_ramp_from_seventy_percent(void **state) {
     (void)state;
     int32_t sizes[32];
-    op_call call = parsed("fp8_contiguous groups=32 rows=256 n=8 k=128");
+    op_call call = parsed_call("fp8_contiguous groups=32 rows=256 n=8 k=128");
     gemm_problem problem = *as_gemm(&call.problem);
     gemm_fit_default_rows(&problem);
     gemm_default_sizes(&problem, sizes);
     assert_true(sizes[0] == 179 && sizes[15] == 254 && sizes[16] == 258 && sizes[31] == 333);
     assert_int_equal(problem.m, 16 * 256 + 16 * 384);
 
-    call = parsed("fp8_masked groups=6 rows=1024 n=8 k=128");
+    call = parsed_call("fp8_masked groups=6 rows=1024 n=8 k=128");
     gemm_default_sizes(as_gemm(&call.problem), sizes);
     assert_true(as_gemm(&call.problem)->m == 2048 && sizes[0] == 717 && sizes[5] == 1331);
 
-    call = parsed("fp8_k_grouped groups=3 m=8 n=8 k=3840");
+    call = parsed_call("fp8_k_grouped groups=3 m=8 n=8 k=3840");
     gemm_default_sizes(as_gemm(&call.problem), sizes);
     assert_true(sizes[0] == 7 * 128 && sizes[1] == 10 * 128 && sizes[2] == 13 * 128);
 }
@@ -183,7 +171,7 @@ static void assert_part(const gemm_part *part, int group, int first_row, int row
 static void layouts_read_back_as_their_groups(void **state) {
     (void)state;
     static const int32_t sizes[] = {5, 0, 32, 100};
-    const op_call call = parsed("fp8_contiguous groups=4 rows=9 m=70 n=8 k=128 alignment=16");
+    const op_call call = parsed_call("fp8_contiguous groups=4 rows=9 m=70 n=8 k=128 alignment=16");
     gemm_problem problem = *as_gemm(&call.problem);
     int32_t layout[70];
     gemm_part parts[5];

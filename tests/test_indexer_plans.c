@@ -3,8 +3,7 @@
 
 #include "base/arith.h"
 #include "harness/workload.h"
-#include "jit/device_profile.h"
-#include "manifest/call.h"
+#include "support/planning.h"
 
 #include <stdio.h>
 
@@ -29,18 +28,10 @@ static const struct {
 
 static op_plan plan;
 
-static device_info h100(void) {
-    device_info device;
-    assert_ok(device_profile_load("h100", &device));
-    return device;
-}
-
 static op_call call_of(const char *call, int64_t rows) {
     char line[200];
-    call_range range;
     snprintf(line, sizeof line, "%s=%lld", call, (long long)rows);
-    assert_ok(call_parse(line, &range));
-    return range.call;
+    return parsed_call(line);
 }
 
 static void expect_a_legal_step(const plan_step *step, const device_info *device, const kernel_set *warmed) {
@@ -66,8 +57,8 @@ static void a_few_kernels_serve_every_row_count_and_budget(void **state) {
         assert_ok(kernel_set_add_call(&warmed, &call, 1, MAX_ROWS, &device));
         assert_in_range(warmed.count, 1, cases[i].kernels);
         for (int trial = 0; trial < 400; trial++) {
-            call = call_of(cases[i].call, 1 + (int64_t)(random_next(&random) % (MAX_ROWS >> trial % 17)));
-            device.sm_budget = trial % 2 ? device.sm_count : 1 + (int)(random_next(&random) % device.sm_count);
+            call = call_of(cases[i].call, 1 + random_below(&random, MAX_ROWS >> trial % 17));
+            device.sm_budget = trial % 2 ? device.sm_count : 1 + (int)random_below(&random, device.sm_count);
             device.batch_invariant = trial % 5 == 0;
             assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
             assert_true(plan.step_count > 0);

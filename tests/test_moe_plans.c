@@ -6,6 +6,7 @@
 #include "manifest/call.h"
 #include "ops/moe/problems.h"
 #include "ops/tensor.h"
+#include "support/planning.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -217,7 +218,7 @@ static void host_functions_refuse_bad_arguments(void **state) {
 }
 
 static int below(uint64_t *random, int limit) {
-    return (int)(random_next(random) % (uint64_t)limit);
+    return (int)random_below(random, limit);
 }
 
 static void expect_launches_that_fit(const op_call *call, const device_info *device) {
@@ -240,17 +241,15 @@ static void expect_launches_that_fit(const op_call *call, const device_info *dev
 static void warmed_kernels_serve_every_count_and_budget(void **state) {
     (void)state;
     uint64_t random = 6;
-    device_info whole;
-    assert_ok(device_profile_load("h100", &whole));
+    const device_info whole = h100();
     for (int shape = 0; shape < 60; shape++) {
         const int ranks = 1 << below(&random, 5), most = 1 + below(&random, 1 << below(&random, 15));
         char line[200];
         snprintf(line, sizeof line, "moe_fp%d tokens=1..%d ranks=%d experts=%d topk=%d hidden=%d inter=%d",
                  shape % 2 ? 8 : 4, most, ranks, ranks * (1 + below(&random, 64)), 1 + below(&random, 32),
                  128 * (1 + below(&random, 64)), 128 * (1 + below(&random, 64)));
-        call_range range;
+        const call_range range = parsed_range(line);
         kernel_set warmed = {0};
-        assert_ok(call_parse(line, &range));
         assert_ok(kernel_set_add_call(&warmed, &range.call, 1, most, &whole));
         const int count = warmed.count;
         assert_in_range(count, 3, 10);

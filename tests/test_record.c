@@ -2,11 +2,11 @@
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/parallel.h"
-#include "jit/device_profile.h"
 #include "manifest/manifest.h"
 #include "manifest/record.h"
 #include "support/child.h"
 #include "support/command.h"
+#include "support/planning.h"
 #include "support/scratch.h"
 #include "support/test.h"
 
@@ -23,8 +23,7 @@
 enum { RANKS = 16, SHAPES_PER_RANK = 6 };
 
 static void record(call_recorder *recorder, const char *line) {
-    call_range range;
-    assert_ok(call_parse(line, &range));
+    const call_range range = parsed_range(line);
     recorder_add(recorder, &range.call);
 }
 
@@ -100,11 +99,9 @@ static void lengths_that_change_with_each_request_make_few_lines(void **state) {
 
 static void a_prepared_range_ends_where_a_manifest_can_hold_it(void **state) {
     (void)state;
-    device_info device;
-    call_range range;
+    const device_info device = h100();
+    const call_range range = parsed_range("fp8_masked groups=256 rows=8 n=7168 k=2048 max_m=128");
     manifest list = {0};
-    assert_ok(device_profile_load("h100", &device));
-    assert_ok(call_parse("fp8_masked groups=256 rows=8 n=7168 k=2048 max_m=128", &range));
     call_recorder *recorder = recorder_create(PATH);
     recorder_add_range(recorder, &range.call, 1, 1 << 20, &device);
     recorder_destroy(recorder);

@@ -43,14 +43,19 @@ static void a_cache_filled_without_a_gpu_serves_every_row_count_and_budget(void 
     dg_context_destroy(context);
 }
 
-static void calls_are_recorded_even_if_their_kernels_are_missing(void **state) {
-    (void)state;
+static dg_context *recording_context_without_kernels(void) {
     fake_reset();
     setenv("DG_JIT_RECORD", scratch_path("calls.json"), 1);
     setenv("DG_JIT_NO_COMPILE", "1", 1);
     dg_context *context = NULL;
-    const dg_gemm_args args = gemm_args(5);
     assert_ok(dg_context_create(NULL, &context));
+    return context;
+}
+
+static void calls_are_recorded_even_if_their_kernels_are_missing(void **state) {
+    (void)state;
+    dg_context *context = recording_context_without_kernels();
+    const dg_gemm_args args = gemm_args(5);
     assert_fails(dg_gemm(context, &args, NULL), DG_UNAVAILABLE, "fp8_dense m=5");
     dg_context_destroy(context);
     assert_contains(scratch_read(scratch_path("calls.json")), "fp8_dense");
@@ -59,12 +64,8 @@ static void calls_are_recorded_even_if_their_kernels_are_missing(void **state) {
 
 static void a_prepared_range_is_recorded(void **state) {
     (void)state;
-    fake_reset();
-    setenv("DG_JIT_RECORD", scratch_path("calls.json"), 1);
-    setenv("DG_JIT_NO_COMPILE", "1", 1);
-    dg_context *context = NULL;
+    dg_context *context = recording_context_without_kernels();
     const dg_gemm_args args = gemm_args(5);
-    assert_ok(dg_context_create(NULL, &context));
     assert_fails(dg_prepare(context, DG_FN_GEMM, &args, 2, 300), DG_UNAVAILABLE, "is not cached");
     assert_contains(scratch_read(scratch_path("calls.json")), "\"m\":\"2..300\",\"n\":2112");
     dg_context_destroy(context);

@@ -3,9 +3,8 @@
 
 #include "base/arith.h"
 #include "harness/workload.h"
-#include "jit/device_profile.h"
-#include "manifest/call.h"
 #include "ops/token/common.h"
+#include "support/planning.h"
 
 #include <stdio.h>
 
@@ -28,18 +27,10 @@ static const struct {
     {"transform_scales blocks=57 out=ue8m0x4", 57},
 };
 
-static device_info h100(void) {
-    device_info device;
-    assert_ok(device_profile_load("h100", &device));
-    return device;
-}
-
 static op_call call_of(int index, int64_t tokens) {
     char line[200];
     snprintf(line, sizeof line, "%s tokens=%lld", cases[index].call, (long long)tokens);
-    call_range range;
-    assert_ok(call_parse(line, &range));
-    return range.call;
+    return parsed_call(line);
 }
 
 static bool set_holds(const kernel_set *set, const kernel_spec *kernel) {
@@ -73,7 +64,7 @@ static void a_few_kernels_serve_every_token_count(void **state) {
         assert_ok(kernel_set_add_call(&set, &largest, 1, MAX_TOKENS, &device));
         assert_in_range(set.count, 1, MAX_KERNELS);
         for (int trial = 0; trial < 300; trial++) {
-            const int64_t tokens = 1 + (int64_t)(random_next(&random) % (MAX_TOKENS >> trial % 20));
+            const int64_t tokens = 1 + random_below(&random, MAX_TOKENS >> trial % 20);
             const op_call call = call_of(i, tokens);
             op_config config;
             assert_ok(op_make_plan(&call, &device, NULL, &config, &plan));

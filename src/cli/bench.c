@@ -186,7 +186,7 @@ static int run(const cli_args *args) {
 const cli_command bench_command = {
     .name = "bench",
     .usage = "[OP... | CALL...] [options]",
-    .summary = "Time operators on this GPU, beside cuBLASLt",
+    .summary = "Time operators on this GPU, beside cuBLASLt.",
     .details = "With no words it times every operator on its default cases, then the library's own overheads. An\n"
                "operator's name selects its cases, and key=value words after it narrow them. A whole call is timed\n"
                "as written, once for each row count of a range.",

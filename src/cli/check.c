@@ -71,7 +71,7 @@ static int run(const cli_args *args) {
 const cli_command check_command = {
     .name = "check",
     .usage = "[OP... | CALL...] [options]",
-    .summary = "Run operators on this GPU against references",
+    .summary = "Run operators on this GPU against references.",
     .details = "With no words it checks every operator on its default cases. An operator's name selects its cases,\n"
                "and key=value words after it narrow them. A whole call is checked as written, once for each row\n"
                "count of a range.",

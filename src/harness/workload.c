@@ -69,3 +69,7 @@ uint64_t random_next(uint64_t *state) {
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
     return x ^ (x >> 31);
 }
+
+int64_t random_below(uint64_t *state, int64_t count) {
+    return (int64_t)(random_next(state) % (uint64_t)count);
+}

@@ -91,3 +91,5 @@ dg_tensor packed_tensor(void *data, int dtype, int ndim, const int64_t *shape);
 
 /* The next of a seeded sequence, for data made on the host. */
 uint64_t random_next(uint64_t *state);
+/* From 0 to `count` - 1. */
+int64_t random_below(uint64_t *state, int64_t count);

@@ -1,6 +1,8 @@
 /* A GPU as planners see it: read from the driver or from a profile, with the options of one call's queue. */
 #pragma once
 
+#include "dgjit/core.h"
+
 #include <stdbool.h>
 
 typedef struct {
@@ -14,3 +16,6 @@ typedef struct {
     bool batch_invariant;    /* This call may only use configs under which a row's bits depend on no other row. */
     bool clears_moe_buffers; /* DG_COMM_KERNEL_DEBUG */
 } device_info;
+
+/* DG_UNSUPPORTED, with a text that gives the GPU's compute capability and then `rule`. */
+dg_status refuse_capability(const device_info *device, const char *rule);

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/sized_struct.h"
 #include "ops/config.h"
+#include "ops/tensor.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -32,6 +33,15 @@ dg_status op_describe(const op_function *function, const void *args, bool check_
     if (!args || *(const uint32_t *)args != function->args_bytes)
         return describe_resized(function, args, check_addresses, call);
     return function->describe(args, check_addresses, call);
+}
+
+dg_status take_addresses(const char *const *names, const dg_tensor *const *tensors, bool check, op_call *call) {
+    for (int slot = 0; names[slot]; slot++) {
+        if (check && tensor_present(tensors[slot]))
+            TRY(tensor_expect_address(names[slot], tensors[slot], dtype_bytes(tensors[slot]->dtype)));
+        call->addresses[slot] = tensors[slot]->data;
+    }
+    return DG_OK;
 }
 
 static int64_t integer_of(const op_call *call, const op_field *field) {

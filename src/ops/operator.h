@@ -103,6 +103,10 @@ static inline int64_t *field_integer(op_problem *problem, const op_field *field)
     return &problem->values[field->offset / sizeof(int64_t)];
 }
 
+/* For `describe`: gives slot i the address of tensors[i]. With `check`, each must be there and aligned to its element.
+ */
+dg_status take_addresses(const char *const *names, const dg_tensor *const *tensors, bool check, op_call *call);
+
 /* Describes `args`, whose size may be that of any version: see base/sized_struct.h. */
 dg_status op_describe(const op_function *function, const void *args, bool check_addresses, op_call *call);
 /* The fields' limits, then the operator's rules. */

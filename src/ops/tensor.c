@@ -41,6 +41,10 @@ int64_t tensor_stride(const dg_tensor *tensor, int dim, int64_t if_ignored) {
     return stride_matters(tensor, dim) ? tensor->stride[dim] : if_ignored;
 }
 
+int64_t tensor_stride_bytes(const dg_tensor *tensor, int dim) {
+    return dim < 0 ? 0 : tensor_stride(tensor, dim, 0) * dtype_bytes(tensor->dtype);
+}
+
 static dg_status refuse_dtype(const char *name, int32_t dtype, uint32_t dtypes) {
     text allowed = {0};
     for (int i = 0; i < COUNT_OF(known_dtypes); i++)

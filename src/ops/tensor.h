@@ -11,6 +11,8 @@
 #define TENSOR_MAX_SPAN (INT64_C(1) << 38) /* Elements, along any one dimension. */
 
 #define DTYPE_BIT(dtype) (1U << (dtype))
+#define FLOAT_TYPES (DTYPE_BIT(DG_FP32) | DTYPE_BIT(DG_BF16) | DTYPE_BIT(DG_FP16))
+#define INDEX_TYPES (DTYPE_BIT(DG_INT32) | DTYPE_BIT(DG_INT64))
 
 /* "unknown" and 0 for a value that is no dtype. */
 const char *dtype_name(int64_t dtype);
@@ -22,6 +24,8 @@ static inline bool tensor_present(const dg_tensor *tensor) {
 
 /* The stride, or `if_ignored` where the dimension has one element or the tensor has none. */
 int64_t tensor_stride(const dg_tensor *tensor, int dim, int64_t if_ignored);
+/* In bytes. 0 where it is ignored, or where `dim` is -1: a leading dimension that the tensor lacks. */
+int64_t tensor_stride_bytes(const dg_tensor *tensor, int dim);
 bool tensor_empty(const dg_tensor *tensor);
 
 /* Comes first: the dtype is one of the DTYPE_BITs, there are `ndim` dimensions, sizes and strides are in range. */

@@ -9,8 +9,8 @@ enum { GROUP = 32, E4M3_ONE = 0x38, FP4_ONE = 2, UE8M0_ONE = 127 };
 
 static uint64_t random_state = 5;
 
-static int random_below(int limit) {
-    return (int)(random_next(&random_state) % (uint64_t)limit);
+static int below(int limit) {
+    return (int)random_below(&random_state, limit);
 }
 
 /* A dense trial's tensor on the host. Its view starts where its buffer does. */
@@ -66,13 +66,13 @@ static void sample_weights(const host_tensor *inputs, int64_t n, int64_t k) {
     for (int64_t row = 0; row < n; row++) {
         /* A warp has 16 rows: some warps get one spread, and others a mix. */
         const int spread = spreads[(row < 96 ? row / 16 : row) % COUNT_OF(spreads)];
-        const int least = row % 4 < 2 && spread <= 100 ? UE8M0_ONE - spread : random_below(LARGEST - spread + 1);
+        const int least = row % 4 < 2 && spread <= 100 ? UE8M0_ONE - spread : below(LARGEST - spread + 1);
         for (int64_t group = 0; group < k / GROUP; group++) {
-            const bool zeros = row % 2 == 1 && random_below(5) == 0;
-            const int above = random_below(2) ? spread * random_below(2) : random_below(spread + 1);
+            const bool zeros = row % 2 == 1 && below(5) == 0;
+            const int above = below(2) ? spread * below(2) : below(spread + 1);
             *byte_at(&inputs[GEMM_B_SCALE], row, group) = (uint8_t)(zeros ? 0 : least + above);
             for (int i = 0; i < GROUP / 2; i++)
-                *byte_at(&inputs[GEMM_B], row, group * GROUP / 2 + i) = (uint8_t)(zeros ? 0 : random_below(256));
+                *byte_at(&inputs[GEMM_B], row, group * GROUP / 2 + i) = (uint8_t)(zeros ? 0 : below(256));
         }
     }
 }
@@ -82,7 +82,7 @@ static bool weights_come_out_exactly(op_trial *trial, const op_config *config) {
     const gemm_problem *gemm = as_gemm(&trial->call.problem);
     const host_tensor inputs[] = {on_host(trial, GEMM_A), on_host(trial, GEMM_A_SCALE), on_host(trial, GEMM_B),
                                   on_host(trial, GEMM_B_SCALE)};
-    const int64_t first_k = random_below((int)gemm->k), k_step = 37;
+    const int64_t first_k = below((int)gemm->k), k_step = 37;
     sample_weights(inputs, gemm->n, gemm->k);
     for (int64_t token = 0; token < gemm->m; token++) {
         *byte_at(&inputs[GEMM_A], token, (first_k + token * k_step) % gemm->k) = E4M3_ONE;
@@ -118,7 +118,7 @@ static void sample_outliers(const host_tensor *inputs, int64_t m, int64_t k) {
     for (int64_t token = 0; token < m; token++)
         for (int64_t i = 0; i < k; i++) {
             const int64_t group = i / GROUP % 4;
-            const int bits = random_below(0x7F) | random_below(2) << 7;
+            const int bits = below(0x7F) | below(2) << 7;
             *byte_at(&inputs[GEMM_A], token, i) = (uint8_t)(group == 2 ? 0 : bits);
             *byte_at(&inputs[GEMM_A_SCALE], token, i / GROUP) =
                 (uint8_t)(group == 2 ? 200 : 110 + (group == 1) * token);

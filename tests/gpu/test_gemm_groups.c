@@ -9,13 +9,13 @@ enum { MAX_GROUPS = 70, BLOCKS = 8, BLOCK_ROWS = 128 };
 
 static uint64_t random_state;
 
-static int random_below(int limit) {
-    return (int)(random_next(&random_state) % (uint64_t)limit);
+static int below(int limit) {
+    return (int)random_below(&random_state, limit);
 }
 
 /* As often tiny as large. */
 static int random_size(int limit) {
-    return 1 + random_below(1 + (limit - 1) / (1 << random_below(6)));
+    return 1 + below(1 + (limit - 1) / (1 << below(6)));
 }
 
 static void set_random_groups(op_trial *trial) {
@@ -24,11 +24,11 @@ static void set_random_groups(op_trial *trial) {
     int k_blocks_left = (int)problem->k / GEMM_SCALE_BLOCK;
     for (int group = 0; group < problem->batches; ++group) {
         if (problem->kind == GEMM_ALONG_K) {
-            const int blocks = random_below((int)min64(k_blocks_left, 4) + 1);
+            const int blocks = below((int)min64(k_blocks_left, 4) + 1);
             sizes[group] = blocks * GEMM_SCALE_BLOCK;
             k_blocks_left -= blocks;
         } else {
-            sizes[group] = random_below(4) == 0 ? 0 : random_size(3 * (int)problem->group_rows);
+            sizes[group] = below(4) == 0 ? 0 : random_size(3 * (int)problem->group_rows);
         }
     }
     gemm_set_group_sizes(trial, sizes);
@@ -112,7 +112,7 @@ static void broken_layouts_cause_no_stray_write(void **state) {
     int32_t ids[650];
     random_state = 1;
     for (int row = 0; row < COUNT_OF(ids); ++row)
-        ids[row] = random_below(8) - 2;
+        ids[row] = below(8) - 2;
     assert_gemms_right("fp8_contiguous groups=4 rows=100 m=650 n=264 k=272",
                        (gemm_test){.variation.strided = true, .layout = ids});
 }
@@ -162,12 +162,12 @@ static void groups_change_between_replays(void **state) {
 /* Each random number has a statement of its own, since C leaves the order of arguments open. */
 static void add_random_call(text *calls) {
     static const char *const layouts[] = {"ids", "prefix_sums", "offsets"};
-    const int kind = random_below(6);
-    const bool fp8 = random_below(3), fp4 = fp8 && (kind == 0 || kind == 3 || kind == 4) && random_below(2);
-    const char *type = fp4 ? "fp4" : fp8 ? "fp8" : "bf16", *out = random_below(4) ? "bf16" : "fp32";
+    const int kind = below(6);
+    const bool fp8 = below(3), fp4 = fp8 && (kind == 0 || kind == 3 || kind == 4) && below(2);
+    const char *type = fp4 ? "fp4" : fp8 ? "fp8" : "bf16", *out = below(4) ? "bf16" : "fp32";
     const int m = random_size(1500), n = 8 * random_size(300), k = (fp4 ? 32 : fp8 ? 16 : 8) * random_size(200);
-    const int groups = random_size(MAX_GROUPS), rows = random_size(300), c = random_below(2);
-    const int layout = random_below(3), alignment = 16 * random_size(16);
+    const int groups = random_size(MAX_GROUPS), rows = random_size(300), c = below(2);
+    const int layout = below(3), alignment = 16 * random_size(16);
     switch (kind) {
     case 0:
         text_printf(calls, "%s_dense m=%d n=%d k=%d out=%s c=%d ", type, m, n, k, out, c);
@@ -207,7 +207,7 @@ static void random_calls(void **state) {
         const gemm_variation variation = {
             .strided = round & 1, .flip_a_scale = round & 2, .flip_b_scale = round & 4, .c = (c_placement)(round % 3)};
         assert_gemms_right(text_string(&calls), (gemm_test){.variation = variation,
-                                                            .sm_budget = round < 6 ? 0 : 1 + random_below(131),
+                                                            .sm_budget = round < 6 ? 0 : 1 + below(131),
                                                             .scenario = runs_right_on_random_groups});
     }
     text_free(&calls);

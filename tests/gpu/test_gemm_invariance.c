@@ -54,7 +54,7 @@ static dg_gemm_args dense_args(const fixture *in, span part) {
 }
 
 static int64_t below(fixture *in, int64_t limit) {
-    return (int64_t)(random_next(&in->random) % (uint64_t)limit);
+    return random_below(&in->random, limit);
 }
 
 static int64_t count_different(fixture *in, dg_function function, const void *args, const op_config *config,

@@ -21,10 +21,7 @@ static const char *const calls[] = {
 
 static void small_calls_stay_inside_their_tensors(void **state) {
     (void)state;
-    gpu_allocate_separately(test_gpu(), true);
-    for (int i = 0; i < COUNT_OF(calls); i++)
-        assert_right_in_both_layouts("%s", calls[i]);
-    gpu_allocate_separately(test_gpu(), false);
+    expect_right_in_own_allocations(calls, COUNT_OF(calls));
 }
 
 static void repeats_beside_other_kernels(void **state) {

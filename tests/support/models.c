@@ -1,6 +1,6 @@
 #include "support/models.h"
 
-#include "jit/device_profile.h"
+#include "support/planning.h"
 #include "support/scratch.h"
 #include "support/test.h"
 
@@ -10,9 +10,8 @@ dg_status derive_model(const char *members, model_options options, manifest *lis
     const model_options filled = {options.tp ? options.tp : 1, options.ep ? options.ep : 1,
                                   options.max_tokens ? options.max_tokens : MODEL_DEFAULT_TOKENS};
     const char *content = scratch_format("{%s}", members);
-    device_info device;
+    const device_info device = h100();
     json_file file;
-    assert_ok(device_profile_load("h100", &device));
     assert_ok(json_parse("config.json", content, strlen(content), &file));
     const dg_status status = model_add_json(list, &file, &filled, &device, skipped);
     json_free(&file);

@@ -1,7 +1,6 @@
 #include "support/tuned_tables.h"
 
 #include "harness/configs.h"
-#include "jit/device_profile.h"
 #include "support/scratch.h"
 #include "support/test.h"
 
@@ -31,16 +30,4 @@ const char *config_text(const char *call, op_config config) {
     const char *kept = scratch_format("%s", text_string(&words));
     text_free(&words);
     return kept;
-}
-
-op_call parsed_call(const char *call) {
-    call_range range;
-    assert_ok(call_parse(call, &range));
-    return range.call;
-}
-
-device_info profile_named(const char *name) {
-    device_info device;
-    assert_ok(device_profile_load(name, &device));
-    return device;
 }

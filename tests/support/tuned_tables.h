@@ -1,7 +1,7 @@
 /* Tuned tables for tests. For those that use scratch_setup. */
 #pragma once
 
-#include "ops/operator.h"
+#include "support/planning.h"
 
 /* A table for `device` with `entries`, which is JSON text, between the brackets. */
 const char *table_text(const device_info *device, const char *entries);
@@ -11,5 +11,3 @@ const char *entry_text(const char *call, const device_info *device, int rank);
 /* A call's candidate of the given rank by predicted cost: 0 is the planner's pick. */
 op_config ranked_config(const char *call, const device_info *device, int rank);
 const char *config_text(const char *call, op_config config);
-op_call parsed_call(const char *call);
-device_info profile_named(const char *name);

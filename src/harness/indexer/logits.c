@@ -41,8 +41,8 @@ static row_tensors add_rows(op_trial *trial, const logits_problem *logits) {
         mirror_add(trial, (mirror_spec){"weights", DG_FP32, 2, .rows = rows, .columns = logits->heads});
     const mirror *output = mirror_add(trial, (mirror_spec){"logits", logits->output_type, 2, .rows = rows,
                                                            .columns = logits->columns, .output = true});
-    fill_normal(trial, q, DG_E4M3, FP8_DEVIATION);
-    fill_normal(trial, weights, DG_FP32, 1);
+    mirror_fill_normal_as(trial, q, DG_E4M3, FP8_DEVIATION);
+    mirror_fill_normal(trial, weights);
     fetch_input(trial, q);
     fetch_input(trial, weights);
     return (row_tensors){q->tensor, weights->tensor, output->tensor};
@@ -58,7 +58,7 @@ static dg_status create_ragged(op_trial *trial, const logits_problem *logits, ro
         mirror_add(trial, (mirror_spec){"starts", DG_INT32, 1, .columns = logits->tokens, .column_major = strided});
     const mirror *ends = mirror_add(trial, (mirror_spec){"ends", DG_INT32, 1, .columns = logits->tokens});
     TRY(gpu_finish(trial->gpu));
-    fill_normal(trial, k, DG_E4M3, FP8_DEVIATION);
+    mirror_fill_normal_as(trial, k, DG_E4M3, FP8_DEVIATION);
     fill_scales(trial, scales->tensor.data, logits->keys);
     fetch_input(trial, k);
     fetch_input(trial, scales);
@@ -92,7 +92,7 @@ static void fill_cache(op_trial *trial, const mirror *cache, const logits_proble
     char *const pages = cache->tensor.data;
     const int64_t stride = cache->tensor.stride[0];
     const int64_t distinct = trial->options.timed ? min64(logits->pages, TIMED_DISTINCT_PAGES) : logits->pages;
-    fill_normal(trial, cache, DG_E4M3, FP8_DEVIATION);
+    mirror_fill_normal_as(trial, cache, DG_E4M3, FP8_DEVIATION);
     for (int64_t page = 0; page < distinct; page++)
         fill_scales(trial, pages + page * stride + logits->page_size * logits->dim, logits->page_size);
     for (int64_t done = distinct * stride; done < (int64_t)cache->bytes; done *= 2)

@@ -29,24 +29,9 @@ void indexer_rotate(op_trial *trial, const mirror *input, dg_tensor *argument) {
     trial_rotate(trial, input->tensor.data, input->bytes, state->tensors.copies);
 }
 
-void fill_normal(op_trial *trial, const mirror *input, int dtype, float deviation) {
-    indexer_state *state = trial->state;
-    if (input->bytes)
-        gpu_fill_normal(trial->gpu, input->tensor.data, dtype, (int64_t)input->bytes / dtype_bytes(dtype), deviation,
-                        random_next(&state->tensors.random));
-}
-
 void fetch_input(op_trial *trial, const mirror *input) {
     if (input->host && input->bytes)
         gpu_download(trial->gpu, input->host, input->tensor.data, input->bytes);
-}
-
-int64_t integer_at(const mirror *input, int64_t row, int64_t column) {
-    return read_integer(input, input->host + mirror_offset(input, 0, row, column));
-}
-
-void set_integer(const mirror *input, int64_t row, int64_t column, int64_t value) {
-    write_integer(input, input->host + mirror_offset(input, 0, row, column), value);
 }
 
 float take_real(const mirror *output, int64_t group, int64_t row, int64_t column) {

@@ -27,13 +27,9 @@ const void *indexer_arguments(op_trial *trial, int copy);
 /* `argument` is the member of `args` that holds `input`, which is filled. */
 void indexer_rotate(op_trial *trial, const mirror *input, dg_tensor *argument);
 
-/* Fills the whole input with normal values, on the GPU. */
-void fill_normal(op_trial *trial, const mirror *input, int dtype, float deviation);
 /* Copies an input that was filled on the GPU to its `host`, if it has one. */
 void fetch_input(op_trial *trial, const mirror *input);
 
-int64_t integer_at(const mirror *input, int64_t row, int64_t column);
-void set_integer(const mirror *input, int64_t row, int64_t column, int64_t value);
 /* Marks an element of an output as judged, so that mirror_compare finds only writes elsewhere. Returns its value. */
 float take_real(const mirror *output, int64_t group, int64_t row, int64_t column);
 

@@ -75,14 +75,10 @@ dg_status moe_layer_create(gpu_rig *gpu, const moe_problem *problem, int64_t tok
     return gpu_finish(gpu);
 }
 
-static int64_t below(moe_layer *layer, int64_t count) {
-    return (int64_t)(random_next(&layer->random) % (uint64_t)count);
-}
-
 static void draw_distinct(moe_layer *layer, int64_t *ids) {
     const moe_shape *shape = &layer->problem.shape;
     for (int64_t slot = 0; slot < shape->topk;) {
-        ids[slot] = below(layer, shape->experts);
+        ids[slot] = random_below(&layer->random, shape->experts);
         bool taken = false;
         for (int64_t earlier = slot - slot % shape->experts; earlier < slot; earlier++)
             taken |= ids[earlier] == ids[slot];
@@ -94,16 +90,16 @@ static void roughen(moe_layer *layer, int64_t *ids) {
     const moe_shape *shape = &layer->problem.shape;
     const int64_t invalid[] = {-1, -1, shape->experts, INT64_C(1) << 32, INT64_MIN, INT64_MAX};
     enum { ALL_EQUAL, NONE_VALID, KINDS_OF_TOKEN = 16 };
-    const int64_t kind = below(layer, KINDS_OF_TOKEN);
+    const int64_t kind = random_below(&layer->random, KINDS_OF_TOKEN);
     for (int64_t slot = 0; slot < shape->topk; slot++)
         if (kind == ALL_EQUAL)
             ids[slot] = ids[0];
-        else if (kind == NONE_VALID || below(layer, 8) == 0)
-            ids[slot] = invalid[below(layer, COUNT_OF(invalid))];
+        else if (kind == NONE_VALID || random_below(&layer->random, 8) == 0)
+            ids[slot] = invalid[random_below(&layer->random, COUNT_OF(invalid))];
 }
 
 void moe_layer_draw_ids(moe_layer *layer, moe_routing routing, int64_t count, int64_t *ids) {
-    const int64_t topk = layer->problem.shape.topk, only = below(layer, layer->problem.shape.experts);
+    const int64_t topk = layer->problem.shape.topk, only = random_below(&layer->random, layer->problem.shape.experts);
     for (int64_t token = 0; token < count; token++, ids += topk) {
         draw_distinct(layer, ids);
         if (routing == ROUTING_ROUGH && token > 0)

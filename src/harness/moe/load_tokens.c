@@ -30,7 +30,7 @@ static void sample_routing(op_trial *trial, const mirror *ids, const mirror *wei
     for (int64_t token = 0; token < load->tokens; token++)
         for (int64_t slot = 0; slot < load->shape.topk; slot++) {
             const int64_t id = sample_below(&state->random, 300) - 44;
-            write_integer(ids, ids->host + mirror_offset(ids, 0, token, slot), id);
+            set_integer(ids, token, slot, id);
             if (weights->host)
                 write_real(weights, weights->host + mirror_offset(weights, 0, token, slot), 1 / ((float)id + 0.5F));
         }
@@ -99,8 +99,7 @@ static void verify(op_trial *trial, trial_verdict *verdict) {
                      buffer->host + layout.x_sf + token * shape->hidden / 32);
         mirror_read_row(weights, 0, token, (float *)(buffer->host + layout.topk_weights) + token * shape->topk);
         for (int64_t slot = 0; slot < shape->topk; slot++)
-            ((int64_t *)(buffer->host + layout.topk_idx))[token * shape->topk + slot] =
-                read_integer(ids, ids->host + mirror_offset(ids, 0, token, slot));
+            ((int64_t *)(buffer->host + layout.topk_idx))[token * shape->topk + slot] = integer_at(ids, token, slot);
     }
     mirror_compare(buffer, verdict);
 }

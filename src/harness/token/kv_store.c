@@ -44,7 +44,7 @@ static void sample_indices(op_trial *trial, const mirror *indices, int64_t slots
             while (used[slot]);
             used[slot] = true;
         }
-        write_integer(indices, indices->host + mirror_offset(indices, 0, 0, token), slot);
+        set_integer(indices, 0, token, slot);
     }
     mirror_upload(trial, indices);
 }
@@ -84,7 +84,7 @@ static void verify(op_trial *trial, trial_verdict *verdict) {
     const mirror *cache = mirror_find(trial, "cache");
     mirror_download(trial, cache);
     for (int64_t token = 0; token < store->tokens; token++) {
-        const int64_t slot = read_integer(indices, indices->host + mirror_offset(indices, 0, 0, token));
+        const int64_t slot = integer_at(indices, 0, token);
         if (slot < 0 || slot / store->page_size >= cache->tensor.shape[0])
             continue;
         float row[512];

@@ -100,6 +100,14 @@ void write_integer(const mirror *view, uint8_t *at, int64_t value) {
     memcpy(at, &value, (size_t)dtype_bytes(view->tensor.dtype));
 }
 
+int64_t integer_at(const mirror *view, int64_t row, int64_t column) {
+    return read_integer(view, view->host + mirror_offset(view, 0, row, column));
+}
+
+void set_integer(const mirror *view, int64_t row, int64_t column, int64_t value) {
+    write_integer(view, view->host + mirror_offset(view, 0, row, column), value);
+}
+
 void mirror_read_row(const mirror *view, int64_t group, int64_t row, float *values) {
     for (int64_t column = 0; column < view->tensor.shape[view->tensor.ndim - 1]; column++)
         values[column] = read_real(view, view->host + mirror_offset(view, group, row, column));
@@ -127,12 +135,15 @@ void mirror_compare(const mirror *output, trial_verdict *verdict) {
     }
 }
 
-void mirror_fill_normal(op_trial *trial, const mirror *input) {
+void mirror_fill_normal_as(op_trial *trial, const mirror *input, int dtype, float deviation) {
     token_state *state = trial->state;
-    const dg_tensor *tensor = &input->tensor;
-    const int64_t count = (int64_t)input->bytes / dtype_bytes(tensor->dtype);
-    if (count > 0)
-        gpu_fill_normal(trial->gpu, tensor->data, tensor->dtype, count, 1, random_next(&state->random));
+    if (input->bytes)
+        gpu_fill_normal(trial->gpu, input->tensor.data, dtype, (int64_t)input->bytes / dtype_bytes(dtype), deviation,
+                        random_next(&state->random));
+}
+
+void mirror_fill_normal(op_trial *trial, const mirror *input) {
+    mirror_fill_normal_as(trial, input, input->tensor.dtype, 1);
 }
 
 void token_reset(op_trial *trial) {

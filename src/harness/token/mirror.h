@@ -69,6 +69,9 @@ float read_real(const mirror *view, const uint8_t *at);
 void write_real(const mirror *view, uint8_t *at, float value);
 int64_t read_integer(const mirror *view, const uint8_t *at);
 void write_integer(const mirror *view, uint8_t *at, int64_t value);
+/* An element of `host`. */
+int64_t integer_at(const mirror *view, int64_t row, int64_t column);
+void set_integer(const mirror *view, int64_t row, int64_t column, int64_t value);
 /* Reads a row of `host`. */
 void mirror_read_row(const mirror *view, int64_t group, int64_t row, float *values);
 
@@ -78,8 +81,9 @@ void mirror_download(op_trial *trial, const mirror *output);
 /* Every byte of `seen` must equal that of `host`, gaps included. */
 void mirror_compare(const mirror *output, trial_verdict *verdict);
 
-/* For a timed trial: fills the tensor with normal values on the GPU. */
+/* Both fill the whole input with normal values, on the GPU. The first uses its own type and a deviation of 1. */
 void mirror_fill_normal(op_trial *trial, const mirror *input);
+void mirror_fill_normal_as(op_trial *trial, const mirror *input, int dtype, float deviation);
 
 /* The `reset` of every per-token workload. */
 void token_reset(op_trial *trial);

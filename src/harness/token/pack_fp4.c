@@ -1,7 +1,7 @@
 /* The workload of pack_fp4. */
 #include "base/error.h"
 #include "harness/token/samples.h"
-#include "ops/token/common.h"
+#include "ops/token/problems.h"
 
 enum { BLOCK_VALUES = 32, BLOCK_BYTES = 16 };
 

@@ -31,7 +31,7 @@ static void check_cases(text *lines) {
 }
 
 static int64_t layout_value(const mirror *layout, int64_t group) {
-    return read_integer(layout, layout->host + mirror_offset(layout, 0, 0, group));
+    return integer_at(layout, 0, group);
 }
 
 static bool row_in_use(const op_trial *trial, int64_t group, int64_t row) {
@@ -62,7 +62,7 @@ static void sample_layout(op_trial *trial, const mirror *layout) {
         else
             end = round_up(end, problem->alignment) +
                   (group % 3 == 1 ? 0 : 1 + sample_below(&state->random, 1 + 2 * tokens / problem->groups));
-        write_integer(layout, layout->host + mirror_offset(layout, 0, 0, group), end);
+        set_integer(layout, 0, group, end);
     }
     mirror_upload(trial, layout);
 }

@@ -5,10 +5,7 @@
 const field_choice logit_type_choices[] = {{"fp32", DG_FP32}, {"bf16", DG_BF16}, {0}};
 
 dg_status expect_hopper(const device_info *device) {
-    if (device->capability != 90)
-        return FAIL(DG_UNSUPPORTED, "%s has compute capability %d.%d: must be 9.0", device->name,
-                    device->capability / 10, device->capability % 10);
-    return DG_OK;
+    return device->capability == 90 ? DG_OK : refuse_capability(device, "must be 9.0");
 }
 
 dg_status expect_row_bounds(const char *name, const dg_tensor *bounds, int64_t rows, const char *rows_meaning) {

@@ -1,9 +1,10 @@
-/* What the planners of this folder share. Their field tables and option checks are those of the per-token operators. */
+/* What the planners of this folder share. */
 #pragma once
 
 #include "indexer/params.h"
+#include "ops/fields.h"
 #include "ops/indexer/problems.h"
-#include "ops/token/common.h"
+#include "ops/tensor.h"
 
 #define LOGIT_TYPES (DTYPE_BIT(DG_FP32) | DTYPE_BIT(DG_BF16))
 

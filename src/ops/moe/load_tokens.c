@@ -97,9 +97,9 @@ static dg_status describe(const void *any_args, bool check_addresses, op_call *c
     call->op = &moe_load_tokens_op;
     load->input_type = args->x.dtype;
     load->id_type = args->topk_idx.dtype;
-    load->x_stride = stride_bytes(&args->x, 0);
-    load->ids_stride = stride_bytes(&args->topk_idx, 0);
-    load->weights_stride = stride_bytes(&args->topk_weights, 0);
+    load->x_stride = tensor_stride_bytes(&args->x, 0);
+    load->ids_stride = tensor_stride_bytes(&args->topk_idx, 0);
+    load->weights_stride = tensor_stride_bytes(&args->topk_weights, 0);
     check_addresses &= load->tokens > 0;
     if (check_addresses) {
         TRY(moe_expect_buffer("buffer", args->buffer));

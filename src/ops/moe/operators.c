@@ -2,12 +2,15 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "base/sized_struct.h"
+#include "ops/fields.h"
 #include "ops/moe/planner.h"
 #include "ops/tensor.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+
+typedef moe_problem problem;
 
 enum { DEFAULT_TIMEOUT_MS = 5 * 60 * 1000, VECTOR_BYTES = 16 };
 
@@ -16,7 +19,7 @@ static const char *const address_names[] = {"buffers[rank]", "l1_weights", "l1_s
 static const field_choice weight_orders[] = {{"packed", DG_E2M1X2_PACKED}, {"checkpoint", DG_E2M1X2}, {0}};
 
 // clang-format off
-#define FIELD(key, member, text, ...) {.name = (key), .help = (text), .offset = offsetof(moe_problem, member), __VA_ARGS__}
+#define FIELD(key, member, text, ...) {FIELD_AT(key, member, text), __VA_ARGS__}
 #define SIZE(key, member, text, most) FIELD(key, member, text, .required = true, .min = 1, .max = (most))
 #define LAYER_FIELDS \
     FIELD("tokens", tokens, "tokens on each rank", .required = true, .counts_rows = true, .max = MOE_MAX_TOKENS), \
@@ -31,10 +34,10 @@ static const field_choice weight_orders[] = {{"packed", DG_E2M1X2_PACKED}, {"che
 // clang-format on
 
 static const op_field fp8_fields[] = {LAYER_FIELDS, {0}};
-static const op_field fp4_fields[] = {LAYER_FIELDS,
-                                      FIELD("weights", weight_type, "order of the weights' codes", .kind = FIELD_CHOICE,
-                                            .choices = weight_orders, .fallback = DG_E2M1X2_PACKED),
-                                      {0}};
+static const op_field fp4_fields[] = {
+    LAYER_FIELDS,
+    FIELD("weights", weight_type, "order of the weights' codes", CHOICE_OF(weight_orders, DG_E2M1X2_PACKED)),
+    {0}};
 
 static void derive(moe_problem *moe) {
     moe->shape.mx = moe->weight_type != DG_E4M3;
@@ -53,25 +56,22 @@ static void derive(moe_problem *moe) {
     }
 }
 
-static void derive_fp8(op_problem *problem) {
-    ((moe_problem *)problem)->weight_type = DG_E4M3;
-    derive((moe_problem *)problem);
+static void derive_fp8(op_problem *any) {
+    ((moe_problem *)any)->weight_type = DG_E4M3;
+    derive((moe_problem *)any);
 }
 
-static void derive_fp4(op_problem *problem) {
-    derive((moe_problem *)problem);
+static void derive_fp4(op_problem *any) {
+    derive((moe_problem *)any);
 }
 
-static dg_status check(const op_problem *problem, const device_info *device) {
-    const moe_problem *moe = as_moe(problem);
+static dg_status check(const op_problem *any, const device_info *device) {
+    const moe_problem *moe = as_moe(any);
     TRY(moe_shape_check(&moe->shape));
     TRY(moe_expect_tokens("tokens", moe->tokens, &moe->shape));
     if (!(moe->limit >= 0))
         return FAIL(DG_INVALID, "limit = %g: must be 0 or more", moe->limit);
-    if (device->capability != 90)
-        return FAIL(DG_UNSUPPORTED, "%s has compute capability %d.%d: Mega MoE needs 9.0", device->name,
-                    device->capability / 10, device->capability % 10);
-    return DG_OK;
+    return device->capability == 90 ? DG_OK : refuse_capability(device, "Mega MoE needs 9.0");
 }
 
 #define LAYER_OPERATOR(op_name, text, op_fields, op_derive)                                                            \
@@ -84,9 +84,7 @@ const op_definition moe_fp8_op = LAYER_OPERATOR("moe_fp8", "Mega MoE with E4M3 w
 const op_definition moe_fp4_op = LAYER_OPERATOR("moe_fp4", "Mega MoE with MXFP4 weights", fp4_fields, derive_fp4);
 
 static dg_status read_options(const dg_mega_moe_args *args, moe_problem *moe) {
-    const uint32_t known = DG_MOE_CLAMP | DG_MOE_FAST_MATH;
-    if (args->flags & ~known)
-        return FAIL(DG_UNSUPPORTED, "flags = 0x%x: this version knows only the bits 0x%x", args->flags, known);
+    TRY(expect_known_options(args->flags, DG_MOE_CLAMP | DG_MOE_FAST_MATH, 0));
     TRY(sized_struct_expect_reserved("args", args->reserved));
     if (args->rank < 0 || args->rank >= moe->shape.ranks)
         return FAIL(DG_INVALID, "rank = %d: must be from 0 to %" PRId64, args->rank, moe->shape.ranks - 1);

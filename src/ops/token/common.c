@@ -8,8 +8,6 @@ _Static_assert((int)TYPE_NONE == DG_NONE && (int)TYPE_FP32 == DG_FP32 && (int)TY
                    (int)TYPE_UE8M0 == DG_UE8M0 && (int)TYPE_UE8M0X4 == DG_UE8M0X4,
                "templates number types as the API does");
 
-const field_choice float_type_choices[] = {{"bf16", DG_BF16}, {"fp16", DG_FP16}, {"fp32", DG_FP32}, {0}};
-const field_choice index_type_choices[] = {{"int32", DG_INT32}, {"int64", DG_INT64}, {0}};
 const field_choice scale_type_choices[] = {{"fp32", DG_FP32}, {"ue8m0", DG_UE8M0}, {"ue8m0x4", DG_UE8M0X4}, {0}};
 
 const char *const token_config_names[] = {"threads", "values", NULL};
@@ -19,23 +17,7 @@ void offer_launch(config_sink *sink, int threads, int values) {
 }
 
 dg_status expect_capability(const device_info *device) {
-    if (device->capability < 89)
-        return FAIL(DG_UNSUPPORTED, "%s has compute capability %d.%d: must be 8.9 or later", device->name,
-                    device->capability / 10, device->capability % 10);
-    return DG_OK;
-}
-
-int64_t stride_bytes(const dg_tensor *tensor, int dim) {
-    return dim < 0 ? 0 : tensor_stride(tensor, dim, 0) * dtype_bytes(tensor->dtype);
-}
-
-dg_status take_addresses(const char *const *names, const dg_tensor *const *tensors, bool check, op_call *call) {
-    for (int slot = 0; names[slot]; slot++) {
-        if (check && tensor_present(tensors[slot]))
-            TRY(tensor_expect_address(names[slot], tensors[slot], dtype_bytes(tensors[slot]->dtype)));
-        call->addresses[slot] = tensors[slot]->data;
-    }
-    return DG_OK;
+    return device->capability >= 89 ? DG_OK : refuse_capability(device, "must be 8.9 or later");
 }
 
 dg_status expect_matrices(const char *name, const dg_tensor *output, const dg_tensor *input, int64_t rows,
@@ -53,7 +35,8 @@ int64_t scale_columns(int64_t dtype, int64_t blocks) {
 
 scale_strides scale_strides_of(const dg_tensor *scales) {
     const int last = scales->ndim - 1;
-    return (scale_strides){stride_bytes(scales, last - 2), stride_bytes(scales, last - 1), stride_bytes(scales, last)};
+    return (scale_strides){tensor_stride_bytes(scales, last - 2), tensor_stride_bytes(scales, last - 1),
+                           tensor_stride_bytes(scales, last)};
 }
 
 scale_strides row_major_scale_strides(int64_t dtype, int64_t rows, int64_t blocks) {

@@ -1,23 +1,19 @@
 /* What the planners of the per-token operators share. */
 #pragma once
 
+#include "ops/fields.h"
 #include "ops/tensor.h"
 #include "ops/token/problems.h"
 #include "token/params.h"
 
-#define FLOAT_TYPES (DTYPE_BIT(DG_FP32) | DTYPE_BIT(DG_BF16) | DTYPE_BIT(DG_FP16))
-#define INDEX_TYPES (DTYPE_BIT(DG_INT32) | DTYPE_BIT(DG_INT64))
 #define SCALE_TYPES (DTYPE_BIT(DG_FP32) | DTYPE_BIT(DG_UE8M0) | DTYPE_BIT(DG_UE8M0X4))
 
 enum { MAX_GROUPS = 65535 /* The grid's y. */ };
 
-/* Fields of the struct that the including file names as `problem`. */
-#define FIELD_AT(key, member, sentence) .name = (key), .help = (sentence), .offset = offsetof(problem, member)
 #define TOKENS_FIELD(sentence)                                                                                         \
     { FIELD_AT("tokens", tokens, sentence), .required = true, .counts_rows = true, .max = TENSOR_MAX_EXTENT }
-#define CHOICE_OF(list, preset) .kind = FIELD_CHOICE, .choices = (list), .fallback = (preset)
 
-extern const field_choice float_type_choices[], index_type_choices[], scale_type_choices[];
+extern const field_choice scale_type_choices[];
 
 /* A config: the threads in a CTA, and the values that each holds. */
 enum { CONFIG_THREADS, CONFIG_VALUES };
@@ -27,11 +23,6 @@ extern const char *const token_config_names[];
 void offer_launch(config_sink *sink, int threads, int values);
 
 dg_status expect_capability(const device_info *device);
-
-/* The stride in bytes. 0 where it is ignored, or where `dim` is -1: a leading dimension that the tensor lacks. */
-int64_t stride_bytes(const dg_tensor *tensor, int dim);
-/* Gives slot i the address of tensors[i]. With `check`, each must be there and aligned to its element. */
-dg_status take_addresses(const char *const *names, const dg_tensor *const *tensors, bool check, op_call *call);
 
 /* 3 for a tensor with a leading dimension, and otherwise 2, which the tensor is then checked against. */
 static inline int matrix_ndim(const dg_tensor *tensor) {

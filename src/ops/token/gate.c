@@ -167,9 +167,9 @@ static dg_status describe(const void *any_args, bool check_addresses, op_call *c
                   .renormalize = (args->flags & DG_GATE_RENORMALIZE) != 0,
                   .scale_output = scale_output,
                   .factor = scale_output || args->shared_experts ? args->routed_scaling_factor : 1,
-                  .logits_stride = stride_bytes(&args->logits, 0),
-                  .weights_stride = stride_bytes(&args->weights, 0),
-                  .ids_stride = stride_bytes(&args->ids, 0)};
+                  .logits_stride = tensor_stride_bytes(&args->logits, 0),
+                  .weights_stride = tensor_stride_bytes(&args->weights, 0),
+                  .ids_stride = tensor_stride_bytes(&args->ids, 0)};
     const dg_tensor *const tensors[] = {&args->logits, &args->bias, &args->weights, &args->ids};
     return take_addresses(address_names, tensors, check_addresses && tokens > 0, call);
 }

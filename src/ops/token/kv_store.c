@@ -155,9 +155,9 @@ static dg_status describe(const void *any_args, bool check_addresses, op_call *c
                                            .index_type = args->indices.dtype,
                                            .format = args->format,
                                            .pages = args->cache.shape[0],
-                                           .input_stride = stride_bytes(&args->input, 0),
-                                           .index_stride = stride_bytes(&args->indices, 0),
-                                           .page_stride = stride_bytes(&args->cache, 0)};
+                                           .input_stride = tensor_stride_bytes(&args->input, 0),
+                                           .index_stride = tensor_stride_bytes(&args->indices, 0),
+                                           .page_stride = tensor_stride_bytes(&args->cache, 0)};
     check_addresses &= tokens > 0;
     if (check_addresses) {
         TRY(tensor_expect_address("input", &args->input, 16));

@@ -85,13 +85,13 @@ static dg_status describe(const void *any_args, bool check_addresses, op_call *c
         (problem){.rows = input->shape[row_dim],
                   .k = 2 * input->shape[column_dim],
                   .groups = ndim == 3 ? input->shape[0] : 1,
-                  .input_strides = {stride_bytes(input, row_dim - 1), stride_bytes(input, row_dim)},
-                  .output_strides = {stride_bytes(output, row_dim - 1), stride_bytes(output, row_dim)}};
+                  .input_strides = {tensor_stride_bytes(input, row_dim - 1), tensor_stride_bytes(input, row_dim)},
+                  .output_strides = {tensor_stride_bytes(output, row_dim - 1), tensor_stride_bytes(output, row_dim)}};
     if (check_addresses) {
         TRY(tensor_expect_address("input", input, BLOCK_BYTES));
         TRY(tensor_expect_address("output", output, BLOCK_BYTES));
         for (int dim = 0; dim < ndim && input->data == output->data; dim++)
-            if (stride_bytes(input, dim) != stride_bytes(output, dim))
+            if (tensor_stride_bytes(input, dim) != tensor_stride_bytes(output, dim))
                 return FAIL(DG_INVALID,
                             "output.stride[%d] = %" PRId64 ": must be the input's, %" PRId64 ", to work in place", dim,
                             output->stride[dim], input->stride[dim]);

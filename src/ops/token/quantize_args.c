@@ -38,8 +38,8 @@ static dg_status describe_tensors(const dg_tensor *input, const dg_tensor *outpu
     problem->output_type = output->dtype;
     problem->scale_type = scales->dtype;
     for (int i = 0; i < 2; i++) {
-        problem->input_strides[i] = stride_bytes(input, row_dim - 1 + i);
-        problem->output_strides[i] = stride_bytes(output, row_dim - 1 + i);
+        problem->input_strides[i] = tensor_stride_bytes(input, row_dim - 1 + i);
+        problem->output_strides[i] = tensor_stride_bytes(output, row_dim - 1 + i);
     }
     problem->scale_strides = scale_strides_of(scales);
     return DG_OK;
@@ -67,8 +67,8 @@ static dg_status describe_row_weights(const dg_swiglu_quantize_args *args, quant
     for (int dim = 0; dim < weights->ndim; dim++)
         TRY(tensor_expect_extent("row_weights", weights, dim, args->input.shape[dim], "from input"));
     problem->weighted = true;
-    problem->weight_strides[0] = stride_bytes(weights, weights->ndim - 2);
-    problem->weight_strides[1] = stride_bytes(weights, weights->ndim - 1);
+    problem->weight_strides[0] = tensor_stride_bytes(weights, weights->ndim - 2);
+    problem->weight_strides[1] = tensor_stride_bytes(weights, weights->ndim - 1);
     return DG_OK;
 }
 
@@ -82,7 +82,7 @@ static dg_status describe_layout(const dg_swiglu_quantize_args *args, quantize_p
     if (args->rows == DG_ROWS_MASKED)
         TRY(tensor_expect_extent("layout", &args->layout, 0, problem->groups, "G, from input"));
     problem->groups = args->layout.shape[0];
-    problem->layout_stride = stride_bytes(&args->layout, 0);
+    problem->layout_stride = tensor_stride_bytes(&args->layout, 0);
     return DG_OK;
 }
 

@@ -2,7 +2,14 @@
 
 #include "gpu/support/late_writer.h"
 #include "harness/graph.h"
-#include "ops/token/common.h"
+#include "ops/tensor.h"
+
+void expect_right_in_own_allocations(const char *const *calls, int count) {
+    gpu_allocate_separately(test_gpu(), true);
+    for (int i = 0; i < count; i++)
+        assert_right_in_both_layouts("%s", calls[i]);
+    gpu_allocate_separately(test_gpu(), false);
+}
 
 void expect_repeats_to_agree(const char *call) {
     op_trial *trial = start_call((token_variation){0}, "%s", call);
@@ -42,7 +49,7 @@ static const int64_t FAR_SPAN = INT64_C(9) << 29;
 
 /* Copies a tensor's outermost slices to or from `far`, spread over FAR_SPAN, and points its argument there. */
 static void move_slices(op_trial *trial, const mirror *view, char *far, bool back) {
-    const int64_t slices = view->tensor.shape[0], near_step = stride_bytes(&view->tensor, 0);
+    const int64_t slices = view->tensor.shape[0], near_step = tensor_stride_bytes(&view->tensor, 0);
     const int64_t far_step = FAR_SPAN / (slices - 1) / FAR_STEP_UNIT * FAR_STEP_UNIT;
     for (int64_t slice = 0; slice < slices; slice++) {
         char *near_slice = (char *)view->tensor.data + slice * near_step, *far_slice = far + slice * far_step;

@@ -3,6 +3,8 @@
 
 #include "gpu/support/token_test.h"
 
+/* Checks each call in both layouts, with an allocation for each tensor, whose ends compute-sanitizer then sees. */
+void expect_right_in_own_allocations(const char *const *calls, int count);
 /* See repeats_give_the_same_bits. */
 void expect_repeats_to_agree(const char *call);
 /* Replays a graph of the call, before and after `change_inputs`. */

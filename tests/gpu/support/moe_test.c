@@ -1,6 +1,7 @@
 #include "gpu/support/moe_test.h"
 
 #include "manifest/call.h"
+#include "support/planning.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -19,8 +20,7 @@ void make_layer(moe_layer *layer, const char *call_format, ...) {
     vsnprintf(call, sizeof call, call_format, values);
     va_end(values);
     test_announce("%s", call);
-    call_range range;
-    assert_ok(call_parse(call, &range));
+    const call_range range = parsed_range(call);
     const moe_problem *problem = as_moe(&range.call.problem);
     gpu_reset(test_gpu());
     assert_true(is_ok(moe_layer_create(test_gpu(), problem, problem->tokens, &(trial_options){.seed = 6}, layer)));

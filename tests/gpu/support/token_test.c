@@ -40,7 +40,7 @@ void set_reals(op_trial *trial, const char *input, int64_t row, const float *val
 void set_integers(op_trial *trial, const char *input, const int64_t *values, int count) {
     const mirror *view = mirror_find(trial, input);
     for (int i = 0; i < count; i++)
-        write_integer(view, view->host + mirror_offset(view, 0, 0, i), values[i]);
+        set_integer(view, 0, i, values[i]);
     mirror_upload(trial, view);
 }
 
