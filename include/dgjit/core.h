@@ -90,7 +90,7 @@ typedef struct dg_queue {
     void *stream;    /* A CUstream or cudaStream_t. */
     void *workspace; /* Uninitialized GPU memory, 256-byte aligned. Null: the library takes stream-ordered memory. */
     uint64_t workspace_bytes;
-    int32_t sm_budget; /* The most SMs that a GEMM may occupy. 0: all. */
+    int32_t sm_budget; /* The most SMs for a GEMM, Mega MoE or logits to occupy. 0: all. */
     int32_t reserved;
 } dg_queue;
 

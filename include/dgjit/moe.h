@@ -13,7 +13,7 @@ enum { DG_FN_MEGA_MOE = 48, DG_FN_MOE_LOAD_TOKENS = 49 };
 
 enum {
     DG_MOE_MAX_RANKS = 16,
-    DG_MOE_TOKEN_ALIGNMENT = 384, /* Every token tile divides it. The pool is a multiple; max_tokens need not be. */
+    DG_MOE_TOKEN_ALIGNMENT = 384, /* The pool's tokens are a multiple of it; max_tokens need not be. */
     DG_MOE_BUFFER_ALIGNMENT = 256
 };
 

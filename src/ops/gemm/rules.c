@@ -61,8 +61,7 @@ dg_status gemm_check(const op_problem *problem, const device_info *device) {
     TRY(check_heads(gemm));
     TRY(check_counts(gemm));
     if (device->capability != 90)
-        return FAIL(DG_UNSUPPORTED, "%s has compute capability %d.%d: GEMMs need 9.0", device->name,
-                    device->capability / 10, device->capability % 10);
+        return refuse_capability(device, "GEMMs need 9.0");
     if (device->batch_invariant && gemm->kind == GEMM_BATCH_REDUCE)
         return FAIL(DG_UNSUPPORTED, "the call is batch-invariant: a batch-reduced product splits its sums by M");
     return DG_OK;
