@@ -13,7 +13,7 @@ class Options:
     """Every operator takes one as `options`. Make it once and keep it."""
 
     sm_budget: int = 0
-    """The most SMs that a GEMM may occupy. 0: all."""
+    """The most SMs for a GEMM, Mega MoE or logits to occupy. 0: all."""
     pdl: bool = False
     """Programmatic dependent launch: set up while the stream's previous kernel still runs."""
     batch_invariant: bool = False
