@@ -173,8 +173,7 @@ static void assert_same_kernels(const manifest *a, const manifest *b) {
     assert_int_equal(left.count, right.count);
     int shared = 0;
     for (int i = 0; i < left.count; i++)
-        for (int j = 0; j < right.count; j++)
-            shared += kernel_spec_equal(&left.kernels[i], &right.kernels[j]);
+        shared += count_kernel(&right, &left.kernels[i]);
     assert_int_equal(shared, left.count);
     kernel_set_free(&left);
     kernel_set_free(&right);

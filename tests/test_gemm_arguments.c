@@ -22,12 +22,8 @@ static void expect_planned(dg_function function, const void *args, const char *w
     kernel_set warmed = {0};
     assert_ok(kernel_set_add_call(&warmed, &range.call, range.min_rows, range.max_rows, &device));
     assert_true(plan.step_count > 0);
-    for (int step = 0; step < plan.step_count; step++) {
-        bool found = false;
-        for (int i = 0; i < warmed.count; i++)
-            found |= kernel_spec_equal(&warmed.kernels[i], &plan.steps[step].kernel);
-        assert_true(found);
-    }
+    for (int step = 0; step < plan.step_count; step++)
+        assert_int_equal(count_kernel(&warmed, &plan.steps[step].kernel), 1);
     kernel_set_free(&warmed);
 }
 

@@ -5,11 +5,11 @@
 #include "fake_driver/fake_driver.h"
 #include "harness/configs.h"
 #include "harness/workload.h"
-#include "jit/device_profile.h"
 #include "manifest/call.h"
 #include "ops/tensor.h"
 #include "runtime/gpu_state.h"
 #include "runtime/tensor_map.h"
+#include "support/planning.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -89,9 +89,7 @@ static bool is_gemm(const op_definition *op) {
 }
 
 static void for_random_calls(uint64_t seed, void (*expect)(sample *each)) {
-    device_info devices[2];
-    assert_ok(device_profile_load("h100", &devices[0]));
-    assert_ok(device_profile_load("h200", &devices[1]));
+    const device_info devices[] = {h100(), profile_named("h200")};
     sample each = {.random = seed};
     int operators = 0;
     for (const op_definition *const *op = all_operators; *op; op++) {
@@ -277,15 +275,14 @@ static void sixteen_kernels_serve_a_shape_at_every_row_count(void **state) {
 static void sixteen_kernels_serve_every_dense_shape(void **state) {
     (void)state;
     static const char *const operators[] = {"fp8_dense", "bf16_dense"};
-    sample each = {.random = 7};
-    assert_ok(device_profile_load("h100", &each.device));
+    sample each = {.device = h100(), .random = 7};
     for (int op = 0; op < COUNT_OF(operators); op++) {
         kernel_set set = {0};
         for (int i = 0; i < CALLS_PER_OPERATOR; i++) {
             char call[100];
             const long long n = 8 * up_to(&each, 16384), k = 16 * up_to(&each, 4096);
             snprintf(call, sizeof call, "%s m=1 n=%lld k=%lld", operators[op], n, k);
-            assert_ok(call_parse(call, &each.range));
+            each.range = parsed_range(call);
             assert_ok(kernel_set_add_call(&set, &each.range.call, 1, MAX_ROWS, &each.device));
         }
         assert_in_range(set.count, 1, MAX_KERNELS);

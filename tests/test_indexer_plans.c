@@ -41,10 +41,7 @@ static void expect_a_legal_step(const plan_step *step, const device_info *device
     assert_in_range(cluster, 1, 8);
     assert_int_equal(step->grid[0] % cluster, 0);
     assert_in_range(step->shared_bytes, 0, device->shared_bytes_per_block);
-    int matches = 0;
-    for (int i = 0; i < warmed->count; i++)
-        matches += kernel_spec_equal(&warmed->kernels[i], &step->kernel);
-    assert_int_equal(matches, 1);
+    assert_int_equal(count_kernel(warmed, &step->kernel), 1);
 }
 
 static void a_few_kernels_serve_every_row_count_and_budget(void **state) {

@@ -1,22 +1,19 @@
 /* The kernels that warm-up finds for a model serve all that an engine may vary while it runs. */
 #include "base/arith.h"
-#include "jit/device_profile.h"
 #include "support/models.h"
+#include "support/planning.h"
 #include "support/scratch.h"
 #include "support/test.h"
 
 #include <string.h>
 
-static device_info h100;
+static device_info usual;
 
 static void expect_served(const kernel_set *set, const op_call *call, const device_info *device) {
     op_plan plan;
     assert_ok(op_make_plan(call, device, NULL, NULL, &plan));
     for (const plan_step *step = plan.steps; step < plan.steps + plan.step_count; step++) {
-        int i = 0;
-        while (i < set->count && !kernel_spec_equal(&set->kernels[i], &step->kernel))
-            i++;
-        if (i < set->count)
+        if (count_kernel(set, &step->kernel) > 0)
             continue;
         text line = {0};
         call_format_one(call, &line);
@@ -28,14 +25,14 @@ static void expect_served(const kernel_set *set, const op_call *call, const devi
 static void for_each_range(void (*test)(const kernel_set *set, const call_range *range)) {
     static const char *const models[] = {DEEPSEEK_V3_2, DEEPSEEK_V4_FLASH, DEEPSEEK_V3_SIZES};
     static const int max_tokens[] = {MODEL_DEFAULT_TOKENS, 513, 33};
-    assert_ok(device_profile_load("h100", &h100));
+    usual = h100();
     manifest list = {0};
     text skipped = {0};
     for (int i = 0; i < COUNT_OF(models); i++)
         assert_ok(derive_model(models[i], (model_options){8, 8, max_tokens[i]}, &list, &skipped));
     for (const call_range *range = list.calls; range < list.calls + list.count; range++) {
         kernel_set set = {0};
-        assert_ok(kernel_set_add_call(&set, &range->call, range->min_rows, range->max_rows, &h100));
+        assert_ok(kernel_set_add_call(&set, &range->call, range->min_rows, range->max_rows, &usual));
         test(&set, range);
         kernel_set_free(&set);
     }
@@ -52,8 +49,8 @@ static void vary_rows_and_budget(const kernel_set *set, const call_range *range)
         if (rows > 300 && rows % 97 != 0 && rows != range->max_rows && !is_near_a_power_of_two(rows))
             continue;
         const op_call call = call_with_rows(range, rows);
-        device_info limited = h100;
-        limited.sm_budget = rows % 3 ? h100.sm_count : 1 + (int)(rows * 7 % h100.sm_count);
+        device_info limited = usual;
+        limited.sm_budget = rows % 3 ? usual.sm_count : 1 + (int)(rows * 7 % usual.sm_count);
         limited.batch_invariant = rows % 5 == 0;
         expect_served(set, &call, &limited);
     }
@@ -62,8 +59,7 @@ static void vary_rows_and_budget(const kernel_set *set, const call_range *range)
 /* The H200, and the SM counts of the H100 PCIe and the H20. */
 static void vary_gpu(const kernel_set *set, const call_range *range) {
     static const int sm_counts[] = {132, 114, 78};
-    device_info other;
-    assert_ok(device_profile_load("h200", &other));
+    device_info other = profile_named("h200");
     for (int i = 0; i < COUNT_OF(sm_counts); i++)
         for (int64_t rows = range->min_rows; rows <= range->max_rows; rows += 1 + rows / 3) {
             const op_call call = call_with_rows(range, rows);
@@ -88,8 +84,8 @@ static void vary_settings(const kernel_set *set, const call_range *range) {
             *field_integer(&changed.call.problem, field) = settings[i].value;
             for (int64_t rows = range->min_rows; rows <= range->max_rows; rows += 1 + rows / 3) {
                 const op_call call = call_with_rows(&changed, rows);
-                if (op_check(&call, &h100) == DG_OK)
-                    expect_served(set, &call, &h100);
+                if (op_check(&call, &usual) == DG_OK)
+                    expect_served(set, &call, &usual);
             }
         }
 }

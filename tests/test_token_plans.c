@@ -33,13 +33,6 @@ static op_call call_of(int index, int64_t tokens) {
     return parsed_call(line);
 }
 
-static bool set_holds(const kernel_set *set, const kernel_spec *kernel) {
-    bool found = false;
-    for (int i = 0; i < set->count; i++)
-        found |= kernel_spec_equal(&set->kernels[i], kernel);
-    return found;
-}
-
 static void expect_a_legal_launch(const op_plan *plan) {
     const plan_step *step = &plan->steps[0];
     assert_int_equal(plan->step_count, 1);
@@ -69,7 +62,7 @@ static void a_few_kernels_serve_every_token_count(void **state) {
             op_config config;
             assert_ok(op_make_plan(&call, &device, NULL, &config, &plan));
             expect_a_legal_launch(&plan);
-            assert_true(set_holds(&set, &plan.steps[0].kernel));
+            assert_int_equal(count_kernel(&set, &plan.steps[0].kernel), 1);
             const int64_t covered =
                 (int64_t)plan.steps[0].grid[0] * plan.steps[0].threads * config.values[CONFIG_VALUES];
             assert_true(covered >= tokens * cases[i].values_in_a_row);

@@ -29,6 +29,15 @@ static void e4m3_rounds_to_even_and_saturates(void **state) {
     expect_encodings(DG_E4M3, cases, COUNT_OF(cases));
 }
 
+static void e4m3_survives_a_round_trip(void **state) {
+    (void)state;
+    assert_true(reference_decode(DG_E4M3, 0x01) == 0x1p-9F);
+    assert_true(reference_decode(DG_E4M3, 0x78) == 256);
+    assert_true(reference_decode(DG_E4M3, 0xFE) == -448);
+    for (uint32_t bits = 0; bits < 256; bits++)
+        assert_int_equal(reference_encode(DG_E4M3, reference_decode(DG_E4M3, bits)), bits == 0xFF ? 0x7F : bits);
+}
+
 static void e2m1_ties_toward_zero_and_has_no_minus_zero(void **state) {
     (void)state;
     static const encoding cases[] = {{0.25F, 0}, {0.26F, 1},  {0.75F, 1}, {1.25F, 2}, {1.75F, 3},
@@ -142,6 +151,7 @@ static void the_gate_judge_refuses_wrong_results(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(e4m3_rounds_to_even_and_saturates),
+        cmocka_unit_test(e4m3_survives_a_round_trip),
         cmocka_unit_test(e2m1_ties_toward_zero_and_has_no_minus_zero),
         cmocka_unit_test(half_types_survive_a_round_trip),
         cmocka_unit_test(scales_round_up_only_past_a_power_of_two),

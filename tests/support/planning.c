@@ -22,3 +22,10 @@ call_range parsed_range(const char *line) {
 op_call parsed_call(const char *line) {
     return parsed_range(line).call;
 }
+
+int count_kernel(const kernel_set *set, const kernel_spec *kernel) {
+    int count = 0;
+    for (int i = 0; i < set->count; i++)
+        count += kernel_spec_equal(&set->kernels[i], kernel);
+    return count;
+}

@@ -2,6 +2,7 @@
 #include "base/arith.h"
 #include "base/parallel.h"
 #include "harness/indexer/state.h"
+#include "harness/token/reference.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -26,12 +27,6 @@ typedef struct {
 typedef struct {
     double values[MAX_DIM][MAX_HEADS], weights[MAX_HEADS];
 } query;
-
-static double decode_e4m3(int byte) {
-    const int exponent = byte >> 3 & 15, fraction = byte & 7;
-    const double size = exponent ? ldexp(8 + fraction, exponent - 10) : ldexp(fraction, -9);
-    return (byte & 127) == 127 ? NAN : byte & 128 ? -size : size;
-}
 
 static key_range range_of(const judge *with, int64_t row) {
     const logits_problem *logits = with->logits;
@@ -133,7 +128,7 @@ static judge judge_of(const op_trial *trial) {
                   .lengths = mirror_find(trial, "lengths"),
                   .table = mirror_find(trial, "block_table")};
     for (int byte = 0; byte < COUNT_OF(with.e4m3); byte++)
-        with.e4m3[byte] = decode_e4m3(byte);
+        with.e4m3[byte] = reference_decode(DG_E4M3, (uint32_t)byte);
     return with;
 }
 

@@ -26,12 +26,6 @@ static double round_to_bf16(double value) {
     return reference_decode(DG_BF16, reference_encode(DG_BF16, (float)value));
 }
 
-static float e4m3_value(uint32_t code) {
-    const int exponent = (int)(code >> 3 & 15), mantissa = (int)(code & 7);
-    const float size = exponent ? ldexpf((float)(8 + mantissa), exponent - 10) : ldexpf((float)mantissa, -9);
-    return code & 0x80 ? -size : size;
-}
-
 static int64_t sample_count(const moe_layer *layer) {
     return ceil_div(layer->tokens, layer->sample_step);
 }
@@ -107,8 +101,8 @@ static float *gather_tokens(const moe_layer *layer, const pair_list *list) {
         return NULL;
     for (int64_t i = 0; i < list->count * shape->hidden; i++) {
         const int64_t at = list->pairs[i / shape->hidden] / shape->topk * shape->hidden + i % shape->hidden;
-        rows[i] =
-            e4m3_value(x[at]) * (shape->mx ? reference_decode(DG_UE8M0, x_sf[at / 32]) : ((float *)x_sf)[at / 128]);
+        rows[i] = reference_decode(DG_E4M3, x[at]) *
+                  (shape->mx ? reference_decode(DG_UE8M0, x_sf[at / 32]) : ((float *)x_sf)[at / 128]);
     }
     return rows;
 }
@@ -121,7 +115,7 @@ static void activate(const moe_layer *layer, const double *gate, float weight, f
     for (float *block = h; block < h + inter; block += H_BLOCK) {
         const float scale = reference_scale(DG_E4M3, true, reference_amax(block, H_BLOCK));
         for (int i = 0; i < H_BLOCK; i++)
-            block[i] = e4m3_value(reference_encode(DG_E4M3, block[i] / scale)) * scale;
+            block[i] = reference_decode(DG_E4M3, reference_encode(DG_E4M3, block[i] / scale)) * scale;
     }
 }
 

@@ -30,19 +30,15 @@ static void check_cases(text *lines) {
                        "swiglu_quantize tokens=1000 inter=384 rows=prefix_sums groups=7 alignment=16 scales=ue8m0\n");
 }
 
-static int64_t layout_value(const mirror *layout, int64_t group) {
-    return integer_at(layout, 0, group);
-}
-
 static bool row_in_use(const op_trial *trial, int64_t group, int64_t row) {
     const quantize_problem *problem = (const quantize_problem *)&trial->call.problem;
     const mirror *layout = mirror_find(trial, "layout");
     if (problem->rows != DG_ROWS_PREFIX_SUMS)
-        return problem->rows == DG_ROWS_DENSE || row < layout_value(layout, group);
+        return problem->rows == DG_ROWS_DENSE || row < integer_at(layout, 0, group);
     for (int64_t g = 0, start = 0; g < problem->groups; g++) {
-        if (row >= start && row < layout_value(layout, g))
+        if (row >= start && row < integer_at(layout, 0, g))
             return true;
-        start = round_up(max64(layout_value(layout, g), 0), problem->alignment);
+        start = round_up(max64(integer_at(layout, 0, g), 0), problem->alignment);
     }
     return false;
 }

@@ -53,7 +53,8 @@ float reference_decode(int64_t dtype, uint32_t bits) {
     const uint32_t one = 1U << format->fraction_bits, top_field = (1U << format->exponent_bits) - 1;
     const uint32_t fraction = bits % one, field = bits / one & top_field;
     float size = fraction ? NAN : INFINITY;
-    if (field < top_field)
+    /* E4M3 has no infinity: its top field holds numbers too, all but the last. */
+    if (field < top_field || (dtype == DG_E4M3 && fraction < one - 1))
         size = ldexpf((float)(field ? one + fraction : fraction),
                       least_exponent(format) + (field ? (int)field - 1 : 0) - format->fraction_bits);
     return bits / one > top_field ? -size : size;
