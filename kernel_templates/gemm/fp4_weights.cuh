@@ -4,8 +4,8 @@
 #include "gemm/ring.cuh"
 #include "ptx/scalar_math.cuh"
 
-// A lane serves two rows, 8 apart: its halves. A stage has four groups of 32 in each row, and a word of their
-// exponents.
+// In each pass a lane serves two rows, 8 apart: its halves. A stage has four groups of 32 in each row, and a word of
+// their exponents.
 struct WarpWeights {
     static constexpr int HALF_BYTES = 8 * B_ROW_BYTES;
     const u32 codes_offset, exponents_address, token_scales_address;
@@ -21,16 +21,19 @@ struct WarpWeights {
           exponents_address(computed_once(shared_address(GEMM_CONTROL_BYTES + 4 * (TILE_M + warp.lane_x(0))))),
           token_scales_address(computed_once(shared_address(GEMM_CONTROL_BYTES + 4 * warp.lane_y(0)))) {}
 
+    // Neighbours are stored swapped. In their own order each would land in the register bank of the product that it
+    // scales, and with the sum there too a multiply-add takes three cycles.
     __forceinline__ float2 token_scales(const Stage &stage, int unit) const {
-        return pointer_to_shared<float2>(token_scales_address + stage.slot * SCALE_BYTES)[4 * unit];
+        const float2 pair = pointer_to_shared<float2>(token_scales_address + stage.slot * SCALE_BYTES)[4 * unit];
+        return {pair.y, pair.x};
     }
 
-    __forceinline__ u32 &exponents(const Stage &stage, int half) const {
-        return pointer_to_shared<u32>(exponents_address + stage.slot * SCALE_BYTES)[8 * half];
+    __forceinline__ u32 &exponents(const Stage &stage, int pass, int half) const {
+        return pointer_to_shared<u32>(exponents_address + stage.slot * SCALE_BYTES)[64 * pass + 8 * half];
     }
 
-    __forceinline__ void read(const Stage &stage, int half, LaneCodes (&groups)[4]) const {
-        const u32 first = stage.operands() + codes_offset;
+    __forceinline__ void read(const Stage &stage, int pass, int half, LaneCodes (&groups)[4]) const {
+        const u32 first = stage.operands() + codes_offset + pass * 64 * B_ROW_BYTES;
         u32 words[4];
         if constexpr (B_PACKED)
             load_matrices(words, first + half * HALF_BYTES);
@@ -45,47 +48,51 @@ struct WarpWeights {
 
 // A row's sums count in a unit of its own, so that its groups with exponents from `floor` to `floor` + MAX_SHIFT widen
 // exactly and share one wgmma sum. The window follows the row's largest exponent so far. A unit is a power of two and
-// at most 1, so it changes no rounding, and nothing underflows sooner than in FP32.
-struct Window {
+// at most 1, so it changes no rounding, and nothing underflows sooner than in FP32. These are the windows of a lane's
+// two rows in one pass.
+struct Windows {
     static constexpr int HEADROOM = 4, HIGHEST_FLOOR = 127 - UNSHIFTED;
     static constexpr u32 EACH_BYTE = 0x01010101;
-    u32 floors = 0; // In each byte.
-    int peak = 0;
+    u32 floors[2] = {}; // In each byte.
+    u32 peaks = 0;      // A byte for each half: wide tiles have no register to spare.
 
-    __forceinline__ int floor() const { return floors & 0xff; }
-    __forceinline__ float unit() const { return __int_as_float((floor() + UNSHIFTED) << 23); }
-    __forceinline__ u32 shifts(u32 exponents) const { return exponents - floors; }
+    __forceinline__ int floor(int half) const { return floors[half] & 0xff; }
+    __forceinline__ float unit(int half) const { return __int_as_float((floor(half) + UNSHIFTED) << 23); }
+    __forceinline__ u32 shifts(int half, u32 exponents) const { return exponents - floors[half]; }
 
     // The lowest byte that is out of range shows, whatever it borrows from the next.
     static __forceinline__ u32 misfits(u32 shifts) { return (shifts | (MAX_SHIFT * EACH_BYTE - shifts)) & 0xf0f0f0f0; }
 
-    __forceinline__ void move_to(u32 exponents) {
-        int lowest = 255;
+    __forceinline__ void move_to(int half, u32 exponents) {
+        int lowest = 255, peak = peaks >> 8 * half & 0xff;
 #pragma unroll
         for (int group = 0; group < 4; group++) {
             const int exponent = exponents >> 8 * group & 0xff;
             lowest = min(lowest, exponent), peak = max(peak, exponent);
         }
-        floors = clamp(clamp(lowest, peak - MAX_SHIFT, peak - MAX_SHIFT + HEADROOM), 0, HIGHEST_FLOOR) * EACH_BYTE;
+        peaks = pick_bytes(peaks, peak, half == 0 ? 0x3214 : 0x3240);
+        floors[half] =
+            clamp(clamp(lowest, peak - MAX_SHIFT, peak - MAX_SHIFT + HEADROOM), 0, HIGHEST_FLOOR) * EACH_BYTE;
     }
 };
 
 // The slow path, for a stage with exponents outside the windows. It moves the windows, adds each group that still does
 // not fit with an instruction that needs no other warp, and clears that group in the stage, which then takes the fast
 // path.
+template <int PASS>
 struct Refit {
     const Stage stage;
     const MathWarp warp;
     const WarpWeights &weights;
-    Window (&windows)[2];
+    Windows &windows;
     Accumulator &sum;
 
     __forceinline__ void move_windows() const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const int old_floor = windows[half].floor();
-            windows[half].move_to(weights.exponents(stage, half));
-            sum.scale_row(0, half, __int_as_float((127 + old_floor - windows[half].floor()) << 23));
+            const int old_floor = windows.floor(half);
+            windows.move_to(half, weights.exponents(stage, PASS, half));
+            sum.scale_row(PASS, half, __int_as_float((127 + old_floor - windows.floor(half)) << 23));
         }
     }
 
@@ -97,7 +104,7 @@ struct Refit {
             const float4 part = warp_multiply_e4m3(widened, pointer_to_shared<u32>(first)[unit * 2 * ROW_BYTES],
                                                    pointer_to_shared<u32>(first ^ 16)[unit * 2 * ROW_BYTES]);
             const float2 y = weights.token_scales(stage, unit);
-            sum.add_to_unit(0, unit,
+            sum.add_to_unit(PASS, unit,
                             {part.x * y.x * factors[0], part.y * y.y * factors[0], part.z * y.x * factors[1],
                              part.w * y.y * factors[1]});
         }
@@ -108,14 +115,14 @@ struct Refit {
         float factors[2] = {};
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            u8 &exponent = ((u8 *)&weights.exponents(stage, half))[group];
+            u8 &exponent = ((u8 *)&weights.exponents(stage, PASS, half))[group];
             u16 *pairs =
                 pointer_to_shared<u16>(stage.operands() + B_OFFSET +
-                                       swizzle<B_ROW_BYTES>((warp.lane_x(0) + 8 * half) * B_ROW_BYTES + 16 * group));
+                                       swizzle<B_ROW_BYTES>((warp.lane_x(PASS) + 8 * half) * B_ROW_BYTES + 16 * group));
             u16 &low = pairs[lane_index() % 4 * (B_PACKED ? 2 : 1)], &high = (&low)[B_PACKED ? 1 : 4];
             const LaneCodes codes =
                 B_PACKED ? LaneCodes::from_packed(low | u32{high} << 16) : LaneCodes::from_halves(low, high);
-            const int shift = exponent - windows[half].floor();
+            const int shift = exponent - windows.floor(half);
             const bool misfit = u32(shift) > MAX_SHIFT;
             // A group of zeros adds nothing, whatever its scale: those past K or N may hold anything.
             const u32 nonzero = __ballot_sync(ALL_LANES, codes.magnitudes != 0) >> (lane_index() & ~3) & 0xf;
@@ -123,11 +130,11 @@ struct Refit {
             if (misfit) {
                 low = high = 0;
                 if (lane_index() % 4 == 0)
-                    exponent = windows[half].floor();
+                    exponent = windows.floor(half);
             }
             if (misfit && nonzero) {
                 codes.widen(UNSHIFTED, widened[half], widened[half + 2]);
-                factors[half] = ue8m0_to_float(shift + Window::HIGHEST_FLOOR);
+                factors[half] = ue8m0_to_float(shift + Windows::HIGHEST_FLOOR);
             }
         }
         if (__any_sync(ALL_LANES, factors[0] != 0 || factors[1] != 0))

@@ -13,7 +13,7 @@ struct Math {
     static constexpr int X_STEP = SWAPPED ? B_STEP : A_STEP, Y_STEP = SWAPPED ? A_STEP : B_STEP;
 
     template <int WIDTH>
-    static __forceinline__ void consume(StageReader &stages, MathWarp warp, Accumulator &sum) {
+    static __forceinline__ Stage issue_next(StageReader &stages, MathWarp warp, Accumulator &sum) {
         const Stage stage = stages.acquire();
         wgmma_begin();
 #pragma unroll
@@ -25,6 +25,11 @@ struct Math {
                                     stage.descriptor(Y_OFFSET + step * Y_STEP), true);
         wgmma_commit();
         stages.look_ahead();
+        return stage;
+    }
+
+    template <int WIDTH>
+    static __forceinline__ void finish(StageReader &stages, const Stage &stage, Accumulator &sum) {
         wgmma_wait<0>();
 #pragma unroll
         for (int pass = 0; pass < X_PASSES; pass++)
@@ -32,12 +37,36 @@ struct Math {
         stages.release(stage);
     }
 
+    template <int WIDTH>
+    static __forceinline__ void one_at_a_time(StageReader &stages, MathWarp warp, int k_count, Accumulator &sum) {
+#pragma unroll 1
+        for (; k_count > 0; k_count--)
+            finish<WIDTH>(stages, issue_next<WIDTH>(stages, warp, sum), sum);
+    }
+
+    // For a lone warpgroup, whose waits nobody else fills. It ties up one more stage.
+    template <int WIDTH>
+    static __forceinline__ void overlapped(StageReader &stages, MathWarp warp, int k_count, Accumulator &sum) {
+        if (k_count == 0)
+            return;
+        Stage running = issue_next<WIDTH>(stages, warp, sum);
+#pragma unroll 1
+        for (; k_count > 1; k_count--) {
+            const Stage next = issue_next<WIDTH>(stages, warp, sum);
+            wgmma_wait<1>();
+            stages.release(running);
+            running = next;
+        }
+        finish<WIDTH>(stages, running, sum);
+    }
+
     static __forceinline__ void multiply(StageReader &stages, MathWarp warp, int k_count, int y_count,
                                          Accumulator &sum) {
         with_width_for(y_count, [&](auto width) {
-#pragma unroll 1
-            for (int left = k_count; left > 0; left--)
-                consume<decltype(width)::value>(stages, warp, sum);
+            if constexpr (WARPGROUPS == 1)
+                overlapped<decltype(width)::value>(stages, warp, k_count, sum);
+            else
+                one_at_a_time<decltype(width)::value>(stages, warp, k_count, sum);
         });
     }
 };

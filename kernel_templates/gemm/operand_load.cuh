@@ -32,6 +32,9 @@ struct OperandLoad {
                              : p.b_sharers << (place.plane_first + place.n));
     }
 
+    // Otherwise it is small or has just been written, and so is in L2.
+    __forceinline__ bool comes_from_memory() const { return !IS_A || (ELEMENT_BYTES == 2 && p.reduces); }
+
     __forceinline__ const TensorMap *map_at(int row) const { return row == tail_row ? &p.tail_maps[OPERAND] : map; }
 
     __forceinline__ Coordinates box_at(int row) const {
@@ -65,7 +68,7 @@ struct OperandLoad {
     }
 
     __forceinline__ void load(StageWriter &stages) {
-        const u64 policy = !IS_A && p.b_streams ? L2_EVICT_FIRST : L2_EVICT_NORMAL;
+        const u64 policy = comes_from_memory() && p.b_streams ? L2_EVICT_FIRST : L2_EVICT_NORMAL;
         if (sharers > 1)
             fill_stages(stages, [&](u32 to, u32 full) {
                 for_each_box([&](int row) {
@@ -82,10 +85,10 @@ struct OperandLoad {
             });
     }
 
-    __forceinline__ void prefetch(int blocks) const {
+    __forceinline__ void prefetch() const {
         OperandLoad ahead = *this;
 #pragma unroll 1
-        for (int left = min(blocks, k_count); left > 0; left--, ahead.advance())
+        for (int left = comes_from_memory() ? min(p.prefetch_blocks, k_count) : 0; left > 0; left--, ahead.advance())
             if (elect_one())
                 ahead.for_each_box([&](int row) { prefetch_box_to_l2(map_at(row), ahead.box_at(row)); });
     }

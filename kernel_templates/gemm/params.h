@@ -53,8 +53,10 @@ typedef struct {
     int ring_offset, scratch_offset; /* In shared memory. They are equal if scratch reuses the ring's. */
     int staging_pieces;              /* How many pieces of its tile a warpgroup can stage at once. */
     int store_by_tma;
-    int b_streams;       /* B is read once, so it should leave L2 first. */
+    /* B is read once, so it should leave L2 first. Under `reduces`, this and the prefetch are for A too. */
+    int b_streams;
     int prefetch_blocks; /* K blocks of B to fetch into L2 while earlier kernels still run. */
+    int d_streams;       /* D is too large to stay in L2, so it should leave first. */
 
     /* Tiles here are whole clusters'. They are walked down a band of rows, then across, so that those that run together
      * share operands in L2. */

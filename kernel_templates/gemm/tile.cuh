@@ -5,7 +5,7 @@
 // units of 16 X rows by 8 Y rows, of which lane l holds (l / 4, l % 4 * 2), its Y neighbour, and the same 8 X rows on.
 #pragma once
 #include "gemm/params.h"
-#include "ptx/basics.cuh"
+#include "ptx/wgmma.cuh"
 
 constexpr int ROW_BYTES = 128;
 constexpr int MATH_WARPS = 4 * WARPGROUPS;
@@ -24,16 +24,22 @@ __forceinline__ u32 operator/(u32 dividend, const Divisor &divisor) {
     return u64{dividend} * divisor.multiplier >> divisor.shift;
 }
 
-struct alignas(16) Tile {
-    int row, rows;       // In A and D. At the edge of a cluster's tile there may be none.
-    int column, columns; // In D, and so rows of B. Likewise.
-    int a_batch, b_batch, d_batch;
-    int padding_rows; // After `rows`, to be set to zero.
-    int k_first, k_count;
-    bool exists;
+// All that a warp needs before its first wgmma, which one load brings.
+struct alignas(16) TileSize {
+    int rows, columns; // At the edge of a cluster's tile there may be none.
+    int k_count;
+    int exists;
 
     __forceinline__ int x_count() const { return SWAPPED ? columns : rows; }
     __forceinline__ int y_count() const { return SWAPPED ? rows : columns; }
+};
+
+struct Tile : TileSize {
+    int row;    // In A and D.
+    int column; // In D, and so a row of B.
+    int a_batch, b_batch, d_batch;
+    int padding_rows; // After `rows`, to be set to zero.
+    int k_first;
 };
 
 struct MathWarp {
@@ -56,6 +62,16 @@ struct Accumulator {
     __forceinline__ void add_to_unit(int pass, int index, float4 addend) {
         float *at = values[pass] + 4 * index;
         at[0] += addend.x, at[1] += addend.y, at[2] += addend.z, at[3] += addend.w;
+    }
+
+    // Pinned, or the compiler would leave it until the next tile is waiting.
+    __forceinline__ void clear() {
+#pragma unroll
+        for (int i = 0; i < X_PASSES * 4 * Y_UNITS; i++)
+            values[i / (4 * Y_UNITS)][i % (4 * Y_UNITS)] = 0;
+#pragma unroll
+        for (int pass = 0; pass < X_PASSES; pass++)
+            pin_registers<4 * Y_UNITS>(values[pass]);
     }
 
     // `half` is 0 for the lane's first X row, and 1 for the one 8 rows on.

@@ -9,20 +9,21 @@ struct SwiGlu : WarpgroupPart {
     using WarpgroupPart::WarpgroupPart;
     using Scale = BlockScale<TYPE_E4M3, true>;
     static constexpr int PITCH = COLUMNS + 16; // Of staged E4M3 rows. The gap spreads them over the banks.
-    static_assert(!SWAPPED || WARPGROUPS / 2 * TILE_M * sizeof(float) <= MOE_TABLE_BYTES);
+    static constexpr bool IN_PAIRS = COLUMNS < 128;
+    static_assert(!SWAPPED || TILE_N / 128 * TILE_M * sizeof(float) <= MOE_TABLE_BYTES);
 
-    // A team is the warps that hold a block of 128 channels: two warpgroups if SWAPPED.
-    __forceinline__ int team_thread() const { return threadIdx.x % 256; }
+    // A team is the warps that hold a block of 128 channels: a warpgroup, or a pair of them.
+    __forceinline__ int team_thread() const { return threadIdx.x % (IN_PAIRS ? 256 : 128); }
 
     __forceinline__ void sync_team() const {
-        if constexpr (SWAPPED)
+        if constexpr (IN_PAIRS)
             sync_warpgroup_pair(warp.warpgroup / 2);
         else
             sync_warpgroup(warp.warpgroup);
     }
 
     __forceinline__ float *token_maxima() const {
-        return shared_pointer<float>(p.table_offset) + warp.warpgroup / 2 * TILE_M;
+        return shared_pointer<float>(p.table_offset) + warp.warpgroup_x(0) / 128 * TILE_M;
     }
 
     __forceinline__ uint4 &kept(int first_value) const {
@@ -34,7 +35,7 @@ struct SwiGlu : WarpgroupPart {
             token_maxima()[team_thread()] = AMAX_FLOOR;
         sync_team();
 #pragma unroll
-        for (int i = 0; i < 4 * Y_UNITS; i += 8)
+        for (int i = 0; i < 4 * UNITS; i += 8)
             kept(i) = {pack_bf16(gate[i], gate[i + 1]), pack_bf16(gate[i + 2], gate[i + 3]),
                        pack_bf16(gate[i + 4], gate[i + 5]), pack_bf16(gate[i + 6], gate[i + 7])};
     }
@@ -49,7 +50,7 @@ struct SwiGlu : WarpgroupPart {
     template <bool FAST>
     __forceinline__ void activate_all(float *values) const {
 #pragma unroll
-        for (int i = 0; i < 4 * Y_UNITS; i += 8) {
+        for (int i = 0; i < 4 * UNITS; i += 8) {
             const uint4 packed = kept(i);
             const u32 gates[] = {packed.x, packed.y, packed.z, packed.w};
 #pragma unroll
@@ -78,8 +79,8 @@ struct SwiGlu : WarpgroupPart {
         else
             activate_all<false>(values);
 #pragma unroll
-        for (int i = 0; i < 4 * Y_UNITS; i++)
-            values[i] *= weights[SWAPPED ? i / 4 * 2 + i % 2 : i % 4 / 2];
+        for (int i = 0; i < 4 * UNITS; i++)
+            values[i] *= weights[SWAPPED ? i / 4 % Y_UNITS * 2 + i % 2 : i % 4 / 2];
     }
 
     __forceinline__ void store_scale(int token, int block, const Scale &scale) const {
@@ -108,14 +109,19 @@ struct SwiGlu : WarpgroupPart {
             }
     }
 
-    // Every warp of the team holds 16 channels of each token.
+    // Every warp of the team holds 16 channels of each token in each pass.
     __forceinline__ void quantize_columns(const float *h) const {
         const bool odd = lane_index() & 4;
 #pragma unroll
         for (int unit = 0; unit < Y_UNITS; unit++) {
-            const float *at = h + 4 * unit;
-            const float even_token = fmaxf(fabsf(at[0]), fabsf(at[2])), odd_token = fmaxf(fabsf(at[1]), fabsf(at[3]));
-            float largest = fmaxf(odd ? odd_token : even_token, AMAX_FLOOR);
+            float even_token = AMAX_FLOOR, odd_token = AMAX_FLOOR;
+#pragma unroll
+            for (int pass = 0; pass < X_PASSES; pass++) {
+                const float *at = h + 4 * (pass * Y_UNITS + unit);
+                even_token = fmaxf(even_token, fmaxf(fabsf(at[0]), fabsf(at[2])));
+                odd_token = fmaxf(odd_token, fmaxf(fabsf(at[1]), fabsf(at[3])));
+            }
+            float largest = odd ? odd_token : even_token;
             largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, odd ? even_token : odd_token, 4));
             largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 8));
             largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 16));
@@ -131,9 +137,13 @@ struct SwiGlu : WarpgroupPart {
 #pragma unroll
             for (int token = 0; token < 2; token++) {
                 const float inverse = Scale(token == 0 ? maxima.x : maxima.y).inverse;
-                const u32 pair = pack_e4m3(h[4 * unit + token] * inverse, h[4 * unit + 2 + token] * inverse);
                 u8 *to = shared_pointer<u8>(scratch + (warp.lane_y(unit) + token) * PITCH + lane_x());
-                to[0] = pair, to[8] = pair >> 8;
+#pragma unroll
+                for (int pass = 0; pass < X_PASSES; pass++) {
+                    const float *at = h + 4 * (pass * Y_UNITS + unit) + token;
+                    const u32 pair = pack_e4m3(at[0] * inverse, at[2] * inverse);
+                    to[64 * pass] = pair, to[64 * pass + 8] = pair >> 8;
+                }
             }
         }
     }

@@ -43,10 +43,10 @@ __forceinline__ void prefetch_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-__forceinline__ void store_box(const void *map, Coordinates at, u32 from) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+__forceinline__ void store_box(const void *map, Coordinates at, u32 from, u64 l2_policy) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
                  :
-                 : "l"(map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(from)
+                 : "l"(map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(from), "l"(l2_policy)
                  : "memory");
 }
 
@@ -58,14 +58,9 @@ __forceinline__ void add_box(const void *map, Coordinates at, u32 from) {
                  : "memory");
 }
 
-__forceinline__ void commit_box_stores() {
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
-// Returns once all but this thread's latest PENDING groups of stores have read their shared memory.
-template <int PENDING>
+// Returns once this thread's stores have read their shared memory.
 __forceinline__ void wait_for_box_stores() {
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 __forceinline__ void copy_word(u32 to, const void *from) {

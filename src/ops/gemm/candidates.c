@@ -4,6 +4,7 @@
 #include "ops/gemm/cost.h"
 #include "ops/gemm/menu.h"
 #include "ops/gemm/planner.h"
+#include "ops/tensor.h"
 
 #include <math.h>
 #include <string.h>
@@ -29,6 +30,11 @@ static int64_t typical_rows(const gemm_problem *gemm) {
     return gemm_groups_rows(gemm) ? max64(gemm->group_rows, 1) : gemm->m;
 }
 
+static double output_bytes(const gemm_problem *gemm) {
+    const double matrices = gemm->kind == GEMM_BATCH_REDUCE ? 1 : (double)gemm->batches;
+    return matrices * (double)typical_rows(gemm) * (double)gemm->n * dtype_bytes(gemm->out);
+}
+
 static double expected_m_tiles(const gemm_problem *gemm, const gemm_config *config) {
     if (!gemm_groups_rows(gemm))
         return (double)gemm_m_tiles(gemm, config);
@@ -50,12 +56,29 @@ static int band_for(const gemm_problem *gemm, const gemm_config *config, const g
     return (int)(gemm->m * gemm_k_blocks(gemm) * GEMM_ROW_BYTES <= A_BYTES_KEPT_IN_L2 ? m_tiles : min64(m_tiles, 8));
 }
 
+static bool is_long_sum(const gemm_problem *gemm, const gemm_load *load) {
+    return gemm->kind == GEMM_BATCH_REDUCE && load->tile_blocks > LONG_SUM_BLOCKS;
+}
+
+/* Whether all blocks that read a part of B do so at about the same time. */
+static bool b_streams_for(const gemm_problem *gemm, const gemm_config *config, const gemm_load *load) {
+    if (gemm_groups_rows(gemm))
+        return typical_rows(gemm) <= 32 && !gemm->fp4_type;
+    if (gemm->kind == GEMM_BATCH_REDUCE)
+        return !is_long_sum(gemm, load);
+    return gemm->m <= 128 || gemm_m_tiles(gemm, config) <= (load->waves == 1 ? 4 : 1);
+}
+
 /* Beyond a few blocks, a prefetch only delays the kernel that is still running. */
 static int prefetch_for(const gemm_problem *gemm, const gemm_config *config, const gemm_load *load) {
+    /* Memory is idle while partial sums are added up. */
+    if (gemm->kind == GEMM_BATCH_REDUCE)
+        return config->partials > 1 && !is_long_sum(gemm, load) ? 4 : 0;
     if (gemm->kind != GEMM_DENSE && gemm->kind != GEMM_BATCHED)
         return 0;
+    /* Without multicast, several blocks would ask for the same bytes. */
     if (gemm->m > 128)
-        return 2;
+        return load->waves > 1 || load->resident > 1 ? 2 : config->cluster_m > 1;
     return load->resident == 1 || (config->blocks <= 80 && load->tile_blocks <= 16) ? 4 : 2;
 }
 
@@ -63,13 +86,14 @@ static int prefetch_for(const gemm_problem *gemm, const gemm_config *config, con
 static bool share_out_memory(const search *in, const gemm_kernel *kernel, const gemm_load *load, gemm_config *config) {
     const bool groups = gemm_groups_rows(in->gemm);
     int64_t wanted = groups ? INT32_MAX : max64(load->waves * load->tile_blocks, 2);
-    if (in->gemm->kind == GEMM_BATCH_REDUCE && load->tile_blocks > LONG_SUM_BLOCKS)
+    if (is_long_sum(in->gemm, load))
         wanted = max64(LONG_SUM_RING_BYTES / kernel->operand_bytes, 3);
 
     /* Sharing the ring's memory costs a barrier, which a narrow tile's few bytes are not worth. */
     config->scratch = load->waves == 1 && !groups && kernel->pieces > 0 ? SCRATCH_IN_RING : SCRATCH_WHOLE_TILE;
     config->stages = gemm_fit_stages(kernel, config, in->device, load->resident, wanted);
-    const bool waits_for_memory = groups && typical_rows(in->gemm) <= 256 && load->tile_blocks >= 32;
+    const bool waits_for_memory =
+        groups && !in->gemm->fp4_type && typical_rows(in->gemm) <= 256 && load->tile_blocks > 32;
     if (config->scratch == SCRATCH_WHOLE_TILE && kernel->pieces > 1 && (config->stages < 3 || waits_for_memory)) {
         config->scratch = SCRATCH_ONE_PIECE;
         config->stages = gemm_fit_stages(kernel, config, in->device, load->resident, wanted);
@@ -109,8 +133,8 @@ static void offer(const search *in, gemm_config config) {
             continue;
         config.band = band_for(gemm, &config, &load);
         config.prefetch_blocks = prefetch_for(gemm, &config, &load);
-        config.b_streams = groups ? typical_rows(gemm) <= 32 && !gemm->fp4_type
-                                  : !reduces && (gemm->m <= 128 || gemm_m_tiles(gemm, &config) == 1);
+        config.b_streams = b_streams_for(gemm, &config, &load);
+        config.d_streams = output_bytes(gemm) > 2.0 * in->device->l2_bytes;
 
         op_config untyped = {0};
         *(gemm_config *)&untyped = config;

@@ -4,9 +4,9 @@
 #include "gemm/params.h"
 #include "ops/tensor.h"
 
-const char *const gemm_config_names[] = {"tile_m",    "tile_n",    "warpgroups",      "swapped",  "loop",   "stages",
-                                         "cluster_m", "cluster_n", "split",           "partials", "blocks", "scratch",
-                                         "band",      "b_streams", "prefetch_blocks", NULL};
+const char *const gemm_config_names[] = {"tile_m",    "tile_n",    "warpgroups", "swapped",         "loop",   "stages",
+                                         "cluster_m", "cluster_n", "split",      "partials",        "blocks", "scratch",
+                                         "band",      "b_streams", "d_streams",  "prefetch_blocks", NULL};
 
 enum {
     SM_REGISTERS = 65536,

@@ -28,7 +28,7 @@ typedef struct {
     int32_t blocks;               /* In the grid. */
     int32_t scratch;              /* gemm_scratch: where results are staged, or split sums meet. */
     int32_t band;
-    int32_t b_streams, prefetch_blocks; /* These and `band` are as in GemmParams. */
+    int32_t b_streams, d_streams, prefetch_blocks; /* These and `band` are as in GemmParams. */
 } gemm_config;
 
 _Static_assert(sizeof(gemm_config) <= sizeof(op_config), "a GEMM's config fits");

@@ -14,6 +14,7 @@ static const double EXPOSED_PROLOGUE = 0.587, PARTLY_EXPOSED_PROLOGUE = 0.098;
 /* For each K block. */
 static const double AREA = 64 * 128;
 static const double BF16_PER_AREA = 0.135, FP8_PER_AREA = 0.186, FP4_PER_AREA = 0.189, WIDENING_PER_WARPGROUP = 0.141;
+static const double TWO_PASSES = 1.75;
 static const double FINE_B_GRAIN = 0.0293, ROW_SCALES_PER_AREA = 0.114, SHARED_ROW_SCALES_PER_AREA = 0.06;
 static const double LEAST_STEP = 0.123, LEAST_FP4_STEP = 0.282, LOAD_LATENCY = 1.03;
 
@@ -26,7 +27,7 @@ static const double IDLE_SM_LOSS = 0.132, UNEVEN_LOSS = 0.276;
 static const double LAST_STORE_PER_AREA = 0.711, BF16_STORE_PER_AREA = 0.0827, FP32_STORE_PER_AREA = 1.04;
 static const double WAITING_FP32_STORE_PER_AREA = 1.95, NEXT_TILE = 0.465;
 static const double SPLIT = 0.295, SPLIT_PER_AREA = 2.4;
-static const double SUM_LAUNCH = 0.413, SUM_RATE = 1.26e6;
+static const double SUM_LAUNCH = 0.413, SUM_RATE = 0.8e6;
 
 int gemm_usable_sms(const device_info *device, int cluster_size) {
     /* A cluster lies within one GPC. Those have 16 or 18 SMs, but on an H100 one has only half as many. */
@@ -54,7 +55,7 @@ static double slowest(const double *times, int count) {
 
 static double math_step(const gemm_problem *gemm, const gemm_tile *tile, double area) {
     if (gemm->fp4_type)
-        return FP4_PER_AREA * area + WIDENING_PER_WARPGROUP * tile->warpgroups;
+        return FP4_PER_AREA * area + WIDENING_PER_WARPGROUP * tile->warpgroups * (tile->n > 128 ? TWO_PASSES : 1);
     if (gemm->type == DG_BF16)
         return BF16_PER_AREA * area;
     if (gemm->b_scale_per_row)

@@ -25,7 +25,7 @@ typedef struct {
 /* Many widths, so that some tile count comes close to a multiple of the SM count. */
 static const menu_entry uniform_menu[] = {
     {NARROW(8), 0, 8}, {NARROW(16), 8, 32}, {NARROW(32), 16, 64},
-    {SHORT(32), 16, 1024}, {SHORT(64), 16, 2048}, {SHORT(128), 32, 2048},
+    {SHORT(32), 16, 1024}, {SHORT(64), 16, 2048}, {SHORT(96), 32, 2048}, {SHORT(128), 32, 2048},
     {TALL(64), 64, 0}, {TALL(96), 64, 0}, {TALL(128), 64, 0}, {TALL(144), 64, 0}, {TALL(160), 64, 0},
     {TALL(176), 64, 0}, {TALL(192), 64, 0}, {TALL(224), 64, 0}, {TALL(256), 64, 0}};
 
@@ -41,7 +41,7 @@ static const menu_entry row_groups_menu[] = {
     {TALL(128), 32, 0}, {TALL(192), 64, 0}, {TALL(256), 32, 0}};
 
 /* MXFP4 weights are widened in registers, so they always take wgmma's 64-row side. */
-#define WIDENING(m, n) {m, n, .warpgroups = (n) / 64, .swapped = 1}
+#define WIDENING(m, n) {m, n, .warpgroups = (n) > 64 ? 2 : 1, .swapped = 1}
 
 static const menu_entry fp4_uniform_menu[] = {
     {WIDENING(8, 64), 0, 8}, {WIDENING(16, 64), 8, 16}, {WIDENING(32, 64), 16, 128}, {WIDENING(64, 64), 32, 512},
@@ -50,7 +50,8 @@ static const menu_entry fp4_uniform_menu[] = {
 
 static const menu_entry fp4_row_groups_menu[] = {
     {WIDENING(8, 128), 0, 4}, {WIDENING(16, 128), 2, 16}, {WIDENING(32, 128), 8, 32}, {WIDENING(64, 128), 16, 64},
-    {WIDENING(96, 128), 32, 64}, {WIDENING(128, 128), 64, 128}, {WIDENING(192, 128), 64, 0}};
+    {WIDENING(96, 128), 32, 64}, {WIDENING(128, 128), 64, 128}, {WIDENING(192, 128), 64, 0},
+    {WIDENING(32, 256), 8, 32}, {WIDENING(64, 256), 16, 64}, {WIDENING(96, 256), 32, 64}};
 // clang-format on
 
 _Static_assert(sizeof uniform_menu / sizeof uniform_menu[0] <= GEMM_MAX_TILES, "one shape needs few kernels");

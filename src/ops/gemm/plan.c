@@ -130,6 +130,7 @@ GemmParams gemm_pipeline_params(const gemm_problem *gemm, const gemm_config *con
                         .staging_pieces = shared.staging_pieces,
                         .store_by_tma = kernel->pieces > 0 && gaps_between_strips,
                         .b_streams = config->b_streams,
+                        .d_streams = config->d_streams,
                         .prefetch_blocks = config->prefetch_blocks,
                         .m_tiles = (int)m_tiles,
                         .n_tiles = (int)n_tiles,
@@ -162,6 +163,9 @@ static void bind_operand(plan_step *step, const gemm_source *source, const GemmP
     const uint64_t offset = is_a ? source->a_offset : 0;
     tensor_map_layout layout =
         gemm_operand_layout(gemm, slot, (int)(is_a ? params->a_box_rows : params->b_box_rows).value);
+    /* Bytes that leave L2 first may be gone before the next K block, which a wider fetch brings along, is loaded. */
+    if (params->reduces && params->b_streams)
+        layout.l2_promotion_bytes = 128;
     step_bind_map(step, is_a ? offsetof(GemmParams, a_map) : offsetof(GemmParams, b_map), from, offset, &layout);
     if (tail > 0) {
         layout = gemm_operand_layout(gemm, slot, (int)(is_a ? gemm->m : gemm->n) - tail);

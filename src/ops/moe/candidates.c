@@ -14,6 +14,7 @@ typedef struct {
 /* A tile has whole blocks of 128 channels, since h has one scale for each. */
 // clang-format off
 #define SWAPPED(m) {m, 128, .warpgroups = 2, .swapped = 1}
+#define WIDE(m) {m, 256, .warpgroups = 2, .swapped = 1}
 #define TALL(n) {128, n, .warpgroups = 2, .loop = (n) == 128 ? LOOP_SCALES_AHEAD : LOOP_PLAIN}
 
 static const menu_entry fp8_menu[] = {
@@ -22,7 +23,8 @@ static const menu_entry fp8_menu[] = {
 
 static const menu_entry fp4_menu[] = {
     {SWAPPED(16), 0, 16}, {SWAPPED(32), 8, 32}, {SWAPPED(64), 16, 64}, {SWAPPED(96), 32, 128},
-    {SWAPPED(128), 64, 128}, {SWAPPED(192), 64, 256}, {SWAPPED(224), 128, 0}, {{0}}};
+    {SWAPPED(128), 64, 128}, {SWAPPED(192), 64, 256}, {SWAPPED(224), 128, 0},
+    {WIDE(32), 8, 32}, {WIDE(80), 16, 128}, {{0}}};
 // clang-format on
 
 enum { LEAST_STAGES = 3 };
@@ -58,7 +60,8 @@ gemm_kernel moe_kernel_for(const moe_problem *moe, const gemm_tile *tile) {
     gemm_kernel kernel = gemm_kernel_for(&first, tile);
     kernel.pieces = 1;
     kernel.piece_bytes =
-        (2 * tile->m * tile->n + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES + 4 * MOE_MAILBOX_SLOTS) / tile->warpgroups;
+        (2 * tile->m * tile->n + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES + 4 * MOE_MAILBOX_SLOTS + MOE_HANDED_BYTES) /
+        tile->warpgroups;
     return kernel;
 }
 
