@@ -1,6 +1,7 @@
 // Epilogue that adds C in FP32, rounds once and stores D.
 #pragma once
 #include "gemm/piece_store.cuh"
+#include "ptx/global_memory.cuh"
 
 struct Epilogue {
     static constexpr bool chores_read_tiles(bool schedule_pads) { return STAGED || HAS_C || schedule_pads; }
@@ -24,7 +25,7 @@ struct Epilogue {
             const TileOutput c(p, p.c, tile);
             for (int row = lane_index(); row < c.rows; row += 32)
                 for (int column = 0; column < c.columns; column += 128 / OUTPUT_BYTES)
-                    prefetch_to_l2(c.at(row, column));
+                    prefetch_line(c.at(row, column));
         }
     }
 

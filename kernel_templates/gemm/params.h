@@ -1,6 +1,8 @@
 /* The parameters of the GEMM kernels. Both the C planner and the templates include this file. */
 #pragma once
 
+#include "ptx/map_bytes.h"
+
 /* The start of shared memory, which holds barriers and tiles. Scale stages follow it. */
 enum { GEMM_CONTROL_BYTES = 896, GEMM_MAX_STAGES = 24 };
 
@@ -8,10 +10,6 @@ enum { GEMM_CONTROL_BYTES = 896, GEMM_MAX_STAGES = 24 };
 enum { LOOP_PLAIN, LOOP_IN_PAIRS, LOOP_SCALES_AHEAD };
 
 enum { ROWS_BY_RUNS, ROWS_BY_PREFIX_SUMS, ROWS_BY_OFFSETS, ROWS_MASKED };
-
-typedef struct __attribute__((aligned(64))) {
-    char opaque[128];
-} TensorMap;
 
 /* Strides count elements. */
 typedef struct {

@@ -44,11 +44,11 @@ __forceinline__ void fill_outside_ranges(const LogitsParams &p, int fill_warp) {
 __forceinline__ void init_barriers(const LogitsParams &p) {
     const int lane = lane_index();
     if (lane < p.stages) {
-        barrier_init(barrier_of(STAGE_FULL, lane), 1);
-        barrier_init(barrier_of(STAGE_EMPTY, lane), MATH_WARPS);
+        barrier_init(barrier_at(STAGE_FULL, lane), 1);
+        barrier_init(barrier_at(STAGE_EMPTY, lane), MATH_WARPS);
     }
     if (lane < WARPGROUPS)
-        barrier_init(barrier_of(QUERIES_FULL, lane), 1);
+        barrier_init(barrier_at(QUERIES_FULL, lane), 1);
     publish_barriers();
 }
 

@@ -19,24 +19,20 @@ enum : u32 {
 static_assert(SHARE_SCRATCH + sizeof(ShareScratch) <= QUERY_BUFFERS && 4 * STAGE_KEYS <= LOGITS_SCALE_BYTES);
 static_assert(RING == RING_OFFSET);
 
-__forceinline__ u32 barrier_of(u32 first, u32 index) {
-    return shared_address(first + index * BARRIER_BYTES);
-}
-
 struct KeyLoader {
     const LogitsParams &p;
     RingCursor at;
 
     __forceinline__ void begin_stage() const {
-        barrier_wait(barrier_of(STAGE_EMPTY, at.slot), at.parity ^ 1);
+        barrier_wait(barrier_at(STAGE_EMPTY, at.slot), at.parity ^ 1);
         if (lane_index() == 0)
-            barrier_arrive_expecting(barrier_of(STAGE_FULL, at.slot), KEY_BYTES + 4 * STAGE_KEYS);
+            barrier_arrive_expecting(barrier_at(STAGE_FULL, at.slot), KEY_BYTES + 4 * STAGE_KEYS);
         __syncwarp();
     }
 
     // What lies outside the tensors arrives as zeros, with no access.
     __forceinline__ void load(int key_in_stage, int key, int page, u64 l2_policy) const {
-        const u32 stage = shared_address(RING + at.slot * STAGE_BYTES), full = barrier_of(STAGE_FULL, at.slot);
+        const u32 stage = shared_address(RING + at.slot * STAGE_BYTES), full = barrier_at(STAGE_FULL, at.slot);
         load_box(stage + key_in_stage * DIM, &p.key_map, {0, key, page}, full, l2_policy);
         load_box(stage + KEY_BYTES + 4 * key_in_stage, &p.scale_map, {key, 0, page}, full, l2_policy);
     }

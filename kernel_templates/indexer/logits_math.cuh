@@ -97,7 +97,7 @@ struct MathWarpgroup {
         sync_warpgroup(index); // No wgmma still reads the old ones.
         if (threadIdx.x % 128 != 0)
             return;
-        const u32 full = barrier_of(QUERIES_FULL, index);
+        const u32 full = barrier_at(QUERIES_FULL, index);
         barrier_arrive_expecting(full, QUERY_BYTES);
         load_box_5d(shared_address(QUERY_BUFFERS + index * QUERY_BYTES), &p.q_map,
                     {0, 0, PAGED ? first_row : item * ITEM_ROWS + first_row, 0, PAGED ? item : 0}, full);
@@ -119,7 +119,7 @@ struct MathWarpgroup {
         const float *const scales = shared_pointer<float>(RING + KEY_BYTES + at.slot * STAGE_BYTES) + lane_key;
         const u64 l2_policy = PAGED && stages_done++ < p.resident_stages ? L2_EVICT_LAST : L2_EVICT_NORMAL;
         float dots[MMA_WIDTH / 2], sums[4];
-        barrier_wait(barrier_of(STAGE_FULL, at.slot), at.parity);
+        barrier_wait(barrier_at(STAGE_FULL, at.slot), at.parity);
         multiply(dots, 0);
 #pragma unroll
         for (int product = 0; product < PRODUCTS; product++) {
@@ -130,7 +130,7 @@ struct MathWarpgroup {
             if (ends_stage) {
                 __syncwarp();
                 if (lane_index() == 0)
-                    barrier_arrive(barrier_of(STAGE_EMPTY, at.slot));
+                    barrier_arrive(barrier_at(STAGE_EMPTY, at.slot));
             }
             pin_registers<MMA_WIDTH / 2>(dots);
             query.fold(sums, dots, product % TILE_PRODUCTS);
@@ -147,7 +147,7 @@ struct MathWarpgroup {
         const int first_row = DIVIDES_TILES ? 0 : index * QUERIES;
         request_queries(segment.item, first_row);
         const LaneQuery query(p, segment.item, first_row);
-        barrier_wait(barrier_of(QUERIES_FULL, index), queries_parity);
+        barrier_wait(barrier_at(QUERIES_FULL, index), queries_parity);
         queries_parity ^= 1;
 #pragma unroll 1
         for (int stage = 0; stage < segment.stages; stage++)

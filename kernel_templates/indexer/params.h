@@ -2,9 +2,7 @@
  * elements. */
 #pragma once
 
-typedef struct __attribute__((aligned(64))) {
-    char opaque[128];
-} IndexerMap;
+#include "ptx/map_bytes.h"
 
 enum { LOGITS_WARPGROUPS = 2, LOGITS_THREADS = 128 * (LOGITS_WARPGROUPS + 1) };
 
@@ -13,7 +11,7 @@ enum { LOGITS_CONTROL_BYTES = 1024, LOGITS_SCALE_BYTES = 1024, LOGITS_MAX_STAGES
 
 /* An item is the rows that share their keys: one sequence of a paged call, or a few neighbours of a ragged one. */
 typedef struct {
-    IndexerMap q_map, key_map, scale_map;
+    TensorMap q_map, key_map, scale_map;
     const float *weights;
     const int *starts, *ends, *table;
     char *logits;
@@ -45,7 +43,7 @@ typedef struct {
 } PrenormOutput;
 
 typedef struct {
-    IndexerMap a_map, b_map; /* Not set if K is 0. */
+    TensorMap a_map, b_map; /* Not set if K is 0. */
     PrenormOutput output;
     int m, n, k;
     int row_tiles, splits, cluster_shift;

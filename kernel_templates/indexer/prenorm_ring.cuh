@@ -24,10 +24,6 @@ struct Scratch {
 };
 static_assert(sizeof(Scratch) == SHARED_BYTES);
 
-__forceinline__ u32 address_of(const void *shared) {
-    return __cvta_generic_to_shared(shared);
-}
-
 // What one block does for one tile of rows and one split.
 struct Work {
     int split, first_row, rows, first_k, end_k;

@@ -93,15 +93,6 @@ struct Slice {
     }
 };
 
-__forceinline__ void sync_blocks(int blocks) {
-    if (blocks == 1) {
-        __syncthreads();
-    } else {
-        cluster_arrive();
-        cluster_wait();
-    }
-}
-
 __forceinline__ int total_of(int4 counts) {
     return counts.x + counts.y + counts.z + counts.w;
 }

@@ -2,8 +2,8 @@
 // pool of its expert's rank, and cuts this rank's pool into tiles. An expert's rows lie together, by rank; their order
 // within a rank changes no result.
 #include "moe/waits.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/scan.cuh"
-#include "ptx/shared.cuh"
 
 static_assert(PARAM_BYTES == sizeof(RouteParams) && EXPERTS <= MOE_ROUTE_THREADS);
 
@@ -62,8 +62,7 @@ __forceinline__ Load sum_over_blocks(const int *count) {
     if (threadIdx.x < EXPERTS)
 #pragma unroll
         for (int block = 0; block < MOE_ROUTE_BLOCKS; block++) {
-            const int rows =
-                block < gridDim.x ? read_from_peer(peer_address(__cvta_generic_to_shared(count), block)) : 0;
+            const int rows = block < gridDim.x ? *peer_pointer(count, block) : 0;
             load.rows += rows;
             load.earlier += block < blockIdx.x ? rows : 0;
         }
@@ -143,13 +142,6 @@ __forceinline__ void place_pairs(const RouteParams &p, const Load &load) {
 }
 
 // A cluster's barrier has a fence, which a lone block is spared.
-__forceinline__ void sync_blocks() {
-    if (gridDim.x > 1)
-        sync_cluster_and_memory();
-    else
-        __syncthreads();
-}
-
 extern "C" __global__ void __launch_bounds__(MOE_ROUTE_THREADS, 1) KERNEL_NAME(const __grid_constant__ RouteParams p) {
     __shared__ int counts[MOE_ROUTE_THREADS];
     const MoeCall &call = p.call;
@@ -162,14 +154,14 @@ extern "C" __global__ void __launch_bounds__(MOE_ROUTE_THREADS, 1) KERNEL_NAME(c
     const bool failed_before = threadIdx.x == 0 && has_failed(call);
     const u32 number = header(call)->calls + 1;
     for_each_pair(p, [&](int, int expert, float) { atomicAdd(counts + expert, 1); });
-    sync_blocks();
+    sync_blocks(gridDim.x);
     Load load = sum_over_blocks(counts + threadIdx.x);
     if (threadIdx.x == 0 && blockIdx.x == 0)
         header(call)->calls = number;
     bool well = !__syncthreads_or(failed_before) && (RANKS == 1 || sum_over_ranks(call, number, load));
     if (well)
         place_pairs(p, load);
-    sync_blocks();
+    sync_blocks(gridDim.x);
     if (blockIdx.x != 0)
         return;
 

@@ -1,8 +1,13 @@
 // mbarriers, and the other ways in which warps wait for each other.
 #pragma once
-#include "ptx/basics.cuh"
+#include "ptx/shared.cuh"
 
 constexpr int BARRIER_BYTES = 8;
+
+// Of an array of barriers at the offset `first` in shared memory.
+__forceinline__ u32 barrier_at(u32 first, u32 index = 0) {
+    return shared_address(first + index * BARRIER_BYTES);
+}
 
 // True in one lane of a converged warp, always the same.
 __forceinline__ bool elect_one() {

@@ -16,6 +16,16 @@ __forceinline__ void cluster_wait() {
     asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
 }
 
+// For a cluster of `blocks`, which may be 1.
+__forceinline__ void sync_blocks(int blocks) {
+    if (blocks == 1) {
+        __syncthreads();
+    } else {
+        cluster_arrive();
+        cluster_wait();
+    }
+}
+
 // The same place in the shared memory of the block `rank`, which must have started and not ended.
 template <class T>
 __forceinline__ T *peer_pointer(T *own, u32 rank) {

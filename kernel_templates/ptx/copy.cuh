@@ -39,10 +39,6 @@ __forceinline__ void prefetch_box_to_l2(const void *map, Coordinates at) {
                  : "memory");
 }
 
-__forceinline__ void prefetch_to_l2(const void *address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 __forceinline__ void store_box(const void *map, Coordinates at, u32 from, u64 l2_policy) {
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
                  :

@@ -31,16 +31,6 @@ __forceinline__ u32 read_post(u32 address) {
     return value;
 }
 
-__forceinline__ u32 read_from_peer(u32 address) {
-    u32 value;
-    asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
-    return value;
-}
-
-__forceinline__ void sync_cluster_and_memory() {
-    asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
-}
-
 __forceinline__ void fence_in_cluster() {
     asm volatile("fence.acq_rel.cluster;" ::: "memory");
 }

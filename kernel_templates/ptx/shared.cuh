@@ -8,6 +8,10 @@ __forceinline__ u32 shared_address(u32 offset) {
     return (u32)__cvta_generic_to_shared(shared_memory) + offset;
 }
 
+__forceinline__ u32 address_of(const void *shared) {
+    return __cvta_generic_to_shared(shared);
+}
+
 template <class T>
 __forceinline__ T *shared_pointer(u32 offset) {
     return (T *)(shared_memory + offset);

@@ -1,5 +1,6 @@
 #include "harness/tuner.h"
 
+#include "base/arith.h"
 #include "base/error.h"
 #include "harness/timing.h"
 #include "harness/trial.h"
@@ -23,9 +24,7 @@ static int64_t next_rows(tuning_rows rows, const call_range *range, int64_t afte
         return INT64_MAX;
     if (after < range->min_rows)
         return range->min_rows;
-    int64_t power = 1;
-    while (power <= after)
-        power *= 2;
+    const int64_t power = power_of_two_from(after + 1);
     const int64_t next = power >= 32 && power / 4 * 3 > after ? power / 4 * 3 : power;
     return next < range->max_rows ? next : range->max_rows;
 }

@@ -174,10 +174,8 @@ static call_range recorded_form(const op_call *call) {
     for (const op_field *field = call->op->fields; field->name; field++) {
         if (!field->varies)
             continue;
-        int64_t *value = field_integer(&coarse.problem, field), power = 1;
-        while (power < *value)
-            power *= 2;
-        *value = field->required ? min64(power, field->max) : field->fallback;
+        int64_t *value = field_integer(&coarse.problem, field);
+        *value = field->required ? min64(power_of_two_from(*value), field->max) : field->fallback;
     }
     return call_range_of(&coarse);
 }

@@ -2,6 +2,7 @@
 #include "dgjit/quantize.h"
 #include "gpu/support/gemm_test.h"
 #include "harness/token/mirror.h"
+#include "harness/token/reference.h"
 
 #include <math.h>
 
@@ -108,11 +109,6 @@ static void weights_are_exact_at_any_spread(void **state) {
         (gemm_test){.variation.b_scale_type = DG_UE8M0, .config_step = 2, .scenario = weights_come_out_exactly});
 }
 
-static double e4m3_value(uint8_t bits) {
-    const int exponent = bits >> 3 & 0xF, fraction = bits & 7;
-    return (bits & 0x80 ? -1 : 1) * (exponent ? ldexp(8 + fraction, exponent - 10) : ldexp(fraction, -9));
-}
-
 /* A token's outliers are 2^token above the rest. Its third group of each four is zeros, under a far larger scale. */
 static void sample_outliers(const host_tensor *inputs, int64_t m, int64_t k) {
     for (int64_t token = 0; token < m; token++)
@@ -144,7 +140,7 @@ static void rebased_activations_keep_their_bound(void **state) {
     for (int token = 0; token < TOKENS; token++)
         for (int k = 0; k < K; k++) {
             const double largest = ldexp(1, 110 + token - UE8M0_ONE), seen = *float_at(&d, token, k);
-            const double value = ldexp(e4m3_value(*byte_at(&inputs[GEMM_A], token, k)),
+            const double value = ldexp(reference_decode(DG_E4M3, *byte_at(&inputs[GEMM_A], token, k)),
                                        *byte_at(&inputs[GEMM_A_SCALE], token, k / GROUP) - UE8M0_ONE);
             if (!(fabs(seen - value) <= (fabs(value) >= 0x1p-6 * largest ? 0 : 0x1p-10 * largest)))
                 fail_test("A[%d][%d] is %a, and came out as %a", token, k, value, seen);

@@ -6,12 +6,7 @@
 #include <string.h>
 
 indexer_state *indexer_begin(op_trial *trial, dg_function function) {
-    indexer_state *state = gpu_alloc_host(trial->gpu, sizeof *state);
-    if (state)
-        state->tensors.random = trial->options.seed;
-    trial->function = function;
-    trial->state = state;
-    return state;
+    return token_begin_with(trial, function, sizeof(indexer_state));
 }
 
 const void *indexer_arguments(op_trial *trial, int copy) {

@@ -6,13 +6,17 @@
 
 #include <string.h>
 
-token_state *token_begin(op_trial *trial, dg_function function) {
-    token_state *state = gpu_alloc_host(trial->gpu, sizeof *state);
+void *token_begin_with(op_trial *trial, dg_function function, size_t state_bytes) {
+    token_state *state = gpu_alloc_host(trial->gpu, state_bytes);
     if (state)
         state->random = trial->options.seed;
     trial->function = function;
     trial->state = state;
     return state;
+}
+
+token_state *token_begin(op_trial *trial, dg_function function) {
+    return token_begin_with(trial, function, sizeof(token_state));
 }
 
 token_variation token_variation_of(const op_trial *trial) {

@@ -53,6 +53,8 @@ typedef struct {
 
 /* Null without memory. */
 token_state *token_begin(op_trial *trial, dg_function function);
+/* For a larger state, which starts with a token_state. */
+void *token_begin_with(op_trial *trial, dg_function function, size_t state_bytes);
 token_variation token_variation_of(const op_trial *trial);
 /* After a failure, which gpu_finish returns, the mirror must not be read or written. */
 mirror *mirror_add(op_trial *trial, mirror_spec spec);

@@ -3,12 +3,6 @@
 #include "base/arith.h"
 #include "gemm/params.h"
 
-/* Serves row counts above `after` and up to `through`: powers of two, or 0 for no limit. */
-typedef struct {
-    gemm_tile tile;
-    int after, through;
-} menu_entry;
-
 typedef struct {
     const menu_entry *entries;
     int count;
@@ -82,7 +76,7 @@ int gemm_tiles_for(const gemm_problem *gemm, gemm_tile tiles[GEMM_MAX_TILES]) {
     const int64_t rows = max64(gemm_groups_rows(gemm) ? gemm->group_rows : gemm->m, gemm->a_major == MAJOR_MN ? 64 : 1);
     int count = 0;
     for (const menu_entry *entry = offered.entries; entry < offered.entries + offered.count; entry++) {
-        if (rows <= entry->after || (entry->through && rows > entry->through) || !suits(gemm, &entry->tile))
+        if (!menu_entry_serves(entry, rows) || !suits(gemm, &entry->tile))
             continue;
         tiles[count] = entry->tile;
         if (gemm->type == DG_BF16)

@@ -1,17 +1,12 @@
 /* The tiles that a layer may use, and what each is expected to cost. */
 #include "base/arith.h"
 #include "ops/gemm/cost.h"
+#include "ops/gemm/menu.h"
 #include "ops/moe/planner.h"
 
 #include <math.h>
 
-/* Serves experts that expect more than `after` rows and up to `through`, or 0 for no limit. */
-typedef struct {
-    gemm_tile tile;
-    int after, through;
-} menu_entry;
-
-/* A tile has whole blocks of 128 channels, since h has one scale for each. */
+/* By the rows that an expert expects. A tile has whole blocks of 128 channels, since h has one scale for each. */
 // clang-format off
 #define SWAPPED(m) {m, 128, .warpgroups = 2, .swapped = 1}
 #define WIDE(m) {m, 256, .warpgroups = 2, .swapped = 1}
@@ -111,13 +106,11 @@ static void offer(const moe_problem *moe, const device_info *device, gemm_config
 
 void moe_candidates(const op_problem *problem, const device_info *device, config_sink *sink) {
     const moe_problem *moe = as_moe(problem);
-    int64_t tokens_class = 1;
-    while (tokens_class < moe->tokens)
-        tokens_class *= 2;
-    const int64_t class_rows = rows_for(&moe->shape, tokens_class), rows = rows_for(&moe->shape, moe->tokens);
+    const int64_t class_rows = rows_for(&moe->shape, power_of_two_from(moe->tokens));
+    const int64_t rows = rows_for(&moe->shape, moe->tokens);
 
     for (const menu_entry *entry = moe->shape.mx ? fp4_menu : fp8_menu; entry->tile.m; entry++) {
-        if (class_rows <= entry->after || (entry->through && class_rows > entry->through))
+        if (!menu_entry_serves(entry, class_rows))
             continue;
         const gemm_config single = {.tile = entry->tile,
                                     .cluster_m = 1,

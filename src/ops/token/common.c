@@ -33,18 +33,18 @@ int64_t scale_columns(int64_t dtype, int64_t blocks) {
     return dtype == DG_UE8M0X4 ? ceil_div(blocks, 4) : blocks;
 }
 
-scale_strides scale_strides_of(const dg_tensor *scales) {
+block_scale_strides scale_strides_of(const dg_tensor *scales) {
     const int last = scales->ndim - 1;
-    return (scale_strides){tensor_stride_bytes(scales, last - 2), tensor_stride_bytes(scales, last - 1),
-                           tensor_stride_bytes(scales, last)};
+    return (block_scale_strides){tensor_stride_bytes(scales, last - 2), tensor_stride_bytes(scales, last - 1),
+                                 tensor_stride_bytes(scales, last)};
 }
 
-scale_strides row_major_scale_strides(int64_t dtype, int64_t rows, int64_t blocks) {
+block_scale_strides row_major_scale_strides(int64_t dtype, int64_t rows, int64_t blocks) {
     const int64_t row_bytes = scale_columns(dtype, blocks) * dtype_bytes(dtype);
-    return (scale_strides){rows * row_bytes, row_bytes, dtype_bytes(dtype)};
+    return (block_scale_strides){rows * row_bytes, row_bytes, dtype_bytes(dtype)};
 }
 
-scale_view scale_view_with(scale_strides strides) {
+scale_view scale_view_with(block_scale_strides strides) {
     return (scale_view){.group_stride = strides.group, .row_stride = strides.row, .block_stride = strides.block};
 }
 

@@ -35,9 +35,9 @@ dg_status expect_matrices(const char *name, const dg_tensor *output, const dg_te
 
 /* The columns of a scale tensor with `blocks` scales in a row. */
 int64_t scale_columns(int64_t dtype, int64_t blocks);
-scale_strides scale_strides_of(const dg_tensor *scales);
-scale_strides row_major_scale_strides(int64_t dtype, int64_t rows, int64_t blocks);
-scale_view scale_view_with(scale_strides strides);
+block_scale_strides scale_strides_of(const dg_tensor *scales);
+block_scale_strides row_major_scale_strides(int64_t dtype, int64_t rows, int64_t blocks);
+scale_view scale_view_with(block_scale_strides strides);
 
 /* Starts the one step of a plan. The caller adds constants, parameters and addresses. */
 plan_step *add_token_step(op_plan *plan, const char *kernel_name, const char *template_path, const op_config *config,

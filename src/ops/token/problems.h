@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     int64_t group, row, block;
-} scale_strides;
+} block_scale_strides;
 
 /* Serves quantize and swiglu_quantize. */
 typedef struct {
@@ -30,12 +30,12 @@ typedef struct {
     int64_t swiglu, weighted, rows, alignment;
     double limit;
     int64_t input_strides[2], output_strides[2], weight_strides[2], layout_stride;
-    scale_strides scale_strides;
+    block_scale_strides scale_strides;
 } quantize_problem;
 
 typedef struct {
     int64_t tokens, blocks, groups, repeat, input_type, output_type;
-    scale_strides input_strides, output_strides;
+    block_scale_strides input_strides, output_strides;
 } transform_scales_problem;
 
 typedef struct {
