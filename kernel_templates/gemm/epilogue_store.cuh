@@ -4,7 +4,7 @@
 #include "ptx/global_memory.cuh"
 
 struct Epilogue {
-    static constexpr bool chores_read_tiles(bool schedule_pads) { return STAGED || HAS_C || schedule_pads; }
+    static constexpr bool has_chores(bool schedule_pads) { return STAGED || HAS_C || schedule_pads; }
 
     StagingWriter staging;
 
@@ -81,6 +81,4 @@ struct Epilogue {
         if constexpr (STAGED)
             PieceStore{p, tile, adds_in_place(p)}.store_last(warp);
     }
-
-    static __forceinline__ void finish(const GemmParams &, MathWarp) {}
 };

@@ -58,8 +58,6 @@ struct StagingWriter : Staging {
     u32 parity = 0;
 
     __forceinline__ void wait_for_room() { barrier_wait(barrier_at(STAGING_FREE), parity ^= 1); }
-    // In place of a hand-over: the next wait returns at once.
-    __forceinline__ void keep_room() { parity ^= 1; }
     static __forceinline__ void hand_over(MathWarp warp) { barrier_arrive(barrier_at(STAGING_FULL, warp.warpgroup)); }
 
     // What a block stages last is not handed over: nothing hides its stores, and four warps are quicker than one.

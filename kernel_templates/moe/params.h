@@ -12,7 +12,6 @@ enum {
     MOE_COMBINE_THREADS = 1024,
     MOE_SEGMENT_BYTES = 4096, /* What a warp pulls of a token at once. */
     MOE_MAILBOX_SLOTS = 32,   /* Words of shared memory in which a block learns its next tiles. */
-    MOE_HANDED_BYTES = 128,   /* Shared memory for the tiles whose results the chore warp sends. */
     MOE_TABLE_BYTES = 1024    /* Shared memory in which warpgroups find each token's largest value. */
 };
 
@@ -95,8 +94,8 @@ typedef struct {
     ScaleView l2_scales[2];
     MoeCall call;
     Divisor across[2]; /* Each linear's cluster tiles along N. A gate and its up tile count as one. */
-    int bounce_offset, table_offset, mailbox_offset, handed_offset; /* In shared memory. */
-    int eager_rows; /* Rows that each math warp pulls before its first tile. */
+    int bounce_offset, table_offset, mailbox_offset; /* In shared memory. */
+    int eager_rows;                                  /* Rows that each math warp pulls before its first tile. */
     int fast_math;
     float limit;
 } ExpertsParams;

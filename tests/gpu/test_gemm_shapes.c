@@ -94,6 +94,15 @@ static void sm_budgets(void **state) {
         assert_gemms_right(EVERY_KIND_OF_CALL, (gemm_test){.sm_budget = budgets[i], .config_step = 11});
 }
 
+/* Whole and ragged pieces, staged all at once and one at a time, with the shortest K and with a long one. */
+static void results_are_stored_beside_the_next_tile(void **state) {
+    (void)state;
+    assert_gemms_right("fp8_dense m=400 n=840 k=16  fp8_dense m=400 n=840 k=128 out=fp32  fp8_wgrad m=600 n=584 k=128 "
+                       "fp8_masked groups=5 rows=150 n=584 k=4240  fp4_masked groups=5 rows=50 n=840 k=32 "
+                       "fp4_masked groups=5 rows=20 n=840 k=672",
+                       (gemm_test){.sm_budget = 2, .config_step = 1});
+}
+
 static void zero_blocks_and_zero_scales(void **state) {
     (void)state;
     assert_gemms_right(EVERY_KIND_OF_CALL, (gemm_test){.variation.values = VALUES_WITH_ZEROS});
@@ -141,6 +150,7 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(strided_tensors),
     cmocka_unit_test(c_is_separate_or_d),
     cmocka_unit_test(sm_budgets),
+    cmocka_unit_test(results_are_stored_beside_the_next_tile),
     cmocka_unit_test(zero_blocks_and_zero_scales),
     cmocka_unit_test(long_sums_of_positive_values),
     cmocka_unit_test(offsets_past_32_bits),

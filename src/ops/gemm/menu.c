@@ -34,13 +34,15 @@ static const menu_entry row_groups_menu[] = {
     {NARROW(8), 0, 4}, {NARROW(16), 2, 16}, {NARROW(32), 8, 32}, {SHORT(128), 16, 64},
     {TALL(128), 32, 0}, {TALL(192), 64, 0}, {TALL(256), 32, 0}};
 
-/* MXFP4 weights are widened in registers, so they always take wgmma's 64-row side. */
+/* MXFP4 weights are widened in registers, so they always take wgmma's 64-row side. Two passes of a warpgroup share
+ * the tokens, their scales and the barriers. */
 #define WIDENING(m, n) {m, n, .warpgroups = (n) > 64 ? 2 : 1, .swapped = 1}
 
 static const menu_entry fp4_uniform_menu[] = {
     {WIDENING(8, 64), 0, 8}, {WIDENING(16, 64), 8, 16}, {WIDENING(32, 64), 16, 128}, {WIDENING(64, 64), 32, 512},
     {WIDENING(8, 128), 0, 8}, {WIDENING(16, 128), 8, 16}, {WIDENING(32, 128), 16, 128}, {WIDENING(64, 128), 32, 1024},
-    {WIDENING(96, 128), 64, 0}, {WIDENING(128, 128), 64, 0}, {WIDENING(192, 128), 128, 0}};
+    {WIDENING(96, 128), 64, 0}, {WIDENING(128, 128), 64, 0}, {WIDENING(192, 128), 128, 0},
+    {WIDENING(32, 256), 16, 64}, {WIDENING(64, 256), 32, 256}};
 
 static const menu_entry fp4_row_groups_menu[] = {
     {WIDENING(8, 128), 0, 4}, {WIDENING(16, 128), 2, 16}, {WIDENING(32, 128), 8, 32}, {WIDENING(64, 128), 16, 64},

@@ -17,9 +17,8 @@ static const menu_entry fp8_menu[] = {
     {TALL(128), 64, 256}, {TALL(256), 128, 0}, {{0}}};
 
 static const menu_entry fp4_menu[] = {
-    {SWAPPED(16), 0, 16}, {SWAPPED(32), 8, 32}, {SWAPPED(64), 16, 64}, {SWAPPED(96), 32, 128},
-    {SWAPPED(128), 64, 128}, {SWAPPED(192), 64, 256}, {SWAPPED(224), 128, 0},
-    {WIDE(32), 8, 32}, {WIDE(80), 16, 128}, {{0}}};
+    {SWAPPED(16), 0, 16}, {WIDE(32), 8, 32}, {SWAPPED(64), 8, 64}, {WIDE(80), 16, 128}, {SWAPPED(96), 32, 128},
+    {SWAPPED(128), 64, 128}, {SWAPPED(192), 64, 256}, {SWAPPED(224), 128, 0}, {{0}}};
 // clang-format on
 
 enum { LEAST_STAGES = 3 };
@@ -55,8 +54,7 @@ gemm_kernel moe_kernel_for(const moe_problem *moe, const gemm_tile *tile) {
     gemm_kernel kernel = gemm_kernel_for(&first, tile);
     kernel.pieces = 1;
     kernel.piece_bytes =
-        (2 * tile->m * tile->n + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES + 4 * MOE_MAILBOX_SLOTS + MOE_HANDED_BYTES) /
-        tile->warpgroups;
+        (2 * tile->m * tile->n + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES + 4 * MOE_MAILBOX_SLOTS) / tile->warpgroups;
     return kernel;
 }
 
@@ -119,7 +117,7 @@ void moe_candidates(const op_problem *problem, const device_info *device, config
                                     .partials = 1,
                                     .scratch = SCRATCH_WHOLE_TILE,
                                     .band = 1,
-                                    .b_streams = 5 * rows <= 4 * (int64_t)entry->tile.m};
+                                    .b_streams = 5 * rows <= 4 * (int64_t)entry->tile.m && entry->tile.n == 128};
         offer(moe, device, single, sink);
         /* Weights come from memory, so two tiles of an expert share them. MXFP4 ones are too small for that to pay. */
         gemm_config pair = single;

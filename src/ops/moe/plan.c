@@ -70,8 +70,6 @@ static ExpertsParams experts_params(const moe_problem *moe, const gemm_config *c
                            .table_offset = table_offset,
                            .bounce_offset = table_offset + MOE_TABLE_BYTES,
                            .mailbox_offset = table_offset + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES,
-                           .handed_offset =
-                               table_offset + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES + 4 * MOE_MAILBOX_SLOTS,
                            .eager_rows = eager_rows(config, pairs_across),
                            .fast_math = (int)moe->fast_math,
                            .limit = (float)moe->limit};
