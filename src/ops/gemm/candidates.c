@@ -4,7 +4,6 @@
 #include "ops/gemm/cost.h"
 #include "ops/gemm/menu.h"
 #include "ops/gemm/planner.h"
-#include "ops/tensor.h"
 
 #include <math.h>
 #include <string.h>
@@ -12,6 +11,7 @@
 enum {
     MAX_CLUSTER = 8,
     MIN_SPLIT_BLOCKS = 3,
+    AMPLE_STAGES = 8,
     /* wgmma truncates as it accumulates, so a batch-reduced sum is cut into parts of at most this many K blocks. */
     MAX_SUMMED_BLOCKS = 4096,
     /* Blocks that read the same batches meet in L2 only while none gets far ahead, so long sums get short rings. */
@@ -28,11 +28,6 @@ typedef struct {
 
 static int64_t typical_rows(const gemm_problem *gemm) {
     return gemm_groups_rows(gemm) ? max64(gemm->group_rows, 1) : gemm->m;
-}
-
-static double output_bytes(const gemm_problem *gemm) {
-    const double matrices = gemm->kind == GEMM_BATCH_REDUCE ? 1 : (double)gemm->batches;
-    return matrices * (double)typical_rows(gemm) * (double)gemm->n * dtype_bytes(gemm->out);
 }
 
 static double expected_m_tiles(const gemm_problem *gemm, const gemm_config *config) {
@@ -66,7 +61,7 @@ static bool b_streams_for(const gemm_problem *gemm, const gemm_config *config, c
         return typical_rows(gemm) <= 32 && !gemm->fp4_type;
     if (gemm->kind == GEMM_BATCH_REDUCE)
         return !is_long_sum(gemm, load);
-    return gemm->m <= 128 || gemm_m_tiles(gemm, config) <= (load->waves == 1 ? 4 : 1);
+    return gemm->m <= 128 || gemm_m_tiles(gemm, config) <= (load->waves == 1 || gemm_has_short_rows(gemm) ? 4 : 1);
 }
 
 /* Beyond a few blocks, a prefetch only delays the kernel that is still running. */
@@ -89,9 +84,13 @@ static bool share_out_memory(const search *in, const gemm_kernel *kernel, const 
     if (is_long_sum(in->gemm, load))
         wanted = max64(LONG_SUM_RING_BYTES / kernel->operand_bytes, 3);
 
-    /* Sharing the ring's memory costs a barrier, which a narrow tile's few bytes are not worth. */
-    config->scratch = load->waves == 1 && !groups && kernel->pieces > 0 ? SCRATCH_IN_RING : SCRATCH_WHOLE_TILE;
+    config->scratch = SCRATCH_WHOLE_TILE;
     config->stages = gemm_fit_stages(kernel, config, in->device, load->resident, wanted);
+    /* Sharing the ring's memory costs a barrier, which only a short ring is worth. */
+    if (load->waves == 1 && !groups && kernel->pieces > 0 && config->stages < min64(wanted, AMPLE_STAGES)) {
+        config->scratch = SCRATCH_IN_RING;
+        config->stages = gemm_fit_stages(kernel, config, in->device, load->resident, wanted);
+    }
     const bool waits_for_memory =
         groups && !in->gemm->fp4_type && typical_rows(in->gemm) <= 256 && load->tile_blocks > 32;
     if (config->scratch == SCRATCH_WHOLE_TILE && kernel->pieces > 1 && (config->stages < 3 || waits_for_memory)) {
@@ -134,7 +133,7 @@ static void offer(const search *in, gemm_config config) {
         config.band = band_for(gemm, &config, &load);
         config.prefetch_blocks = prefetch_for(gemm, &config, &load);
         config.b_streams = b_streams_for(gemm, &config, &load);
-        config.d_streams = output_bytes(gemm) > 2.0 * in->device->l2_bytes;
+        config.d_streams = gemm_output_streams(gemm, in->device);
 
         op_config untyped = {0};
         *(gemm_config *)&untyped = config;

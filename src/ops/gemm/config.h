@@ -61,6 +61,12 @@ static inline int gemm_b_row_bytes(const gemm_problem *gemm) {
 }
 
 int64_t gemm_k_blocks(const gemm_problem *gemm);
+
+/* Then tiles end often, and their results push through L2 all the time. */
+static inline bool gemm_has_short_rows(const gemm_problem *gemm) {
+    return gemm_k_blocks(gemm) <= 16;
+}
+
 /* The K blocks of all batches of a batch-reduced product. */
 int64_t gemm_reduced_blocks(const gemm_problem *gemm);
 /* Tiles of a whole cluster along M, in one batch or the largest possible group, and along N. */

@@ -14,7 +14,7 @@ static const double EXPOSED_PROLOGUE = 0.587, PARTLY_EXPOSED_PROLOGUE = 0.098;
 /* For each K block. */
 static const double AREA = 64 * 128;
 static const double BF16_PER_AREA = 0.135, FP8_PER_AREA = 0.186, FP4_PER_AREA = 0.189, WIDENING_PER_WARPGROUP = 0.141;
-static const double TWO_PASSES = 1.75;
+static const double TWO_PASSES = 1.75; /* Of widening, against one. From an H200, where memory does not hide it. */
 static const double FINE_B_GRAIN = 0.0293, ROW_SCALES_PER_AREA = 0.114, SHARED_ROW_SCALES_PER_AREA = 0.06;
 static const double LEAST_STEP = 0.123, LEAST_FP4_STEP = 0.282, LOAD_LATENCY = 1.03;
 
@@ -36,13 +36,29 @@ int gemm_usable_sms(const device_info *device, int cluster_size) {
     return (int)max64(device->sm_count / 8 - 1, 1) * (16 / cluster_size) / 2 * cluster_size;
 }
 
-static double memory_bytes(const gemm_problem *gemm, const device_info *device, double rows) {
-    const double batches = gemm->kind == GEMM_ALONG_K ? 1 : (double)gemm->batches, kept = device->l2_bytes / 2.0;
-    const double row_bytes = batches * (double)gemm_k_blocks(gemm) * GEMM_ROW_BYTES, a = rows * row_bytes;
-    const bool reduces = gemm->kind == GEMM_BATCH_REDUCE;
-    const double d = (reduces ? 1 : (double)gemm->batches) * rows * (double)gemm->n * dtype_bytes(gemm->out);
-    return (double)gemm->n * row_bytes * gemm_b_row_bytes(gemm) / GEMM_ROW_BYTES + (a > kept || reduces ? a : 0) +
-           (d > kept ? d : 0);
+/* Of A or D, in a typical call. */
+static double bytes_of_rows(const gemm_problem *gemm, int64_t matrices, int64_t row_bytes) {
+    return (double)matrices * (double)(gemm_groups_rows(gemm) ? gemm->group_rows : gemm->m) * (double)row_bytes;
+}
+
+static bool stays_in_l2(double bytes, const device_info *device) {
+    return bytes <= device->l2_bytes / 2.0;
+}
+
+static double output_bytes(const gemm_problem *gemm) {
+    return bytes_of_rows(gemm, gemm->kind == GEMM_BATCH_REDUCE ? 1 : gemm->batches, gemm->n * dtype_bytes(gemm->out));
+}
+
+bool gemm_output_streams(const gemm_problem *gemm, const device_info *device) {
+    return !stays_in_l2(output_bytes(gemm), device);
+}
+
+static double memory_bytes(const gemm_problem *gemm, const device_info *device) {
+    const int64_t matrices = gemm->kind == GEMM_ALONG_K ? 1 : gemm->batches, k_blocks = gemm_k_blocks(gemm);
+    const double a = bytes_of_rows(gemm, matrices, k_blocks * GEMM_ROW_BYTES);
+    const double b = (double)matrices * (double)gemm->n * (double)k_blocks * gemm_b_row_bytes(gemm);
+    return b + (stays_in_l2(a, device) && gemm->kind != GEMM_BATCH_REDUCE ? 0 : a) +
+           (gemm_output_streams(gemm, device) ? output_bytes(gemm) : 0);
 }
 
 /* A soft maximum: limits that are close together slow each other down. */
@@ -103,8 +119,7 @@ static double main_loop(const gemm_problem *gemm, const device_info *device, con
                              all_steps * (a_weight * a_bytes / config->cluster_n + b_bytes / config->cluster_m) /
                                  L2_RATE,
                              all_steps * rows.multiplied * tile->n * 2 * GEMM_ROW_BYTES / POWER_LIMITED_RATE,
-                             memory_bytes(gemm, device, (double)(groups ? gemm->group_rows : gemm->m)) *
-                                 (1 + memory_loss) / (1e3 * device->memory_gb_per_s)};
+                             memory_bytes(gemm, device) * (1 + memory_loss) / (1e3 * device->memory_gb_per_s)};
     return slowest(limits, COUNT_OF(limits));
 }
 

@@ -14,5 +14,8 @@ typedef struct {
 /* SMs that clusters of this size can fill. */
 int gemm_usable_sms(const device_info *device, int cluster_size);
 
+/* Whether D is too large to stay in L2. */
+bool gemm_output_streams(const gemm_problem *gemm, const device_info *device);
+
 /* In microseconds. */
 double gemm_cost(const gemm_problem *gemm, const device_info *device, const gemm_config *config, const gemm_load *load);

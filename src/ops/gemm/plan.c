@@ -164,7 +164,7 @@ static void bind_operand(plan_step *step, const gemm_source *source, const GemmP
     tensor_map_layout layout =
         gemm_operand_layout(gemm, slot, (int)(is_a ? params->a_box_rows : params->b_box_rows).value);
     /* Bytes that leave L2 first may be gone before the next K block, which a wider fetch brings along, is loaded. */
-    if (params->reduces && params->b_streams)
+    if (params->b_streams && (params->reduces || (!is_a && !gemm_groups_rows(gemm) && gemm_has_short_rows(gemm))))
         layout.l2_promotion_bytes = 128;
     step_bind_map(step, is_a ? offsetof(GemmParams, a_map) : offsetof(GemmParams, b_map), from, offset, &layout);
     if (tail > 0) {
