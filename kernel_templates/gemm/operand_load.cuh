@@ -17,6 +17,7 @@ struct OperandLoad {
     const Divisor &box = IS_A ? p.a_box_rows : p.b_box_rows;
     const int box_rows = box.value, sharers = IS_A ? p.cluster_n : p.cluster_m;
     int first_row, own_row, rows, batch, k, k_count;
+    int gap;
     int tail_row; // From `first_row`. Negative if the tile has no tail box.
     u32 ranks, bytes;
 
@@ -25,6 +26,7 @@ struct OperandLoad {
           own_row((IS_A ? place.n : place.m) * box_rows), rows(uniform(IS_A ? tile.rows : tile.columns)),
           batch(uniform(IS_A ? tile.a_batch : tile.b_batch)), k(uniform(tile.k_first) * BLOCK_K),
           k_count(uniform(tile.k_count)), bytes(uniform((rows + box_rows - 1u) / box * box_rows * BYTES_IN_ROW)) {
+        gap = B_HAS_GAP ? uniform(tile.b_gap) : 0;
         tail_row = p.tail_rows[OPERAND] > 0 ? p.tail_rows[OPERAND] - first_row : -1;
         if (u32(tail_row) < u32(rows))
             bytes = rows * BYTES_IN_ROW;
@@ -38,6 +40,8 @@ struct OperandLoad {
     __forceinline__ const TensorMap *map_at(int row) const { return row == tail_row ? &p.tail_maps[OPERAND] : map; }
 
     __forceinline__ Coordinates box_at(int row) const {
+        if (!IS_A && B_HAS_GAP && row >= TILE_N / 2)
+            row += gap;
         return MN_MAJOR ? Coordinates{first_row + row, k, batch} : Coordinates{k, first_row + row, batch};
     }
 

@@ -40,6 +40,7 @@ struct Tile : TileSize {
     int a_batch, b_batch, d_batch;
     int padding_rows; // After `rows`, to be set to zero.
     int k_first;
+    int b_gap; // If B_HAS_GAP: rows of B that lie between the two halves of the tile's.
 };
 
 struct MathWarp {

@@ -46,7 +46,7 @@ struct Epilogue {
         const SwiGlu part(experts_params(p), tile, warp);
         const int role = uniform(tile.d_batch);
         if (part.in_use()) {
-            if (role == GATE)
+            if (role == GATE && !JOINED)
                 part.keep_gate(sum.values[0]);
             else if (role == UP)
                 part.write_h(sum.values[0]);
@@ -55,7 +55,7 @@ struct Epilogue {
         }
         __syncwarp();
         if (role == UP && lane_index() == 0 && tile.rows > 0)
-            add_release(&counts_at(part.call, tile.row)->activated, tile.columns);
+            add_release(&counts_at(part.call, tile.row)->activated, tile.columns / (TILE_N / PAIR_CHANNELS));
         __syncwarp(); // Or ptxas takes the main loop to be divergent, and keeps its state out of uniform registers.
     }
 

@@ -7,6 +7,12 @@
 // In Tile.d_batch. The block that multiplies a gate tile takes the up tile of the same channels next.
 enum Role { GATE, UP, DOWN };
 
+// A tile that is wide enough holds both, and counts as an up tile. Its rows of A are then read once, not twice: between
+// a gate tile and its up tile the weights push them out of L2.
+constexpr bool JOINED = B_HAS_GAP;
+constexpr int PAIR_CHANNELS = JOINED ? TILE_N / 2 : TILE_N;
+static_assert(!JOINED || (!SWAPPED && PAIR_CHANNELS == 128));
+
 __forceinline__ const ExpertsParams &experts_params(const GemmParams &p) {
     return reinterpret_cast<const ExpertsParams &>(p);
 }

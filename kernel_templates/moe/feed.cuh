@@ -56,7 +56,7 @@ struct Feed {
     static __forceinline__ void await(const Params &p, const Tile &tile) {
         const MoeCall &call = p.call;
         const int role = uniform(tile.d_batch), rows = uniform(tile.rows);
-        if (role == UP || rows == 0)
+        if ((role == UP && !JOINED) || rows == 0)
             return;
         wait_for_earlier_kernels();
         const BlockCounts *counts =

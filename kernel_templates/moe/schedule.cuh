@@ -56,18 +56,23 @@ struct Schedule {
         const u32 index = claims.unit - (down ? pairs : 0);
         const Divisor &across = p.across[down];
         const u32 row_tile = index / across;
-        role = down ? DOWN : role == GATE ? UP : GATE;
+        role = down ? DOWN : role == GATE || JOINED ? UP : GATE;
         Tile tile{};
         if (row_tile >= row_tiles)
             return tile;
         const RowTile rows = own<RowTile>(p.call, p.call.layout.tiles)[row_tile];
         if (role != GATE)
             claims.request();
-        const int column = ((index - row_tile * across.value) * p.gemm.cluster_n + place.n) * TILE_N;
+        const int column =
+            ((index - row_tile * across.value) * p.gemm.cluster_n + place.n) * (down ? TILE_N : PAIR_CHANNELS);
         tile.row = rows.row + place.m * rows.step;
         tile.rows = clamp(rows.rows - place.m * rows.step, 0, rows.step);
-        tile.column = column + (role == UP ? INTER : 0);
+        tile.column = column + (role == UP && !JOINED ? INTER : 0);
         tile.columns = clamp((down ? HIDDEN : INTER) - column, 0, TILE_N);
+        if (JOINED && !down) {
+            tile.columns = column < INTER ? TILE_N : 0;
+            tile.b_gap = INTER - PAIR_CHANNELS;
+        }
         tile.b_batch = rows.expert;
         tile.d_batch = role;
         tile.k_count = (down ? INTER : HIDDEN) / ROW_BYTES;

@@ -1,5 +1,5 @@
-// The first linear's results: each thread keeps its gate values in shared memory until it has the same elements of up.
-// Then h is quantized, with a power of two for each token and 128 channels, and written to the pool.
+// The first linear's results. Unless JOINED, each thread keeps its gate values in shared memory until it has the same
+// elements of up. Then h is quantized, with a power of two for each token and 128 channels, and written to the pool.
 #pragma once
 #include "moe/warpgroup_part.cuh"
 #include "token/activation.cuh"
@@ -8,9 +8,12 @@
 struct SwiGlu : WarpgroupPart {
     using WarpgroupPart::WarpgroupPart;
     using Scale = BlockScale<TYPE_E4M3, true>;
-    static constexpr int PITCH = COLUMNS + 16; // Of staged E4M3 rows. The gap spreads them over the banks.
-    static constexpr bool IN_PAIRS = COLUMNS < 128;
+    static constexpr int CHANNELS = JOINED ? PAIR_CHANNELS : COLUMNS, VALUES = ROWS * CHANNELS / 128;
+    static constexpr int PITCH = CHANNELS + 16; // Of staged E4M3 rows. The gap spreads them over the banks.
+    static constexpr bool IN_PAIRS = CHANNELS < 128;
     static_assert(!SWAPPED || TILE_N / 128 * TILE_M * sizeof(float) <= MOE_TABLE_BYTES);
+
+    __forceinline__ int first_channel() const { return JOINED ? column : column - INTER; }
 
     // A team is the warps that hold a block of 128 channels: a warpgroup, or a pair of them.
     __forceinline__ int team_thread() const { return threadIdx.x % (IN_PAIRS ? 256 : 128); }
@@ -30,14 +33,18 @@ struct SwiGlu : WarpgroupPart {
         return shared_pointer<uint4>(scratch)[first_value / 8 * 128 + thread];
     }
 
+    static __forceinline__ uint4 round_eight(const float *gate) {
+        return {pack_bf16(gate[0], gate[1]), pack_bf16(gate[2], gate[3]), pack_bf16(gate[4], gate[5]),
+                pack_bf16(gate[6], gate[7])};
+    }
+
     __forceinline__ void keep_gate(const float *gate) const {
         if (SWAPPED && team_thread() < TILE_M)
             token_maxima()[team_thread()] = AMAX_FLOOR;
         sync_team();
 #pragma unroll
-        for (int i = 0; i < 4 * UNITS; i += 8)
-            kept(i) = {pack_bf16(gate[i], gate[i + 1]), pack_bf16(gate[i + 2], gate[i + 3]),
-                       pack_bf16(gate[i + 4], gate[i + 5]), pack_bf16(gate[i + 6], gate[i + 7])};
+        for (int i = 0; i < VALUES; i += 8)
+            kept(i) = round_eight(gate + i);
     }
 
     template <bool FAST>
@@ -50,8 +57,8 @@ struct SwiGlu : WarpgroupPart {
     template <bool FAST>
     __forceinline__ void activate_all(float *values) const {
 #pragma unroll
-        for (int i = 0; i < 4 * UNITS; i += 8) {
-            const uint4 packed = kept(i);
+        for (int i = 0; i < VALUES; i += 8) {
+            const uint4 packed = JOINED ? round_eight(values + i - VALUES) : kept(i);
             const u32 gates[] = {packed.x, packed.y, packed.z, packed.w};
 #pragma unroll
             for (int pair = 0; pair < 4; pair++) {
@@ -79,19 +86,19 @@ struct SwiGlu : WarpgroupPart {
         else
             activate_all<false>(values);
 #pragma unroll
-        for (int i = 0; i < 4 * UNITS; i++)
+        for (int i = 0; i < VALUES; i++)
             values[i] *= weights[SWAPPED ? i / 4 % Y_UNITS * 2 + i % 2 : i % 4 / 2];
     }
 
     __forceinline__ void store_scale(int token, int block, const Scale &scale) const {
-        *pool_scale(call, call.layout.l2_acts_sf, row + token, (column - INTER) / 128 + block) = scale.value;
+        *pool_scale(call, call.layout.l2_acts_sf, row + token, first_channel() / 128 + block) = scale.value;
     }
 
     // A quad of lanes holds all channels of two tokens.
     __forceinline__ void quantize_rows(const float *h) const {
         sync_team();
 #pragma unroll
-        for (int block = 0; block < COLUMNS / 128; block++)
+        for (int block = 0; block < CHANNELS / 128; block++)
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 const int token = lane_x() + 8 * half;
@@ -148,16 +155,17 @@ struct SwiGlu : WarpgroupPart {
         }
     }
 
-    __forceinline__ void write_h(float *up) const {
+    __forceinline__ void write_h(float *sums) const {
+        float *up = sums + (JOINED ? VALUES : 0);
         apply_weights_and_activation(up);
         if constexpr (SWAPPED)
             quantize_columns(up);
         else
             quantize_rows(up);
         sync_team();
-        constexpr int CHUNKS = COLUMNS / 16;
+        constexpr int CHUNKS = CHANNELS / 16;
         const int byte = thread % CHUNKS * 16;
-        char *corner = own<char>(call, call.layout.l2_acts + i64{row} * INTER + (column - INTER + byte));
+        char *corner = own<char>(call, call.layout.l2_acts + i64{row} * INTER + (first_channel() + byte));
         if (byte < columns)
 #pragma unroll 4
             for (int token = thread / CHUNKS; token < rows; token += 128 / CHUNKS)

@@ -4,7 +4,6 @@
 
 struct WarpgroupPart {
     static constexpr int ROWS = SWAPPED ? TILE_M : 64, COLUMNS = SWAPPED ? 64 * X_PASSES : TILE_N;
-    static constexpr int UNITS = X_PASSES * Y_UNITS;
     static_assert((SWAPPED || X_PASSES == 1) && TILE_N % 128 == 0 && TILE_M % MOE_BLOCK_ROWS == 0);
     const ExpertsParams &p;
     const MoeCall &call = p.call;

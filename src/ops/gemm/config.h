@@ -43,6 +43,7 @@ typedef struct {
     int operand_bytes, scale_bytes;         /* In a stage. */
     int pieces, piece_bytes, strip_columns; /* Of a warpgroup's results. No pieces: they are not staged. */
     bool can_split;
+    bool b_has_gap; /* The two halves of a tile's rows of B may lie apart. */
 } gemm_kernel;
 
 typedef struct {

@@ -27,7 +27,7 @@ static const double IDLE_SM_LOSS = 0.132, UNEVEN_LOSS = 0.276;
 static const double LAST_STORE_PER_AREA = 0.711, BF16_STORE_PER_AREA = 0.0827, FP32_STORE_PER_AREA = 1.04;
 static const double WAITING_FP32_STORE_PER_AREA = 1.95, NEXT_TILE = 0.465;
 static const double SPLIT = 0.295, SPLIT_PER_AREA = 2.4;
-static const double SUM_LAUNCH = 0.413, SUM_RATE = 0.8e6;
+static const double SUM_LAUNCH = 0.413, SUM_RATE = 1.26e6;
 
 int gemm_usable_sms(const device_info *device, int cluster_size) {
     /* A cluster lies within one GPC. Those have 16 or 18 SMs, but on an H100 one has only half as many. */

@@ -37,6 +37,7 @@ plan_step *gemm_add_step_with(op_plan *plan, const gemm_policies *policies, cons
         step_add_constant(step, "B_PACKED", gemm->fp4_type == DG_E2M1X2_PACKED);
     else
         step_add_constant(step, "B_SCALE_ROWS", gemm->b_scale_per_row ? 1 : GEMM_SCALE_BLOCK);
+    step_add_constant(step, "B_HAS_GAP", kernel->b_has_gap);
     step_add_constant(step, "HAS_C", gemm->has_c);
     step_add_constant(step, "HEAD_GAPS", gemm->head_mid != 0);
     step_add_constant(step, "TILE_M", tile->m);

@@ -58,8 +58,9 @@ static int a_box_rows(const gemm_problem *gemm, const gemm_config *config) {
     return part;
 }
 
-static int b_box_rows(const gemm_problem *gemm, const gemm_config *config) {
-    return gemm->b_major == MAJOR_MN ? MN_MAJOR_BOX_ROWS : (int)min64(config->tile.n / config->cluster_m, gemm->n);
+static int b_box_rows(const gemm_problem *gemm, const gemm_config *config, const gemm_kernel *kernel) {
+    const int64_t parts = max64(config->cluster_m, kernel->b_has_gap ? 2 : 1);
+    return gemm->b_major == MAJOR_MN ? MN_MAJOR_BOX_ROWS : (int)min64(config->tile.n / parts, gemm->n);
 }
 
 static OutputView output_view(matrix_strides strides) {
@@ -123,7 +124,7 @@ GemmParams gemm_pipeline_params(const gemm_problem *gemm, const gemm_config *con
                         .b_sharers =
                             ((1 << config->cluster_m * config->cluster_n) - 1) / ((1 << config->cluster_n) - 1),
                         .a_box_rows = gemm_divisor(a_box_rows(gemm, config)),
-                        .b_box_rows = gemm_divisor(b_box_rows(gemm, config)),
+                        .b_box_rows = gemm_divisor(b_box_rows(gemm, config, kernel)),
                         .stages = config->stages,
                         .ring_offset = shared.ring_offset,
                         .scratch_offset = shared.scratch_offset,
@@ -254,9 +255,10 @@ static void plan_with_runs(op_plan *plan, const gemm_problem *gemm, const gemm_c
 
 static void plan_with_group_maps(op_plan *plan, const gemm_problem *gemm, const gemm_config *config) {
     plan_reserve_workspace(plan, (uint64_t)gemm->batches * 2 * sizeof(TensorMap));
+    const gemm_kernel kernel = gemm_kernel_for(gemm, &config->tile);
     const GroupMapsParams params = {.rows = {(int)gemm->m, (int)gemm->n}, .k_blocks = (int)gemm_k_blocks(gemm)};
     const tensor_map_layout a = gemm_operand_layout(gemm, GEMM_A, a_box_rows(gemm, config));
-    const tensor_map_layout b = gemm_operand_layout(gemm, GEMM_B, b_box_rows(gemm, config));
+    const tensor_map_layout b = gemm_operand_layout(gemm, GEMM_B, b_box_rows(gemm, config, &kernel));
     plan_step *step = plan_add_step(plan, "dg_group_maps");
     step->threads = 32;
     step->grid[0] = (uint32_t)gemm->batches;

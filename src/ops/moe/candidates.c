@@ -52,6 +52,7 @@ gemm_problem moe_linear(const moe_problem *moe, int linear) {
 gemm_kernel moe_kernel_for(const moe_problem *moe, const gemm_tile *tile) {
     const gemm_problem first = moe_linear(moe, 0);
     gemm_kernel kernel = gemm_kernel_for(&first, tile);
+    kernel.b_has_gap = !tile->swapped && tile->n == 256; /* See JOINED in moe/experts.cuh. */
     kernel.pieces = 1;
     kernel.piece_bytes =
         (2 * tile->m * tile->n + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES + 4 * MOE_MAILBOX_SLOTS) / tile->warpgroups;

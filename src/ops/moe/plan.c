@@ -61,7 +61,8 @@ static ExpertsParams experts_params(const moe_problem *moe, const gemm_config *c
     const gemm_kernel kernel = moe_kernel_for(moe, &config->tile);
     const GemmParams gemm = gemm_pipeline_params(&first, config, &kernel);
     const GemmParams down = gemm_pipeline_params(&second, config, &kernel);
-    const int64_t pairs_across = ceil_div(moe->shape.inter, (int64_t)config->tile.n * config->cluster_n);
+    const int64_t pair_channels = kernel.b_has_gap ? config->tile.n / 2 : config->tile.n;
+    const int64_t pairs_across = ceil_div(moe->shape.inter, pair_channels * config->cluster_n);
     const int table_offset = gemm.scratch_offset + 2 * config->tile.m * config->tile.n;
     return (ExpertsParams){.gemm = gemm,
                            .l2_scales = {down.a_scale, down.b_scale},
@@ -94,7 +95,9 @@ static void bind_linear(plan_step *step, const moe_problem *moe, const ExpertsPa
 static void add_experts(op_plan *plan, const moe_problem *moe, const gemm_config *config) {
     static const gemm_policies policies = {"moe", "moe/schedule.cuh", "moe/feed.cuh", "moe/epilogue.cuh"};
     const gemm_problem first = moe_linear(moe, 0);
-    const gemm_kernel compiled = gemm_kernel_for(&first, &config->tile), kernel = moe_kernel_for(moe, &config->tile);
+    const gemm_kernel kernel = moe_kernel_for(moe, &config->tile);
+    gemm_kernel compiled = gemm_kernel_for(&first, &config->tile);
+    compiled.b_has_gap = kernel.b_has_gap;
     const ExpertsParams params = experts_params(moe, config);
     plan_step *step = gemm_add_step_with(plan, &policies, &first, &config->tile, &compiled);
     step->grid[0] = (uint32_t)config->blocks;
