@@ -1,4 +1,4 @@
-// Asynchronous copies between global and shared memory: TMA boxes and single words.
+// Asynchronous copies between global and shared memory: TMA boxes, runs of bytes and single words.
 #pragma once
 #include "ptx/basics.cuh"
 
@@ -57,6 +57,14 @@ __forceinline__ void add_box(const void *map, Coordinates at, u32 from) {
 // Returns once this thread's stores have read their shared memory.
 __forceinline__ void wait_for_box_stores() {
     asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Both addresses and the size are multiples of 16. The barrier counts the bytes.
+__forceinline__ void copy_bytes(u32 to, const void *from, u32 bytes, u32 barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(to), "l"(from), "r"(bytes), "r"(barrier)
+                 : "memory");
 }
 
 __forceinline__ void copy_word(u32 to, const void *from) {
