@@ -141,7 +141,6 @@ __forceinline__ void place_pairs(const RouteParams &p, const Load &load) {
     });
 }
 
-// A cluster's barrier has a fence, which a lone block is spared.
 extern "C" __global__ void __launch_bounds__(MOE_ROUTE_THREADS, 1) KERNEL_NAME(const __grid_constant__ RouteParams p) {
     __shared__ int counts[MOE_ROUTE_THREADS];
     const MoeCall &call = p.call;

@@ -27,7 +27,7 @@ static const double IDLE_SM_LOSS = 0.132, UNEVEN_LOSS = 0.276;
 static const double LAST_STORE_PER_AREA = 0.711, BF16_STORE_PER_AREA = 0.0827, FP32_STORE_PER_AREA = 1.04;
 static const double WAITING_FP32_STORE_PER_AREA = 1.95, NEXT_TILE = 0.465;
 static const double SPLIT = 0.295, SPLIT_PER_AREA = 2.4;
-static const double SUM_LAUNCH = 0.413, SUM_RATE = 1.26e6;
+static const double SUM_LAUNCH = 0.413, SUM_RATE = 1.26e6, PARTIALS_SHARE_OF_L2 = 0.17;
 
 int gemm_usable_sms(const device_info *device, int cluster_size) {
     /* A cluster lies within one GPC. Those have 16 or 18 SMs, but on an H100 one has only half as many. */
@@ -123,17 +123,22 @@ static double main_loop(const gemm_problem *gemm, const device_info *device, con
     return slowest(limits, COUNT_OF(limits));
 }
 
+/* Partial sums share L2 with the operands. Those that find no room there go to memory and come back. */
+static double sum_of_partials(const gemm_problem *gemm, const device_info *device, int partials) {
+    const double bytes = partials * (double)gemm->m * (double)gemm->n * sizeof(float);
+    const double evicted = fmax(bytes - PARTIALS_SHARE_OF_L2 * device->l2_bytes, 0);
+    return SUM_LAUNCH + bytes / SUM_RATE + 2 * evicted / (1e3 * device->memory_gb_per_s);
+}
+
 static double results(const gemm_problem *gemm, const gemm_config *config, const gemm_load *load, double per_sm) {
     const double area = config->tile.m * config->tile.n / AREA * per_sm, more_tiles = (double)load->waves - 1;
-    const double partial_bytes = config->partials * (double)gemm->m * (double)gemm->n * sizeof(float);
-    const double last_sum = config->partials > 1 ? SUM_LAUNCH + partial_bytes / SUM_RATE : 0;
     if (config->split > 1)
-        return SPLIT + SPLIT_PER_AREA * area + last_sum;
+        return SPLIT + SPLIT_PER_AREA * area;
     const double store =
         gemm->out == DG_BF16
             ? BF16_STORE_PER_AREA
             : FP32_STORE_PER_AREA + (config->scratch == SCRATCH_ONE_PIECE ? WAITING_FP32_STORE_PER_AREA : 0);
-    return LAST_STORE_PER_AREA * area + (store * area + NEXT_TILE) * more_tiles + last_sum;
+    return LAST_STORE_PER_AREA * area + (store * area + NEXT_TILE) * more_tiles;
 }
 
 double gemm_cost(const gemm_problem *gemm, const device_info *device, const gemm_config *config,
@@ -143,5 +148,6 @@ double gemm_cost(const gemm_problem *gemm, const device_info *device, const gemm
     const double prologue = load->waves == 1 || gemm_groups_rows(gemm) ? EXPOSED_PROLOGUE : PARTLY_EXPOSED_PROLOGUE;
     const double start = LAUNCH + (load->resident <= per_sm ? prologue : 0) + (cluster_size > 1 ? CLUSTER_LAUNCH : 0) +
                          (cluster_size > config->split ? MULTICAST : 0);
-    return start + main_loop(gemm, device, config, load, per_sm) + results(gemm, config, load, per_sm);
+    const double last_sum = config->partials > 1 ? sum_of_partials(gemm, device, config->partials) : 0;
+    return start + main_loop(gemm, device, config, load, per_sm) + results(gemm, config, load, per_sm) + last_sum;
 }
