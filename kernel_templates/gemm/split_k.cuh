@@ -34,9 +34,9 @@ struct SplitK {
                 store_to_peer(peer_address(shared_address(offset), rank), value, peer_address(arrived, rank));
         }
         const int owned = (UNITS - place.k + p.split - 1) * reciprocal >> 16;
-        __syncwarp();
-        if (lane_index() == 0)
-            barrier_arrive_expecting(arrived, warp.index() == 0 ? owned * (p.split - 1) * UNIT_BYTES : 0);
+        if (threadIdx.x == 0)
+            barrier_expect(arrived, owned * (p.split - 1) * UNIT_BYTES);
+        barrier_arrive(arrived);
         barrier_wait_for_peers(arrived, 0);
 
 #pragma unroll 1

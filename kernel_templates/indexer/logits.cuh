@@ -45,7 +45,7 @@ __forceinline__ void init_barriers(const LogitsParams &p) {
     const int lane = lane_index();
     if (lane < p.stages) {
         barrier_init(barrier_at(STAGE_FULL, lane), 1);
-        barrier_init(barrier_at(STAGE_EMPTY, lane), MATH_WARPS);
+        barrier_init(barrier_at(STAGE_EMPTY, lane), 32 * MATH_WARPS);
     }
     if (lane < WARPGROUPS)
         barrier_init(barrier_at(QUERIES_FULL, lane), 1);

@@ -127,11 +127,8 @@ struct MathWarpgroup {
             const bool ends_tile = (product + 1) % TILE_PRODUCTS == 0, ends_stage = product + 1 == PRODUCTS;
             const float2 tile_scales = ends_tile ? float2{scales[tile_key], scales[tile_key + 8]} : float2{};
             wgmma_wait<0>();
-            if (ends_stage) {
-                __syncwarp();
-                if (lane_index() == 0)
-                    barrier_arrive(barrier_at(STAGE_EMPTY, at.slot));
-            }
+            if (ends_stage)
+                barrier_arrive(barrier_at(STAGE_EMPTY, at.slot));
             pin_registers<MMA_WIDTH / 2>(dots);
             query.fold(sums, dots, product % TILE_PRODUCTS);
             pin_registers<4>(sums);

@@ -25,6 +25,8 @@ __forceinline__ void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+// Each lane that used the guarded memory should arrive itself. That costs no more than __syncwarp and one arrival,
+// which racecheck would credit to one lane alone.
 __forceinline__ void barrier_arrive(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
