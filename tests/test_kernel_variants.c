@@ -1,5 +1,6 @@
-/* Every kernel that the calls in kernel_variants/ can need compiles with no local memory and no note that wgmma was
- * serialized, for each capability that accepts the call. A file name as the argument limits the run to that list. */
+/* Every kernel that the calls in kernel_variants/ can need compiles with no warning, no local memory and no note that
+ * wgmma was serialized, for each capability that accepts the call. A file name as the argument limits the run to that
+ * list. */
 #include "base/arith.h"
 #include "base/parallel.h"
 #include "jit/device_profile.h"
@@ -70,7 +71,7 @@ static void collect_kernels(const call_range *range, void *context) {
 static void judge_kernel(void *faults, const kernel_spec *kernel, jit_cubin *cubin, const jit_counts *counts) {
     (void)counts;
     const char *log = cubin ? text_string(&cubin->log) : error_text();
-    if (cubin && cubin->local_bytes == 0 && !strstr(log, "C75"))
+    if (cubin && cubin->local_bytes == 0 && !strstr(log, "C75") && !strstr(log, "warning"))
         return;
     ++*(int *)faults;
     fprintf(stderr, "%s", kernel->name);

@@ -2,6 +2,7 @@
 // Constants: HEADS, DIM, OUTPUT_BYTES, PAGE_KEYS (0 if ragged), QUERIES (of a warpgroup), QUERY_SETS, STAGE_TILES,
 // MMA_WIDTH, RING_OFFSET, BLOCKS_PER_SM.
 #include "indexer/logits_math.cuh"
+#include "indexer/logits_prefetch.cuh"
 
 static_assert(sizeof(LogitsParams) == PARAM_BYTES);
 
@@ -52,17 +53,6 @@ __forceinline__ void init_barriers(const LogitsParams &p) {
     publish_barriers();
 }
 
-// The first key waits for a length and then for a page number, so both should be in L2 by the time they may be read.
-__forceinline__ void prefetch_row_data(const LogitsParams &p) {
-    if constexpr (PAGED) {
-        const u32 item = blockIdx.x % p.items, key = (blockIdx.x / p.items * blockDim.x + threadIdx.x) * 32 * PAGE_KEYS;
-        if (key < p.keys)
-            prefetch_line(p.table + item * p.table_stride + key / PAGE_KEYS);
-        if (threadIdx.x == 0)
-            prefetch_line(p.ends + item * p.ends_stride);
-    }
-}
-
 extern "C" __global__ void __launch_bounds__(LOGITS_THREADS, BLOCKS_PER_SM)
     KERNEL_NAME(const __grid_constant__ LogitsParams p) {
     const int warp = uniform(threadIdx.x / 32);
@@ -71,8 +61,10 @@ extern "C" __global__ void __launch_bounds__(LOGITS_THREADS, BLOCKS_PER_SM)
     if (warp == KEY_WARP + 1 && lane_index() < 3)
         prefetch_tensor_map(&p.q_map + lane_index());
     prefetch_row_data(p);
+    const EarlyPage early_page(p, warp - KEY_WARP - 1);
     __syncthreads();
     wait_for_earlier_kernels();
+    early_page.prefetch(p);
     let_next_kernel_start();
     const Share share = find_share(p, *shared_pointer<ShareScratch>(SHARE_SCRATCH));
 

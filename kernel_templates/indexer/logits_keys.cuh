@@ -55,7 +55,7 @@ struct KeyLoader {
         u32 key = segment.first_key + lane_index() * KEYS, listed = look_up(key);
 #pragma unroll 1
         for (int left = segment.stages; left > 0; left -= ROUND_STAGES) {
-            const int own_page = listed < p.pages ? listed : -1;
+            const int own_page = listed < p.pages ? int(listed) : -1;
             key += ROUND_STAGES * STAGE_KEYS;
             listed = look_up(key);
 #pragma unroll 1

@@ -36,7 +36,7 @@ struct LaneQuery {
         for (int i = 0; i < LANE_HEADS; i++)
             half_weights[i] = 0.5f * weights[i / 2 * 2 * QUERY_LANES + i % 2];
         const Range range = row_range(p, item, row_in_item);
-        output = p.logits + (row * p.logits_stride + (p.from_start ? 0 : range.start)) * OUTPUT_BYTES;
+        output = computed_once(p.logits + (row * p.logits_stride + (p.from_start ? 0 : range.start)) * OUTPUT_BYTES);
         start = range.start;
         length = own_row == row_in_item && part < 2 ? range.end - range.start : 0;
     }
@@ -114,13 +114,17 @@ struct MathWarpgroup {
         wgmma_commit();
     }
 
-    // While one warpgroup folds, the other keeps the tensor cores busy.
-    __forceinline__ void consume_stage(const LaneQuery &query, int stage_key) {
-        const float *const scales = shared_pointer<float>(RING + KEY_BYTES + at.slot * STAGE_BYTES) + lane_key;
-        const u64 l2_policy = PAGED && stages_done++ < p.resident_stages ? L2_EVICT_LAST : L2_EVICT_NORMAL;
-        float dots[MMA_WIDTH / 2], sums[4];
+    __forceinline__ void begin_stage(float *dots) const {
         barrier_wait(barrier_at(STAGE_FULL, at.slot), at.parity);
         multiply(dots, 0);
+    }
+
+    // While one warpgroup folds, the other keeps the tensor cores busy.
+    template <bool BEGINS_NEXT>
+    __forceinline__ void end_stage(const LaneQuery &query, int stage_key, float *dots) {
+        const float *const scales = shared_pointer<float>(RING + KEY_BYTES + at.slot * STAGE_BYTES) + lane_key;
+        const u64 l2_policy = PAGED && stages_done++ < p.resident_stages ? L2_EVICT_LAST : L2_EVICT_NORMAL;
+        float sums[4];
 #pragma unroll
         for (int product = 0; product < PRODUCTS; product++) {
             const int tile_key = product / TILE_PRODUCTS * LOGITS_TILE_KEYS;
@@ -132,12 +136,33 @@ struct MathWarpgroup {
             pin_registers<MMA_WIDTH / 2>(dots);
             query.fold(sums, dots, product % TILE_PRODUCTS);
             pin_registers<4>(sums);
-            if (!ends_stage)
+            if (ends_stage)
+                at.advance(p.stages);
+            else
                 multiply(dots, product + 1);
+            if (ends_stage && BEGINS_NEXT)
+                begin_stage(dots);
             if (ends_tile)
                 query.finish(sums, stage_key + lane_key + tile_key, tile_scales, l2_policy);
         }
-        at.advance(p.stages);
+    }
+
+    __forceinline__ void consume_stages(const LaneQuery &query, const Segment &segment) {
+        float dots[MMA_WIDTH / 2];
+        // A stage's only product has no other to hide its shuffles and stores behind, but for the next stage's.
+        if constexpr (PRODUCTS == 1) {
+            begin_stage(dots);
+#pragma unroll 1
+            for (int stage = 0; stage < segment.stages - 1; stage++)
+                end_stage<true>(query, segment.first_key + stage * STAGE_KEYS, dots);
+            end_stage<false>(query, segment.first_key + (segment.stages - 1) * STAGE_KEYS, dots);
+        } else {
+#pragma unroll 1
+            for (int stage = 0; stage < segment.stages; stage++) {
+                begin_stage(dots);
+                end_stage<false>(query, segment.first_key + stage * STAGE_KEYS, dots);
+            }
+        }
     }
 
     __forceinline__ void consume(const Segment &segment) {
@@ -146,8 +171,6 @@ struct MathWarpgroup {
         const LaneQuery query(p, segment.item, first_row);
         barrier_wait(barrier_at(QUERIES_FULL, index), queries_parity);
         queries_parity ^= 1;
-#pragma unroll 1
-        for (int stage = 0; stage < segment.stages; stage++)
-            consume_stage(query, segment.first_key + stage * STAGE_KEYS);
+        consume_stages(query, segment);
     }
 };

@@ -12,13 +12,16 @@ struct Range {
 };
 
 __forceinline__ int rows_in_item(const LogitsParams &p, int item) {
-    return min(p.item_rows, p.rows - item * p.item_rows);
+    if constexpr (PAGED) // Calls with 3 to 8 tokens share kernels.
+        return QUERIES <= 2 ? QUERIES : p.item_rows;
+    else
+        return min(ITEM_ROWS, p.rows - item * ITEM_ROWS);
 }
 
 __forceinline__ Range row_range(const LogitsParams &p, int item, int row_in_item) {
     if constexpr (PAGED) {
         const int length = max(p.ends[item * p.ends_stride + row_in_item * p.ends_token_stride], 0);
-        return {0, clamp(length - p.length_step * (p.item_rows - 1 - row_in_item), 0, p.keys)};
+        return {0, clamp(length - p.length_step * (rows_in_item(p, item) - 1 - row_in_item), 0, p.keys)};
     } else {
         const int row = item * ITEM_ROWS + row_in_item;
         const int start = clamp(p.starts[row * p.starts_stride], 0, p.keys);
@@ -36,45 +39,54 @@ struct Segment {
 
 __forceinline__ Segment whole_item(const LogitsParams &p, int item) {
     const int last_row = rows_in_item(p, item) - 1;
-    int first = p.keys, end = 0;
+    int first = PAGED ? 0 : p.keys, end = 0;
 #pragma unroll 4
     for (int row = 0; row < ITEM_ROWS; row++) {
         const Range range = row_range(p, item, min(row, last_row));
-        first = range.start < range.end ? min(first, range.start) : first;
-        end = range.start < range.end ? max(end, range.end) : end;
+        if (PAGED || range.start < range.end)
+            first = min(first, range.start), end = max(end, range.end);
     }
     first &= -32; // TMA needs aligned scales, and stores are fastest in whole sectors.
-    return {item, first, end, ceil_div(max(end - first, 0), STAGE_KEYS)};
+    return {item, first, end, int((max(end - first, 0) + STAGE_KEYS - 1u) / STAGE_KEYS)};
 }
 
-// With all items' costs laid end to end, a block takes `cost` of them, from `skip` into `item`.
+__forceinline__ Segment segment_of_lane(const Segment &own, int lane) {
+    const auto take = [&](int value) { return __shfl_sync(ALL_LANES, value, lane); };
+    return {take(own.item), PAGED ? 0 : take(own.first_key), take(own.end_key), take(own.stages)};
+}
+
+// With all items' costs laid end to end, a block takes `cost` of them, from `skip` into the item `first`.
 struct Share {
-    int item, skip, cost;
+    Segment first;
+    int skip, cost;
 
     template <class Visit>
     __forceinline__ void for_each_segment(const LogitsParams &p, Visit visit) const {
-        for (int next = item, from = skip, left = cost; left > 0; next++, from = 0) {
-            const Segment whole = whole_item(p, next);
-            const int taken = uniform(min(whole.cost() - from, left)), first_stage = max(from - 1, 0);
+        Segment whole = first;
+        for (int from = skip, left = cost; left > 0; from = 0) {
+            const int taken = min(whole.cost() - from, left), first_stage = max(from - 1, 0);
             const int stages = from + taken - 1 - first_stage;
             if (stages > 0)
-                visit(Segment{next, uniform(whole.first_key) + first_stage * STAGE_KEYS, whole.end_key, stages});
+                visit(Segment{whole.item, whole.first_key + first_stage * STAGE_KEYS, whole.end_key, stages});
             left -= taken;
+            if (left > 0)
+                whole = segment_of_lane(whole_item(p, whole.item + 1), 0);
         }
     }
 };
 
 struct ShareScratch {
-    int warp_costs[WARPS], item, skip;
+    int warp_costs[WARPS], skip;
+    Segment first;
 };
 
 // With an item for each lane, every warp finds the share by itself.
 __forceinline__ Share find_share_of_few(const LogitsParams &p) {
-    const int own = lane_index() < p.items ? whole_item(p, lane_index()).cost() : 0;
-    const int total = __reduce_add_sync(ALL_LANES, own);
-    const int each = (total + gridDim.x - 1) / gridDim.x, begin = blockIdx.x * each;
-    const bool is_earlier = running_sum(own) <= begin;
-    return {__popc(__ballot_sync(ALL_LANES, is_earlier)), begin - __reduce_add_sync(ALL_LANES, is_earlier ? own : 0),
+    const Segment item = whole_item(p, min(lane_index(), p.items - 1));
+    const int own = lane_index() < p.items ? item.cost() : 0, total = __reduce_add_sync(ALL_LANES, own);
+    const int each = (total + gridDim.x - 1) / gridDim.x, begin = blockIdx.x * each, through_own = running_sum(own);
+    const int first = __popc(__ballot_sync(ALL_LANES, through_own <= begin));
+    return {segment_of_lane(item, first), __shfl_sync(ALL_LANES, begin - through_own + own, first),
             min(each, total - begin)};
 }
 
@@ -84,10 +96,11 @@ __forceinline__ Share find_share(const LogitsParams &p, ShareScratch &scratch) {
         return find_share_of_few(p);
     const int warp = threadIdx.x / 32, lane = lane_index(), thread_items = ceil_div(p.items, 32 * WARPS);
     const int first = threadIdx.x * thread_items, end = min(first + thread_items, p.items);
-    int own = 0;
+    Segment item = whole_item(p, min(first, p.items - 1));
+    int own = first < end ? item.cost() : 0;
 #pragma unroll 2
-    for (int item = first; item < end; item++)
-        own += whole_item(p, item).cost();
+    for (int next = first + 1; next < end; next++)
+        own += whole_item(p, next).cost();
     const int through_own = running_sum(own);
     if (lane == 31)
         scratch.warp_costs[warp] = through_own;
@@ -97,16 +110,11 @@ __forceinline__ Share find_share(const LogitsParams &p, ShareScratch &scratch) {
     const int each = (total + gridDim.x - 1) / gridDim.x, begin = blockIdx.x * each;
     int skip = begin - (__reduce_add_sync(ALL_LANES, lane < warp ? warp_cost : 0) + through_own - own);
     if (skip >= 0 && skip < own) {
-        int item = first;
-        for (; item < end - 1; item++) {
-            const int cost = whole_item(p, item).cost();
-            if (skip < cost)
-                break;
-            skip -= cost;
-        }
-        scratch.item = item;
+        for (; skip >= item.cost() && item.item < end - 1; item = whole_item(p, item.item + 1))
+            skip -= item.cost();
+        scratch.first = item;
         scratch.skip = skip;
     }
     __syncthreads();
-    return {uniform(scratch.item), uniform(scratch.skip), uniform(min(each, total - begin))};
+    return {segment_of_lane(scratch.first, 0), uniform(scratch.skip), uniform(min(each, total - begin))};
 }

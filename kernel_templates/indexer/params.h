@@ -14,8 +14,9 @@ typedef struct {
     TensorMap q_map, key_map, scale_map;
     const float *weights;
     const int *starts, *ends, *table;
+    const char *cache;
     char *logits;
-    long long weights_stride, starts_stride, ends_stride, ends_token_stride, table_stride, logits_stride;
+    long long weights_stride, starts_stride, ends_stride, ends_token_stride, table_stride, page_stride, logits_stride;
     int rows, item_rows, items;
     int keys, columns; /* Ranges are clamped to `keys`. */
     int pages;

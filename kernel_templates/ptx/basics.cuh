@@ -37,6 +37,10 @@ __forceinline__ u32 computed_once(u32 value) {
     return __shfl_sync(ALL_LANES, value, lane_index());
 }
 
+__forceinline__ char *computed_once(char *address) {
+    return (char *)__shfl_sync(ALL_LANES, u64(address), lane_index());
+}
+
 __forceinline__ u32 pack_bf16(float low, float high) {
     u32 packed;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));

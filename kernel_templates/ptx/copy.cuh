@@ -67,6 +67,12 @@ __forceinline__ void copy_bytes(u32 to, const void *from, u32 bytes, u32 barrier
                  : "memory");
 }
 
+// The address and the size are multiples of 16.
+__forceinline__ void prefetch_bytes_to_l2(const void *from, u32 bytes, u64 l2_policy) {
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(l2_policy)
+                 : "memory");
+}
+
 __forceinline__ void copy_word(u32 to, const void *from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }

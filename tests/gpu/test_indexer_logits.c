@@ -39,7 +39,7 @@ static void paged_every_next_n(void **state) {
 
 static void paged_sizes(void **state) {
     (void)state;
-    static const int sizes[][2] = {{0, 100}, {3, 0}, {1, 1}, {1, 300000}, {133, 65}, {8192, 64}};
+    static const int sizes[][2] = {{0, 100}, {3, 0}, {1, 1}, {1, 300000}, {32, 700}, {33, 700}, {133, 65}, {8192, 64}};
     for (int i = 0; i < COUNT_OF(sizes); i++)
         assert_right_in_both_layouts("paged_mqa_logits batch=%d next_n=1 context=%d heads=64 dim=128", sizes[i][0],
                                      sizes[i][1]);

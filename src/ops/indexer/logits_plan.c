@@ -140,6 +140,7 @@ void logits_plan(const op_problem *any, const device_info *device, const op_conf
                                  .ends_stride = logits->ends_stride,
                                  .ends_token_stride = logits->ends_token_stride,
                                  .table_stride = logits->table_stride,
+                                 .page_stride = logits->key_stride,
                                  .logits_stride = logits->logits_stride,
                                  .rows = (int)rows,
                                  .item_rows = (int)item_rows(logits),
@@ -159,8 +160,10 @@ void logits_plan(const op_problem *any, const device_info *device, const op_conf
     step_bind_address(step, offsetof(LogitsParams, weights), LOGITS_WEIGHTS, 0);
     step_bind_address(step, offsetof(LogitsParams, logits), LOGITS_OUTPUT, 0);
     step_bind_address(step, offsetof(LogitsParams, ends), LOGITS_ENDS, 0);
-    if (is_paged(logits))
+    if (is_paged(logits)) {
         step_bind_address(step, offsetof(LogitsParams, table), LOGITS_TABLE, 0);
-    else
+        step_bind_address(step, offsetof(LogitsParams, cache), LOGITS_KEYS, 0);
+    } else {
         step_bind_address(step, offsetof(LogitsParams, starts), LOGITS_STARTS, 0);
+    }
 }
