@@ -78,7 +78,8 @@ typedef struct {
 typedef struct {
     const float *partials; /* [count, m, n] */
     OutputView c, d;
-    int m, n, count, unused;
+    int m, n, count;
+    int discards; /* Once read, the partial sums are dropped from L2. Each must be whole lines of 128 bytes. */
 } SumParams;
 
 /* Gives A one scale for each 128 of K. Strides count bytes. */

@@ -1,5 +1,6 @@
 // D = C + the partial sums of a batch-reduced product, added in a fixed order.
 #include "gemm/output.cuh"
+#include "ptx/global_memory.cuh"
 
 static_assert(PARAM_BYTES == sizeof(SumParams));
 
@@ -35,4 +36,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
         store_pair(d, {sum.x, sum.y});
         store_pair(d + 2 * OUTPUT_BYTES, {sum.z, sum.w});
     }
+
+    static_assert(QUADS_PER_WARP * sizeof(float4) == 128, "a warp is the only reader of its lines");
+    __syncwarp();
+    if (p.discards && quad < quads)
+        for (int index = lane_index(); index < p.count; index += 32)
+            discard_line((const float4 *)p.partials + index * quads + warp * QUADS_PER_WARP);
 }

@@ -41,6 +41,13 @@ static void every_small_row_count(void **state) {
     assert_gemms_right("fp8_dense m=1..270 n=576 k=1152  bmk_bnk_mn s=1..40 m=128 n=136 k=128", (gemm_test){0});
 }
 
+/* The first call's lines of partial sums straddle rows. The second's straddle the sums, so none may be dropped. */
+static void dropping_partial_sums_from_l2_loses_none(void **state) {
+    (void)state;
+    assert_gemms_right("bmk_bnk_mn s=300 m=20 n=136 k=72  bmk_bnk_mn s=300 m=21 n=136 k=72",
+                       (gemm_test){.config_step = 1});
+}
+
 static void offsets_past_32_bits(void **state) {
     (void)state;
     assert_gemms_right("fp8_dense m=1048704 n=4096 k=128  fp8_dense m=524416 n=4096 k=128 "
@@ -153,6 +160,7 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(results_are_stored_beside_the_next_tile),
     cmocka_unit_test(zero_blocks_and_zero_scales),
     cmocka_unit_test(long_sums_of_positive_values),
+    cmocka_unit_test(dropping_partial_sums_from_l2_loses_none),
     cmocka_unit_test(offsets_past_32_bits),
 };
 GPU_TEST_MAIN(tests)

@@ -14,9 +14,7 @@ enum {
     AMPLE_STAGES = 8,
     /* wgmma truncates as it accumulates, so a batch-reduced sum is cut into parts of at most this many K blocks. */
     MAX_SUMMED_BLOCKS = 4096,
-    /* Blocks that read the same batches meet in L2 only while none gets far ahead, so long sums get short rings. */
-    LONG_SUM_BLOCKS = 128,
-    LONG_SUM_RING_BYTES = 96 << 10,
+    SHORT_RING_BYTES = 120 << 10,
     A_BYTES_KEPT_IN_L2 = 10 << 20
 };
 
@@ -51,16 +49,12 @@ static int band_for(const gemm_problem *gemm, const gemm_config *config, const g
     return (int)(gemm->m * gemm_k_blocks(gemm) * GEMM_ROW_BYTES <= A_BYTES_KEPT_IN_L2 ? m_tiles : min64(m_tiles, 8));
 }
 
-static bool is_long_sum(const gemm_problem *gemm, const gemm_load *load) {
-    return gemm->kind == GEMM_BATCH_REDUCE && load->tile_blocks > LONG_SUM_BLOCKS;
-}
-
 /* Whether all blocks that read a part of B do so at about the same time. */
 static bool b_streams_for(const gemm_problem *gemm, const gemm_config *config, const gemm_load *load) {
     if (gemm_groups_rows(gemm))
         return typical_rows(gemm) <= 32 && !gemm->fp4_type;
     if (gemm->kind == GEMM_BATCH_REDUCE)
-        return !is_long_sum(gemm, load);
+        return config->b_streams; /* Offered both ways. */
     return gemm->m <= 128 || gemm_m_tiles(gemm, config) <= (load->waves == 1 || gemm_has_short_rows(gemm) ? 4 : 1);
 }
 
@@ -68,7 +62,7 @@ static bool b_streams_for(const gemm_problem *gemm, const gemm_config *config, c
 static int prefetch_for(const gemm_problem *gemm, const gemm_config *config, const gemm_load *load) {
     /* Memory is idle while partial sums are added up. */
     if (gemm->kind == GEMM_BATCH_REDUCE)
-        return config->partials > 1 && !is_long_sum(gemm, load) ? 4 : 0;
+        return config->partials > 1 && config->b_streams ? 4 : 0;
     if (gemm->kind != GEMM_DENSE && gemm->kind != GEMM_BATCHED)
         return 0;
     /* Without multicast, several blocks would ask for the same bytes. */
@@ -77,12 +71,18 @@ static int prefetch_for(const gemm_problem *gemm, const gemm_config *config, con
     return load->resident == 1 || (config->blocks <= 80 && load->tile_blocks <= 16) ? 4 : 2;
 }
 
+/* Blocks that read the same batches meet in L2 only while none gets far ahead. Where four must free a stage, each
+ * stage is in use for longer. */
+static int64_t short_ring_stages(const gemm_kernel *kernel, const gemm_config *config) {
+    return max64(SHORT_RING_BYTES / kernel->operand_bytes, 3) + (config->cluster_m * config->cluster_n > 2);
+}
+
 /* Sets the scratch and the stages. False if too few fit. */
 static bool share_out_memory(const search *in, const gemm_kernel *kernel, const gemm_load *load, gemm_config *config) {
     const bool groups = gemm_groups_rows(in->gemm);
     int64_t wanted = groups ? INT32_MAX : max64(load->waves * load->tile_blocks, 2);
-    if (is_long_sum(in->gemm, load))
-        wanted = max64(LONG_SUM_RING_BYTES / kernel->operand_bytes, 3);
+    if (in->gemm->kind == GEMM_BATCH_REDUCE && !config->b_streams)
+        wanted = min64(wanted, short_ring_stages(kernel, config));
 
     config->scratch = SCRATCH_WHOLE_TILE;
     config->stages = gemm_fit_stages(kernel, config, in->device, load->resident, wanted);
@@ -159,6 +159,14 @@ static void offer_partials(const search *in, gemm_config config) {
     offer(in, config);
 }
 
+/* Operands that leave L2 first keep the partial sums there, but may be gone before another tile has read them. */
+static void offer_reductions(const search *in, gemm_config config) {
+    for (config.b_streams = 1; config.b_streams >= 0; config.b_streams--) {
+        offer(in, config);
+        offer_partials(in, config);
+    }
+}
+
 static bool multicast_pays(const gemm_problem *gemm, const gemm_config *config) {
     const int64_t m_tiles = ceil_div(typical_rows(gemm), config->tile.m);
     /* Larger clusters leave SMs unused, which only a product that waits for memory can afford. */
@@ -192,8 +200,9 @@ void gemm_candidates(const op_problem *problem, const device_info *device, confi
                 if (gemm_cluster_size(&config) > min64(MAX_CLUSTER, device->sm_budget) ||
                     !multicast_pays(in.gemm, &config))
                     break;
-                offer(&in, config);
                 if (in.gemm->kind == GEMM_BATCH_REDUCE)
-                    offer_partials(&in, config);
+                    offer_reductions(&in, config);
+                else
+                    offer(&in, config);
             }
 }

@@ -12,6 +12,7 @@ enum {
     MN_MAJOR_BOX_ROWS = 64,
     RAGGED_BOX_ROWS = 64,
     FIND_RUNS_THREADS = 512,
+    L2_LINE_BYTES = 128,
     SUM_THREADS = 256,
     SUM_LANES_PER_QUAD = 4
 };
@@ -210,7 +211,15 @@ static plan_step *add_pipeline(op_plan *plan, const gemm_problem *given, const g
     return step;
 }
 
-static void plan_with_partials(op_plan *plan, const gemm_problem *gemm, const gemm_config *config) {
+/* Dropping the partial sums takes a moment, and pays if the next call's operands would push them out to memory. */
+static bool discards_partials(const gemm_problem *gemm, const device_info *device, const gemm_config *config) {
+    const double operand_bytes = (double)(gemm->m + gemm->n) * (double)gemm_reduced_blocks(gemm) * GEMM_ROW_BYTES;
+    const bool whole_lines = gemm->m * gemm->n % (L2_LINE_BYTES / (int64_t)sizeof(float)) == 0;
+    return whole_lines && (!config->b_streams || operand_bytes > device->l2_bytes);
+}
+
+static void plan_with_partials(op_plan *plan, const gemm_problem *gemm, const device_info *device,
+                               const gemm_config *config) {
     const gemm_problem main = gemm_main_problem(gemm, config->partials);
     plan_reserve_workspace(plan, (uint64_t)(config->partials * gemm->m * gemm->n) * sizeof(float));
     add_pipeline(plan, &main, config, SLOT_WORKSPACE);
@@ -219,7 +228,8 @@ static void plan_with_partials(op_plan *plan, const gemm_problem *gemm, const ge
                               .d = output_view(gemm->d),
                               .m = (int)gemm->m,
                               .n = (int)gemm->n,
-                              .count = config->partials};
+                              .count = config->partials,
+                              .discards = discards_partials(gemm, device, config)};
     plan_step *step = plan_add_step(plan, "dg_sum_partials");
     step->threads = SUM_THREADS;
     step->grid[0] = (uint32_t)ceil_div(gemm->m * gemm->n / 4 * SUM_LANES_PER_QUAD, SUM_THREADS);
@@ -277,13 +287,12 @@ static void plan_with_group_maps(op_plan *plan, const gemm_problem *gemm, const 
 }
 
 void gemm_plan(const op_problem *problem, const device_info *device, const op_config *untyped, op_plan *plan) {
-    (void)device;
     const gemm_problem *gemm = as_gemm(problem);
     const gemm_config *config = (const gemm_config *)untyped;
     if (gemm_is_empty(gemm))
         return;
     if (config->partials > 1)
-        plan_with_partials(plan, gemm, config);
+        plan_with_partials(plan, gemm, device, config);
     else if (gemm->kind == GEMM_CONTIGUOUS && gemm->layout == DG_GROUP_BY_IDS)
         plan_with_runs(plan, gemm, config);
     else if (gemm->kind == GEMM_ALONG_K && gemm->type == DG_E4M3 && gemm->k > 0)
