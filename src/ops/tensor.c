@@ -99,6 +99,13 @@ dg_status tensor_expect_strides(const char *name, const dg_tensor *tensor, int u
     return DG_OK;
 }
 
+dg_status tensor_expect_rows(const char *name, const dg_tensor *matrix, uint32_t dtypes, int64_t rows,
+                             const char *rows_meaning) {
+    TRY(tensor_expect(name, matrix, dtypes, 2));
+    TRY(tensor_expect_extent(name, matrix, 0, rows, rows_meaning));
+    return tensor_expect_strides(name, matrix, 1, 1);
+}
+
 dg_status tensor_expect_no_overlap(const char *name, const dg_tensor *tensor) {
     if (tensor_empty(tensor))
         return DG_OK;

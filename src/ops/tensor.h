@@ -34,6 +34,9 @@ dg_status tensor_expect(const char *name, const dg_tensor *tensor, uint32_t dtyp
 dg_status tensor_expect_extent(const char *name, const dg_tensor *tensor, int dim, int64_t extent, const char *meaning);
 /* `unit_dim` has stride 1, and every other stride is a multiple of `align_bytes`. */
 dg_status tensor_expect_strides(const char *name, const dg_tensor *tensor, int unit_dim, int align_bytes);
+/* The three checks above, for a matrix with `rows` contiguous rows. */
+dg_status tensor_expect_rows(const char *name, const dg_tensor *matrix, uint32_t dtypes, int64_t rows,
+                             const char *rows_meaning);
 /* For outputs: no two elements share an address. */
 dg_status tensor_expect_no_overlap(const char *name, const dg_tensor *tensor);
 /* Not null, unless the tensor is empty, and aligned. Alignments here are powers of two. */

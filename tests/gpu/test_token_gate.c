@@ -100,7 +100,7 @@ static void a_row_gives_the_same_bits_in_any_batch(void **state) {
     float row[256];
     uint64_t random = 7;
     for (int e = 0; e < 256; e++)
-        row[e] = (float)sample_below(&random, 40) / 8;
+        row[e] = (float)random_below(&random, 40) / 8;
     for (int score = 0; score < COUNT_OF(scores); score++) {
         uint8_t first[2][32];
         for (int i = 0; i < COUNT_OF(batches); i++) {

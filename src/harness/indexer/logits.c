@@ -106,9 +106,9 @@ static void sample_table(op_trial *trial, const mirror *table, int64_t pages) {
     const int64_t width = table->tensor.shape[1], count = table->tensor.shape[0] * width;
     const int64_t outside[] = {-1, pages, INT32_MAX, INT32_MIN};
     for (int64_t i = 0; i < count; i++) {
-        const int64_t other = sample_below(random, i + 1);
+        const int64_t other = random_below(random, i + 1);
         set_integer(table, i / width, i % width, integer_at(table, other / width, other % width));
-        const int64_t pick = trial->options.timed || i == 0 ? COUNT_OF(outside) : sample_below(random, 100);
+        const int64_t pick = trial->options.timed || i == 0 ? COUNT_OF(outside) : random_below(random, 100);
         set_integer(table, other / width, other % width, pick < COUNT_OF(outside) ? outside[pick] : i);
     }
     mirror_upload(trial, table);
@@ -121,9 +121,9 @@ static void sample_lengths(op_trial *trial, const mirror *lengths, const logits_
     const bool for_each_token = lengths->tensor.ndim == 2;
     for (int64_t sequence = 0; sequence < logits->batch; sequence++) {
         const bool full = trial->options.timed || sequence == 0;
-        const int64_t last = full ? logits->columns : sample_below(random, logits->columns + 1);
+        const int64_t last = full ? logits->columns : random_below(random, logits->columns + 1);
         for (int64_t token = for_each_token ? 0 : logits->tokens - 1; token < logits->tokens; token++) {
-            const int64_t pick = full ? COUNT_OF(odd) : sample_below(random, 30);
+            const int64_t pick = full ? COUNT_OF(odd) : random_below(random, 30);
             const int64_t length = pick < COUNT_OF(odd) ? odd[pick] : last - (logits->tokens - 1 - token);
             set_integer(lengths, sequence, for_each_token ? token : sequence, length);
         }

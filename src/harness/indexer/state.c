@@ -39,13 +39,13 @@ void sample_ranges(op_trial *trial, const mirror *starts, const mirror *ends, in
     uint64_t *random = &((indexer_state *)trial->state)->tensors.random;
     key_range run = {0, keys};
     for (int64_t row = 0; row < starts->tensor.shape[0]; row++) {
-        if (row == 1 || (row > 0 && sample_below(random, 20) == 0)) {
-            run.start = sample_below(random, keys + 1);
-            run.end = run.start + sample_below(random, keys - run.start + 1);
+        if (row == 1 || (row > 0 && random_below(random, 20) == 0)) {
+            run.start = random_below(random, keys + 1);
+            run.end = run.start + random_below(random, keys - run.start + 1);
         }
         const key_range odd[] = {{0, 0},           {run.end, run.start},   {-5, run.end},
                                  {keys, keys + 9}, {INT32_MIN, INT32_MAX}, {INT32_MAX, INT32_MIN}};
-        const int64_t pick = row == 0 ? COUNT_OF(odd) : sample_below(random, 40);
+        const int64_t pick = row == 0 ? COUNT_OF(odd) : random_below(random, 40);
         const key_range range = pick < COUNT_OF(odd) ? odd[pick] : run;
         set_integer(starts, 0, row, range.start);
         set_integer(ends, 0, row, range.end);

@@ -25,13 +25,13 @@ static float sample_logit(int64_t row, uint64_t *random) {
     static const float special[] = {NAN, -NAN, INFINITY, -INFINITY, 0.0F, -0.0F, 0x1p-130F, -0x1p-130F};
     switch (row % 6) {
     case 1:
-        return (float)sample_below(random, 7) - 3;
+        return (float)random_below(random, 7) - 3;
     case 2:
-        return -1 - (float)sample_below(random, 3000) * 0x1p-23F;
+        return -1 - (float)random_below(random, 3000) * 0x1p-23F;
     case 3:
         return row % 12 == 3 ? 2.5F : NAN;
     case 4:
-        return sample_below(random, 10) ? -INFINITY : special[sample_below(random, COUNT_OF(special))];
+        return random_below(random, 10) ? -INFINITY : special[random_below(random, COUNT_OF(special))];
     default:
         return sample_normal(random);
     }

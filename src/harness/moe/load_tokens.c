@@ -29,7 +29,7 @@ static void sample_routing(op_trial *trial, const mirror *ids, const mirror *wei
     const moe_load_problem *load = problem_of(trial);
     for (int64_t token = 0; token < load->tokens; token++)
         for (int64_t slot = 0; slot < load->shape.topk; slot++) {
-            const int64_t id = sample_below(&state->random, 300) - 44;
+            const int64_t id = random_below(&state->random, 300) - 44;
             set_integer(ids, token, slot, id);
             if (weights->host)
                 write_real(weights, weights->host + mirror_offset(weights, 0, token, slot), 1 / ((float)id + 0.5F));

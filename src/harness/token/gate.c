@@ -27,7 +27,7 @@ static void check_cases(text *lines) {
 /* Few distinct values, so that equal logits still make ties. */
 static void sample_bias(const mirror *bias, uint64_t *random) {
     for (int64_t expert = 0; expert < bias->tensor.shape[0]; expert++)
-        write_real(bias, bias->host + mirror_offset(bias, 0, 0, expert), 0.13F * (float)(sample_below(random, 9) - 6));
+        write_real(bias, bias->host + mirror_offset(bias, 0, 0, expert), 0.13F * (float)(random_below(random, 9) - 6));
 }
 
 static dg_status create(op_trial *trial) {

@@ -40,7 +40,7 @@ static void sample_indices(op_trial *trial, const mirror *indices, int64_t slots
             slot = edges[token - 1];
         } else {
             do
-                slot = 1 + sample_below(&state->random, slots - 2);
+                slot = 1 + random_below(&state->random, slots - 2);
             while (used[slot]);
             used[slot] = true;
         }

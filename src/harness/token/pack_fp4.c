@@ -30,7 +30,7 @@ static dg_status create(op_trial *trial) {
         gpu_fill_normal(trial->gpu, input->tensor.data, DG_E2M1X2, (int64_t)input->bytes, 2, trial->options.seed);
     } else {
         for (size_t at = 0; at < input->bytes; at++)
-            input->host[at] = (uint8_t)sample_below(&state->random, 256);
+            input->host[at] = (uint8_t)random_below(&state->random, 256);
         mirror_upload(trial, input);
     }
     state->args.pack =

@@ -52,12 +52,12 @@ static void sample_layout(op_trial *trial, const mirror *layout) {
         if (problem->rows == DG_ROWS_MASKED)
             end = trial->options.timed      ? tokens
                   : group < COUNT_OF(edges) ? edges[group]
-                                            : sample_below(&state->random, tokens + 1);
+                                            : random_below(&state->random, tokens + 1);
         else if (trial->options.timed)
             end = min64(round_up(tokens * (group + 1) / problem->groups, problem->alignment), tokens);
         else
             end = round_up(end, problem->alignment) +
-                  (group % 3 == 1 ? 0 : 1 + sample_below(&state->random, 1 + 2 * tokens / problem->groups));
+                  (group % 3 == 1 ? 0 : 1 + random_below(&state->random, 1 + 2 * tokens / problem->groups));
         set_integer(layout, 0, group, end);
     }
     mirror_upload(trial, layout);

@@ -5,12 +5,8 @@
 
 #include <math.h>
 
-int64_t sample_below(uint64_t *random, int64_t count) {
-    return (int64_t)((random_next(random) >> 1) % (uint64_t)count);
-}
-
 static float sample_uniform(uint64_t *random, float low, float high) {
-    return low + (high - low) * (float)sample_below(random, 1 << 24) * 0x1p-24F;
+    return low + (high - low) * (float)random_below(random, 1 << 24) * 0x1p-24F;
 }
 
 float sample_normal(uint64_t *random) {
@@ -24,7 +20,7 @@ static float sample_any_bits(uint64_t *random) {
 
 static float sample_special(uint64_t *random) {
     static const float specials[] = {NAN, INFINITY, -INFINITY, 0.0F, -0.0F};
-    return specials[sample_below(random, COUNT_OF(specials))];
+    return specials[random_below(random, COUNT_OF(specials))];
 }
 
 typedef enum {
@@ -41,20 +37,20 @@ typedef enum {
 } block_kind;
 
 static float sample_in_block(block_kind kind, float unit, bool first, float largest, uint64_t *random) {
-    const float sign = sample_below(random, 2) ? 1 : -1;
+    const float sign = random_below(random, 2) ? 1 : -1;
     switch (kind) {
     case BLOCK_ZEROS:
         return sign * 0.0F;
     case BLOCK_NEAR_FLOOR:
         return 4e-5F * sample_normal(random);
     case BLOCK_SOME_NAN:
-        return sample_below(random, 4) ? unit * sample_normal(random) : NAN;
+        return random_below(random, 4) ? unit * sample_normal(random) : NAN;
     case BLOCK_ALL_NAN:
         return NAN;
     case BLOCK_SOME_SPECIAL:
-        return sample_below(random, 16) ? sample_normal(random) : sample_special(random);
+        return random_below(random, 16) ? sample_normal(random) : sample_special(random);
     case BLOCK_TIES: {
-        const float step = ldexpf((float)(16 + sample_below(random, 16)), -(int)sample_below(random, 16));
+        const float step = ldexpf((float)(16 + random_below(random, 16)), -(int)random_below(random, 16));
         return sign * unit * (first ? largest : fminf(largest, largest > 6 ? 16 * step : floorf(step) / 4));
     }
     case BLOCK_BOUNDARY:
@@ -75,10 +71,10 @@ static void sample_blocks(const mirror *input, int height, int width, float larg
     for (int64_t block = 0; block < (tensor->ndim == 3 ? tensor->shape[0] : 1) * down * across; block++) {
         const int64_t group = block / across / down, top = block / across % down * height,
                       left = block % across * width;
-        block_kind kind = (block_kind)sample_below(random, BLOCK_KINDS);
+        block_kind kind = (block_kind)random_below(random, BLOCK_KINDS);
         if (moderate && (kind == BLOCK_ANY_BITS || kind == BLOCK_TIES || kind == BLOCK_BOUNDARY))
             kind = BLOCK_KINDS;
-        const float unit = ldexpf(1, (int)sample_below(random, 12) - 7);
+        const float unit = ldexpf(1, (int)random_below(random, 12) - 7);
         for (int64_t row = top; row < min64(top + height, rows); row++)
             for (int64_t column = left; column < min64(left + width, columns); column++)
                 write_real(input, input->host + mirror_offset(input, group, row, column),
@@ -116,7 +112,7 @@ static float sample_logit(logits_kind kind, float level, int64_t expert, uint64_
     case LOGITS_EQUAL:
         return level;
     case LOGITS_FEW_LEVELS:
-        return level + (float)sample_below(random, 1 + sample_below(random, 6));
+        return level + (float)random_below(random, 1 + random_below(random, 6));
     case LOGITS_WIDE:
         return sample_uniform(random, -200, 200);
     case LOGITS_VERY_NEGATIVE:
@@ -124,9 +120,9 @@ static float sample_logit(logits_kind kind, float level, int64_t expert, uint64_
     case LOGITS_ALL_NAN:
         return NAN;
     case LOGITS_MOSTLY_NAN:
-        return sample_below(random, 32) ? NAN : sample_normal(random);
+        return random_below(random, 32) ? NAN : sample_normal(random);
     case LOGITS_SOME_SPECIAL:
-        return sample_below(random, 16) ? sample_normal(random) : sample_special(random);
+        return random_below(random, 16) ? sample_normal(random) : sample_special(random);
     case LOGITS_RISING:
         return level * (float)expert / 256;
     case LOGITS_ANY_BITS:

@@ -3,8 +3,6 @@
 
 #include "harness/token/mirror.h"
 
-/* From 0 to `count` - 1. */
-int64_t sample_below(uint64_t *random, int64_t count);
 float sample_normal(uint64_t *random);
 
 /* Fills a quantizer's input, giving each block of `height` x `width` a character of its own. `largest` is the

@@ -20,7 +20,7 @@ static void check_cases(text *lines) {
 /* Random bytes, with every other FP32 cut down to a power of two. */
 static void sample_scales(const mirror *input, uint64_t *random) {
     for (size_t at = 0; at < input->bytes; at++)
-        input->host[at] = (uint8_t)sample_below(random, 256);
+        input->host[at] = (uint8_t)random_below(random, 256);
     for (size_t at = 0; input->tensor.dtype == DG_FP32 && at < input->bytes; at += 8)
         write_real(input, input->host + at, reference_decode(DG_UE8M0, input->host[at]));
 }

@@ -12,10 +12,3 @@ dg_status expect_row_bounds(const char *name, const dg_tensor *bounds, int64_t r
     TRY(tensor_expect(name, bounds, DTYPE_BIT(DG_INT32), 1));
     return tensor_expect_extent(name, bounds, 0, rows, rows_meaning);
 }
-
-dg_status expect_rows(const char *name, const dg_tensor *matrix, uint32_t dtypes, int64_t rows,
-                      const char *rows_meaning) {
-    TRY(tensor_expect(name, matrix, dtypes, 2));
-    TRY(tensor_expect_extent(name, matrix, 0, rows, rows_meaning));
-    return tensor_expect_strides(name, matrix, 1, 1);
-}

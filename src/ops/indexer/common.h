@@ -13,6 +13,3 @@ extern const field_choice logit_type_choices[];
 dg_status expect_hopper(const device_info *device);
 /* int32 [rows], of any stride. */
 dg_status expect_row_bounds(const char *name, const dg_tensor *bounds, int64_t rows, const char *rows_meaning);
-/* A matrix with `rows` contiguous rows. */
-dg_status expect_rows(const char *name, const dg_tensor *matrix, uint32_t dtypes, int64_t rows,
-                      const char *rows_meaning);

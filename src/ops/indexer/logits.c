@@ -118,9 +118,9 @@ static dg_status describe_rows(const dg_tensor *q, int ndim, const dg_tensor *we
     TRY(tensor_expect_strides("q", q, ndim - 1, 16));
     const int64_t batch = ndim == 4 ? q->shape[0] : 1, tokens = q->shape[ndim - 3], heads = q->shape[ndim - 2];
     const char *const rows_meaning = ndim == 4 ? "batch x next_n, from q" : "T, from q";
-    TRY(expect_rows("weights", weights, DTYPE_BIT(DG_FP32), batch * tokens, rows_meaning));
+    TRY(tensor_expect_rows("weights", weights, DTYPE_BIT(DG_FP32), batch * tokens, rows_meaning));
     TRY(tensor_expect_extent("weights", weights, 1, heads, "heads, from q"));
-    TRY(expect_rows("logits", output, LOGIT_TYPES, batch * tokens, rows_meaning));
+    TRY(tensor_expect_rows("logits", output, LOGIT_TYPES, batch * tokens, rows_meaning));
     TRY(tensor_expect_no_overlap("logits", output));
     *logits = (problem){.batch = batch,
                         .tokens = tokens,
@@ -193,7 +193,7 @@ static dg_status describe_paged(const void *any_args, bool check_addresses, op_c
     TRY(tensor_expect_extent("cache", &args->cache, 1, (int64_t)PAGED_SLOT_BYTES * args->page_size, "132 x page_size"));
     TRY(tensor_expect_strides("cache", &args->cache, 1, 16));
     TRY(describe_lengths(&args->lengths, logits));
-    TRY(expect_rows("block_table", &args->block_table, DTYPE_BIT(DG_INT32), logits->batch, "batch, from q"));
+    TRY(tensor_expect_rows("block_table", &args->block_table, DTYPE_BIT(DG_INT32), logits->batch, "batch, from q"));
 
     call->op = &paged_mqa_logits_op;
     logits->page_size = args->page_size;

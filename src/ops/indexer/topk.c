@@ -83,13 +83,13 @@ static dg_status describe(const void *any_args, bool check_addresses, op_call *c
     const dg_topk_logits_args *args = any_args;
     TRY(expect_known_options(args->flags, DG_TOPK_RELATIVE, 0));
     const int64_t rows = args->logits.shape[0];
-    TRY(expect_rows("logits", &args->logits, LOGIT_TYPES, rows, "T"));
+    TRY(tensor_expect_rows("logits", &args->logits, LOGIT_TYPES, rows, "T"));
     const bool has_starts = tensor_present(&args->starts), has_ends = tensor_present(&args->ends);
     if (has_starts)
         TRY(expect_row_bounds("starts", &args->starts, rows, "T, from logits"));
     if (has_ends)
         TRY(expect_row_bounds("ends", &args->ends, rows, "T, from logits"));
-    TRY(expect_rows("positions", &args->positions, DTYPE_BIT(DG_INT32), rows, "T, from logits"));
+    TRY(tensor_expect_rows("positions", &args->positions, DTYPE_BIT(DG_INT32), rows, "T, from logits"));
     TRY(tensor_expect_no_overlap("positions", &args->positions));
 
     call->op = &topk_logits_op;

@@ -75,10 +75,8 @@ const op_definition moe_load_tokens_op = {.name = "moe_load_tokens",
                                           .plan = make_plan};
 
 static dg_status expect_routing(const char *name, const dg_tensor *tensor, uint32_t dtypes, const problem *load) {
-    TRY(tensor_expect(name, tensor, dtypes, 2));
-    TRY(tensor_expect_extent(name, tensor, 0, load->tokens, "T, from x"));
-    TRY(tensor_expect_extent(name, tensor, 1, load->shape.topk, "topk"));
-    return tensor_expect_strides(name, tensor, 1, 1);
+    TRY(tensor_expect_rows(name, tensor, dtypes, load->tokens, "T, from x"));
+    return tensor_expect_extent(name, tensor, 1, load->shape.topk, "topk");
 }
 
 static dg_status describe(const void *any_args, bool check_addresses, op_call *call) {
