@@ -129,9 +129,7 @@ const op_definition moe_gate_op = {.name = "moe_gate",
                                    .plan = make_plan};
 
 static dg_status expect_output(const char *name, const dg_tensor *output, uint32_t dtypes, int64_t tokens) {
-    TRY(tensor_expect(name, output, dtypes, 2));
-    TRY(tensor_expect_extent(name, output, 0, tokens, "T, from logits"));
-    TRY(tensor_expect_strides(name, output, 1, 1));
+    TRY(tensor_expect_rows(name, output, dtypes, tokens, "T, from logits"));
     return tensor_expect_no_overlap(name, output);
 }
 
