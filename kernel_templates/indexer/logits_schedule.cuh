@@ -47,9 +47,11 @@ __forceinline__ Segment whole_item(const LogitsParams &p, int item) {
             first = min(first, range.start), end = max(end, range.end);
     }
     first &= -32; // TMA needs aligned scales, and stores are fastest in whole sectors.
+    // Unsigned, unlike ceil_div, so it is one shift: the first load of a block waits for it.
     return {item, first, end, int((max(end - first, 0) + STAGE_KEYS - 1u) / STAGE_KEYS)};
 }
 
+// Like `uniform`, it also tells the compiler that the whole warp holds the result.
 __forceinline__ Segment segment_of_lane(const Segment &own, int lane) {
     const auto take = [&](int value) { return __shfl_sync(ALL_LANES, value, lane); };
     return {take(own.item), PAGED ? 0 : take(own.first_key), take(own.end_key), take(own.stages)};
