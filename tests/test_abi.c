@@ -173,13 +173,13 @@ static void structs_keep_their_layouts_and_have_no_padding(void **state) {
         AT(344, float, routed_scaling_factor), AT(348, int32_t, reserved));
     STRUCT(dg_scale_block, 8, AT(0, int32_t, rows), AT(4, int32_t, k));
     STRUCT(dg_epilogue, 88, AT(0, dg_tensor, bias), AT(80, float, alpha), AT(84, int32_t, activation));
-    STRUCT(dg_gemm_args, 768, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, a),
+    STRUCT(dg_gemm_args, 888, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, a),
         AT(88, dg_tensor, a_scale), AT(168, dg_tensor, b), AT(248, dg_tensor, b_scale), AT(328, dg_tensor, c),
         AT(408, dg_tensor, d), AT(488, int32_t, head_left), AT(492, int32_t, head_mid), AT(496, int32_t, head_right),
         AT(500, int32_t, reserved),
         AT(504, dg_scale_block, a_block), AT(512, dg_scale_block, b_block), AT(520, dg_epilogue, epilogue),
         AT(608, dg_tensor, b_zero_point), AT(688, dg_tensor, b_tensor_scale));
-    STRUCT(dg_grouped_gemm_args, 848, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, a),
+    STRUCT(dg_grouped_gemm_args, 968, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, a),
         AT(88, dg_tensor, a_scale), AT(168, dg_tensor, b), AT(248, dg_tensor, b_scale), AT(328, dg_tensor, c),
         AT(408, dg_tensor, d), AT(488, dg_tensor, layout), AT(568, int32_t, grouping), AT(572, int32_t, alignment),
         AT(576, int32_t, expected_m), AT(580, int32_t, reserved),

@@ -11,5 +11,6 @@
 #include "dgjit/kv_store.h"
 #include "dgjit/moe.h"
 #include "dgjit/quantize.h"
+#include "dgjit/weights.h"
 
 #endif

@@ -3,19 +3,13 @@
 #ifndef DGJIT_GEMM_H
 #define DGJIT_GEMM_H
 
-#include "dgjit/core.h"
+#include "dgjit/weights.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 enum { DG_FN_GEMM = 1, DG_FN_BATCH_REDUCE_GEMM = 2, DG_FN_BATCHED_GEMM = 3, DG_FN_GROUPED_GEMM = 4 };
-
-/* The rows and the K that share one of an operand's scales. All zeros: as the scales' shape says. */
-enum { DG_WHOLE = -1 /* All rows, or all of K. */ };
-typedef struct dg_scale_block {
-    int32_t rows, k;
-} dg_scale_block;
 
 /* Values of dg_epilogue.activation. RELU2 is the square of RELU. */
 enum {
@@ -52,6 +46,7 @@ typedef struct dg_gemm_args {
     dg_epilogue epilogue;
     dg_tensor b_zero_point;   /* Optional, for INT4: UINT8 of b_scale's shape, from 0 to 15. Any other gives NaN. */
     dg_tensor b_tensor_scale; /* NVFP4 only: FP32 [1] or, for groups, [G]. It multiplies the weights. */
+    dg_weights weights;       /* From dg_pack_weights, in place of `b`, `b_scale` and `b_block`. Not for batches. */
 } dg_gemm_args;
 
 /* Quantized weights with a BF16 or FP16 A, here and for groups of rows. Each weight is used exactly.
@@ -111,6 +106,7 @@ typedef struct dg_grouped_gemm_args {
     dg_scale_block a_block, b_block;
     dg_epilogue epilogue;
     dg_tensor b_zero_point, b_tensor_scale;
+    dg_weights weights;
 } dg_grouped_gemm_args;
 
 DG_API dg_status dg_grouped_gemm(dg_context *context, const dg_grouped_gemm_args *args, const dg_queue *queue);

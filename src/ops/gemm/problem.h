@@ -26,6 +26,7 @@ enum {
     GEMM_BIAS,
     GEMM_B_ZERO_POINT,
     GEMM_B_TENSOR_SCALE,
+    GEMM_K_ORDER, /* Of reordered weights. Those of two groups lie as far apart as their B's. */
     GEMM_ARGUMENTS
 };
 
@@ -60,6 +61,8 @@ typedef struct {
     matrix_strides a, b, c, d, bias;              /* The bias's `outer` steps along N. */
     scale_strides a_scale, b_scale, b_zero_point; /* In elements of their tensors. */
     int64_t b_tensor_scale_stride;
+    int64_t reordered;        /* Flag. */
+    int64_t k_lead, packed_k; /* Of packed weights: as in dg_weights_format. Otherwise 0 and k. */
 } gemm_problem;
 
 _Static_assert(sizeof(gemm_problem) <= sizeof(op_problem), "a GEMM's members fit the memo key");
