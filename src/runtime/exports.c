@@ -6,6 +6,7 @@
 #include "runtime/runtime.h"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names and types
+#define ONLY_FUNCTIONS_OF_ONE_CALL /* runtime/pack_weights.c has the other. */
 #define OPERATOR(definition)
 #define FUNCTION(name, args_type, function)                                                                            \
     extern const op_function function;                                                                                 \
