@@ -173,18 +173,22 @@ static void structs_keep_their_layouts_and_have_no_padding(void **state) {
         AT(344, float, routed_scaling_factor), AT(348, int32_t, reserved));
     STRUCT(dg_scale_block, 8, AT(0, int32_t, rows), AT(4, int32_t, k));
     STRUCT(dg_epilogue, 88, AT(0, dg_tensor, bias), AT(80, float, alpha), AT(84, int32_t, activation));
-    STRUCT(dg_gemm_args, 888, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, a),
+    STRUCT(dg_weights_format, 40, AT(0, int32_t, version), AT(4, int32_t, flags), AT(8, int32_t, n), AT(12, int32_t, k),
+        AT(16, int32_t, codes), AT(20, int32_t, scales), AT(24, dg_scale_block, block), AT(32, int32_t, k_lead),
+        AT(36, int32_t, packed_k));
+    STRUCT(dg_weights, 120, AT(0, dg_tensor, data), AT(80, dg_weights_format, format));
+    STRUCT(dg_gemm_args, 728, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, a),
         AT(88, dg_tensor, a_scale), AT(168, dg_tensor, b), AT(248, dg_tensor, b_scale), AT(328, dg_tensor, c),
         AT(408, dg_tensor, d), AT(488, int32_t, head_left), AT(492, int32_t, head_mid), AT(496, int32_t, head_right),
         AT(500, int32_t, reserved),
         AT(504, dg_scale_block, a_block), AT(512, dg_scale_block, b_block), AT(520, dg_epilogue, epilogue),
-        AT(608, dg_tensor, b_zero_point), AT(688, dg_tensor, b_tensor_scale));
-    STRUCT(dg_grouped_gemm_args, 968, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, a),
+        AT(608, dg_weights, weights));
+    STRUCT(dg_grouped_gemm_args, 808, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, a),
         AT(88, dg_tensor, a_scale), AT(168, dg_tensor, b), AT(248, dg_tensor, b_scale), AT(328, dg_tensor, c),
         AT(408, dg_tensor, d), AT(488, dg_tensor, layout), AT(568, int32_t, grouping), AT(572, int32_t, alignment),
         AT(576, int32_t, expected_m), AT(580, int32_t, reserved),
         AT(584, dg_scale_block, a_block), AT(592, dg_scale_block, b_block), AT(600, dg_epilogue, epilogue),
-        AT(688, dg_tensor, b_zero_point), AT(768, dg_tensor, b_tensor_scale));
+        AT(688, dg_weights, weights));
     STRUCT(dg_mqa_logits_args, 568, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, q),
         AT(88, dg_tensor, k), AT(168, dg_tensor, k_scale), AT(248, dg_tensor, weights), AT(328, dg_tensor, starts),
         AT(408, dg_tensor, ends), AT(488, dg_tensor, logits));

@@ -3,6 +3,7 @@
 
 #include "base/sized_struct.h"
 #include "manifest/call.h"
+#include "ops/weights/layout.h"
 #include "support/planning.h"
 
 #include <math.h>
@@ -144,7 +145,7 @@ static void mxfp4_weights(void **state) {
     BECOMES("fp4_dense m=40 n=264 k=416 a_scale=ue8m0", args.a_scale = TENSOR(DG_UE8M0, M, SCALE_GROUPS));
     BECOMES("fp4_dense m=40 n=264 k=416 a_scale=ue8m0", args.a_scale = transposed(TENSOR(DG_UE8M0X4, M, K_BLOCKS)));
 
-    REFUSED("a_scale is given", args.a.dtype = DG_BF16);
+    UNSERVED("must first be packed", args.a.dtype = DG_BF16);
     UNSERVED("K = 400", args.a = TENSOR(DG_E4M3, M, 400), args.b.shape[1] = 200);
     REFUSED("b.shape[1] = 416: must be 208", args.b = TENSOR(DG_E2M1X2, N, FP4_K));
     UNSERVED("b.stride[0] = 216", args.b.stride[0] = 216);
@@ -211,55 +212,75 @@ static void fp16_and_the_epilogue(void **state) {
     REFUSED("epilogue.bias.data", args.epilogue.bias = bias, args.epilogue.bias.data = somewhere + 1);
 }
 
-static void weights_with_16_bit_activations(void **state) {
+enum { QUANT_K = 416 };
+
+static dg_weights packed(int32_t codes, int32_t scales, int32_t block_rows, int32_t block_k, int32_t flags) {
+    const dg_weights_format format = {DG_WEIGHTS_VERSION,    flags, N,      QUANT_K, codes, scales,
+                                      {block_rows, block_k}, 0,     QUANT_K};
+    return (dg_weights){TENSOR(DG_UINT8, weights_layout_of(&format).bytes), format};
+}
+
+static void plain_weights_with_16_bit_activations(void **state) {
     (void)state;
-    enum { QUANT_K = 416 };
     const dg_function function = DG_FN_GEMM;
     dg_gemm_args args, good = {.size = sizeof good,
                                .a = TENSOR(DG_BF16, M, QUANT_K),
-                               .b = TENSOR(DG_UINT4X2, N, QUANT_K / 2),
-                               .b_scale = TENSOR(DG_BF16, N, 4),
+                               .b = TENSOR(DG_E4M3, N, QUANT_K),
+                               .b_scale = TENSOR(DG_FP32, N, 1),
                                .d = TENSOR(DG_BF16, M, N)};
-    BECOMES("quant_dense weights=int4 acts=bf16 m=40 n=264 k=416", args.b_scale = transposed(args.b_scale));
-    BECOMES("quant_dense weights=int4_g64 acts=fp16 m=40 n=264 k=416", args.a.dtype = DG_FP16,
-            args.b_scale = TENSOR(DG_BF16, N, 7));
-    BECOMES("quant_dense weights=int4_g32_fp16 acts=bf16 m=40 n=264 k=416 zero_point=1",
-            args.b_scale = TENSOR(DG_FP16, N, 13), args.b_zero_point = TENSOR(DG_UINT8, N, 13));
-    BECOMES("quant_dense weights=int4_channel acts=bf16 m=40 n=264 k=416", args.b_scale = TENSOR(DG_BF16, N, 1));
-    BECOMES("quant_dense weights=e4m3_channel acts=bf16 m=40 n=264 k=416", args.b = TENSOR(DG_E4M3, N, QUANT_K),
-            args.b_scale = TENSOR(DG_FP32, N, 1));
-    BECOMES("quant_dense weights=e4m3_block acts=bf16 m=40 n=264 k=416", args.b = TENSOR(DG_E4M3, N, QUANT_K),
-            args.b_scale = TENSOR(DG_FP32, N_BLOCKS, 4));
-    BECOMES("quant_dense weights=mxfp4 acts=bf16 m=40 n=264 k=416", args.b.dtype = DG_E2M1X2,
-            args.b_scale = transposed(TENSOR(DG_UE8M0X4, N, 4)));
-    BECOMES("quant_dense weights=mxfp4_packed acts=bf16 m=40 n=264 k=416", args.b.dtype = DG_E2M1X2_PACKED,
-            args.b_scale = TENSOR(DG_UE8M0, N, 13));
-    UNSERVED("b.dtype = 12 (uint4x2)", args.a.dtype = DG_E4M3);
+    BECOMES("quant_dense weights=e4m3_channel acts=fp16 m=40 n=264 k=416", args.a.dtype = DG_FP16);
+    BECOMES("quant_dense weights=e4m3_block acts=bf16 m=40 n=264 k=416", args.b_scale = TENSOR(DG_FP32, N_BLOCKS, 4));
+    BECOMES("quant_dense weights=e4m3_block32 acts=bf16 m=40 n=264 k=416", args.b_scale = TENSOR(DG_FP32, 9, 13));
+    BECOMES("quant_dense weights=mxfp8 acts=bf16 m=40 n=264 k=416", args.b_scale = TENSOR(DG_UE8M0X4, N, 4));
     UNSERVED("a.stride[0] = 1", args.a = transposed(args.a));
-    UNSERVED("b_scale.dtype = 1 (FP32)", args.b_scale.dtype = DG_FP32);
-    UNSERVED("b_scale.shape ends with [264, 26]", args.b_scale = TENSOR(DG_BF16, N, 26));
-    UNSERVED("b_scale.stride[1] = 264: must be 1", args.b_scale = transposed(TENSOR(DG_BF16, N, 13)));
-    UNSERVED("b_zero_point.stride[1] = 264: must be 1", args.b_scale = TENSOR(DG_BF16, N, 7),
-             args.b_zero_point = transposed(TENSOR(DG_UINT8, N, 7)));
-    UNSERVED("b_zero_point.dtype = 9 (int32)", args.b_zero_point = TENSOR(DG_INT32, N, 4));
-    REFUSED("b_zero_point.shape[1] = 1: must be 4", args.b_zero_point = TENSOR(DG_UINT8, N, 1));
-    REFUSED("b_zero_point.data is null", args.b_zero_point = TENSOR(DG_UINT8, N, 4), args.b_zero_point.data = NULL);
-    UNSERVED("b_tensor_scale is given", args.b_tensor_scale = TENSOR(DG_FP32, 1));
+    UNSERVED("b_scale.shape ends with [264, 26]", args.b_scale = TENSOR(DG_FP32, N, 26));
+    UNSERVED("must first be packed", args.b = TENSOR(DG_UINT4X2, N, QUANT_K / 2));
+    UNSERVED("must first be packed", args.b = TENSOR(DG_E2M1X2, N, QUANT_K / 2));
+}
 
-    good.b.dtype = DG_E2M1X2;
-    good.b_scale = TENSOR(DG_E4M3, N, 26);
-    good.b_tensor_scale = TENSOR(DG_FP32, 1);
-    BECOMES("quant_dense weights=nvfp4 acts=fp16 m=40 n=264 k=416", args.a.dtype = DG_FP16);
-    REFUSED("b_tensor_scale.dtype = 0 (none)", args.b_tensor_scale = (dg_tensor){0});
-    REFUSED("b_tensor_scale.shape[0] = 2: must be 1", args.b_tensor_scale.shape[0] = 2);
-    UNSERVED("b_zero_point is given", args.b_zero_point = TENSOR(DG_UINT8, N, 26));
-    UNSERVED("b_scale.dtype = 4 (E4M3)", args.b.dtype = DG_E2M1X2_PACKED);
+static void packed_weights(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_GEMM;
+    dg_gemm_args args, good = {.size = sizeof good,
+                               .a = TENSOR(DG_BF16, M, QUANT_K),
+                               .d = TENSOR(DG_BF16, M, N),
+                               .weights = packed(DG_UINT4X2, DG_BF16, 1, 128, 0)};
+    BECOMES("quant_dense weights=int4 acts=fp16 m=40 n=264 k=416", args.a.dtype = DG_FP16);
+    BECOMES("quant_dense weights=int4_g32_fp16 acts=bf16 m=40 n=264 k=416 zero_point=1",
+            args.weights = packed(DG_UINT4X2, DG_FP16, 1, 32, DG_WEIGHTS_ZERO_POINTS));
+    BECOMES("quant_dense weights=nvfp4 acts=bf16 m=40 n=264 k=416",
+            args.weights = packed(DG_E2M1X2, DG_E4M3, 1, 16, 0));
+    BECOMES("quant_dense weights=mxfp4 acts=bf16 m=40 n=264 k=416",
+            args.weights = packed(DG_E2M1X2, DG_UE8M0, 1, 32, 0), args.weights.format.k_lead = 24,
+            args.weights.format.packed_k += 24);
+    BECOMES("quant_dense weights=mxfp8 acts=bf16 m=40 n=264 k=416", args.weights = packed(DG_E4M3, DG_UE8M0, 1, 32, 0));
+    BECOMES("bf16_dense m=40 n=264 k=416", args.weights = packed(DG_BF16, DG_NONE, 0, 0, 0));
+    UNSERVED("a is BF16: these weights were packed for FP16", args.weights = packed(DG_FP16, DG_NONE, 0, 0, 0));
+    UNSERVED("weights.format.version = 2", args.weights.format.version = 2);
+    REFUSED("weights.format.version = 0", args.weights.format = (dg_weights_format){0});
+    REFUSED("blocks of {1, 16}", args.weights.format.block.k = 16);
+    REFUSED("k_lead = 4", args.weights.format.k_lead = 4, args.weights.format.packed_k += 4);
+    REFUSED("weights.data.shape[0]", args.weights.data.shape[0] -= 256);
+    REFUSED("weights.data.data is null", args.weights.data.data = NULL);
+    REFUSED("a.shape[1] = 400: must be 416", args.a = TENSOR(DG_BF16, M, K));
+    REFUSED("b is given", args.b = TENSOR(DG_BF16, N, QUANT_K));
+    REFUSED("b_block = {1, 128}", args.b_block = (dg_scale_block){1, 128});
+
+    good.a = TENSOR(DG_E4M3, M, QUANT_K);
+    good.a_scale = TENSOR(DG_FP32, M, 1);
+    UNSERVED("a is E4M3: these weights were packed for 16-bit", args.flags = 0);
+    BECOMES("quant_dense weights=int4 acts=e4m3 m=40 n=264 k=416",
+            args.weights = packed(DG_UINT4X2, DG_BF16, 1, 128, DG_WEIGHTS_FOR_E4M3));
+    BECOMES("fp4_dense m=40 n=264 k=416 a_scale=token",
+            args.weights = packed(DG_E2M1X2, DG_UE8M0, 1, 32, DG_WEIGHTS_FOR_E4M3));
+    BECOMES("fp8_dense m=40 n=264 k=416 b_scale=channel a_scale=token",
+            args.weights = packed(DG_E4M3, DG_FP32, 1, DG_WHOLE, 0));
 }
 
 static void names_of_weights_that_no_kernel_serves_are_refused(void **state) {
     (void)state;
     static const char *const refused[][2] = {
-        {"quant_dense weights=int4 acts=e4m3 m=1 n=8 k=128", "acts = E4M3"},
+        {"quant_dense weights=int4_g32 acts=e4m3 m=1 n=8 k=128", "acts = E4M3"},
         {"quant_dense weights=nvfp4 acts=e4m3 m=1 n=8 k=128", "acts = E4M3"},
         {"quant_dense weights=mxfp4 acts=bf16 m=1 n=8 k=128 zero_point=1", "zero_point = 1"}};
     const device_info device = h100();
@@ -398,11 +419,11 @@ static void masked_groups(void **state) {
     BECOMES("fp4_masked groups=5 rows=40 n=264 k=128 max_m=40 b_layout=checkpoint", args.a = TENSOR(DG_E4M3, G, M, 128),
             args.a_scale = TENSOR(DG_FP32, G, M, 1), args.b = TENSOR(DG_E2M1X2, G, N, 64),
             args.b_scale = TENSOR(DG_UE8M0, G, N, 4));
-    BECOMES("quant_masked weights=nvfp4 acts=bf16 groups=5 rows=40 n=264 k=128 max_m=40", args.a.shape[2] = 128,
-            args.b = TENSOR(DG_E2M1X2, G, N, 64), args.b_scale = TENSOR(DG_E4M3, G, N, 8),
-            args.b_tensor_scale = TENSOR(DG_FP32, G));
-    REFUSED("b_zero_point.shape[0] = 4", args.a.shape[2] = 128, args.b = TENSOR(DG_UINT4X2, G, N, 64),
-            args.b_scale = TENSOR(DG_FP16, G, N, 1), args.b_zero_point = TENSOR(DG_UINT8, 4, N, 1));
+    dg_weights experts = packed(DG_E2M1X2, DG_E4M3, 1, 16, 0);
+    REFUSED("weights.data.ndim = 1", args.b = (dg_tensor){0}, args.weights = experts);
+    experts.data = TENSOR(DG_UINT8, G, experts.data.shape[0]);
+    BECOMES("quant_masked weights=nvfp4 acts=bf16 groups=5 rows=40 n=264 k=416 max_m=40",
+            args.a = TENSOR(DG_BF16, G, M, QUANT_K), args.b = (dg_tensor){0}, args.weights = experts);
     ACCEPTED(0, args.a.shape[1] = args.d.shape[1] = 0, args.layout.data = NULL);
     REFUSED("a.ndim = 2", args.a = TENSOR(DG_BF16, M, K));
     UNSERVED("a.stride[1] = 1", args.a = transposed(args.a));
@@ -460,7 +481,8 @@ int main(void) {
         cmocka_unit_test(groups_along_k),
         cmocka_unit_test(scale_blocks_are_inferred_or_stated),
         cmocka_unit_test(fp16_and_the_epilogue),
-        cmocka_unit_test(weights_with_16_bit_activations),
+        cmocka_unit_test(plain_weights_with_16_bit_activations),
+        cmocka_unit_test(packed_weights),
         cmocka_unit_test(names_of_weights_that_no_kernel_serves_are_refused),
         cmocka_unit_test(structs_of_the_released_size_are_served),
     };

@@ -287,7 +287,7 @@ static void sixteen_kernels_serve_a_shape_at_every_row_count(void **state) {
 static void sixteen_kernels_serve_every_dense_shape(void **state) {
     (void)state;
     static const char *const operators[] = {"fp8_dense", "bf16_dense", "quant_dense weights=mxfp4 acts=bf16",
-                                            "quant_dense weights=int4 acts=fp16"};
+                                            "quant_dense weights=int4 acts=e4m3"};
     sample each = {.device = h100(), .random = 7};
     for (int op = 0; op < COUNT_OF(operators); op++) {
         kernel_set set = {0};
@@ -350,7 +350,7 @@ static void constants_are_those_that_the_kernel_declares(void **state) {
     const kernel_spec *kernel = &plan.steps[0].kernel;
     const char *declared = "", *prefix = "extern const int";
     const char *at = scratch_format("%s%s", scratch_read(TEST_SOURCE_DIR "/kernel_templates/gemm/constants.cuh"),
-                                    scratch_read(TEST_SOURCE_DIR "/kernel_templates/gemm/decoder.cuh"));
+                                    scratch_read(TEST_SOURCE_DIR "/kernel_templates/gemm/panel_reader.cuh"));
     while ((at = strstr(at, prefix)) != NULL) {
         at += strlen(prefix);
         declared = scratch_format("%s%.*s,", declared, (int)strcspn(at, ";"), at);

@@ -44,18 +44,11 @@ typedef struct dg_gemm_args {
     int32_t head_left, head_mid, head_right, reserved;
     dg_scale_block a_block, b_block;
     dg_epilogue epilogue;
-    dg_tensor b_zero_point;   /* Optional, for INT4: UINT8 of b_scale's shape, from 0 to 15. Any other gives NaN. */
-    dg_tensor b_tensor_scale; /* NVFP4 only: FP32 [1] or, for groups, [G]. It multiplies the weights. */
-    dg_weights weights;       /* From dg_pack_weights, in place of `b`, `b_scale` and `b_block`. Not for batches. */
+    dg_weights weights; /* From dg_pack_weights, in place of `b`, `b_scale` and `b_block`. Not for batches. */
 } dg_gemm_args;
 
-/* Quantized weights with a BF16 or FP16 A, here and for groups of rows. Each weight is used exactly.
- *   E4M3   `b` is E4M3 [N, K]. `b_scale` is FP32 [ceil(N / 128), ceil(K / 128)], [N, 1] or [1, 1].
- *   MXFP4  `b` is E2M1X2 or E2M1X2_PACKED [N, K / 2]. `b_scale` is UE8M0 [N, K / 32], or UE8M0X4 [N, ceil(K / 128)].
- *   NVFP4  `b` is E2M1X2 [N, K / 2]. `b_scale` is E4M3 [N, K / 16], and `b_tensor_scale` is given.
- *   INT4   `b` is UINT4X2 [N, K / 2]. `b_scale` is BF16 or FP16 [N, ceil(K / g)], for g = 32, 64 or 128, or [N, 1]. A
- *          weight is (code - zero point) x scale, and without `b_zero_point` each zero point is 8.
- * Where a scale or a zero point covers less than 128 of K, those of a row must be adjacent. */
+/* A BF16 or FP16 A also takes a plain E4M3 `b`, here and for groups of rows. Its `b_scale` is FP32 for blocks of
+ * 128 x 128, 64 x 64 or 32 x 32, [N, 1] or [1, 1], or UE8M0X4 [N, ceil(K / 128)]. 4-bit weights must be packed. */
 
 /* MXFP4 weights with an E4M3 A, here and for groups of rows: `b` is E2M1X2 or E2M1X2_PACKED [N, K / 2]. `b_scale` has a
  * power of two for each 32 of K: UE8M0 or FP32 [N, K / 32], or UE8M0X4 [N, ceil(K / 128)]. `a_scale` may then also have
@@ -105,7 +98,6 @@ typedef struct dg_grouped_gemm_args {
     int32_t reserved;
     dg_scale_block a_block, b_block;
     dg_epilogue epilogue;
-    dg_tensor b_zero_point, b_tensor_scale;
     dg_weights weights;
 } dg_grouped_gemm_args;
 

@@ -18,6 +18,7 @@ __forceinline__ void prefetch_tensor_maps(const TmaParams &p) {
 // never stored. Blocks that share the operand take turns at its boxes.
 template <Operand OPERAND>
 struct TmaLoad {
+    using Params = TmaParams;
     static constexpr int COMMITS = 1;
     static constexpr bool IS_A = OPERAND == OPERAND_A, MN_MAJOR = IS_A ? A_MN_MAJOR : B_MN_MAJOR;
     static constexpr int ROW_BYTES = IS_A ? A_ROW_BYTES : B_ROW_BYTES, STRIPS = ceil_div(ROW_BYTES, STRIP_BYTES);
@@ -36,11 +37,13 @@ struct TmaLoad {
     int tail_row; // From `first_row`. Negative if the tile has no tail box.
     u32 ranks, bytes;
 
+    static __forceinline__ void set_up(const Params &p) { prefetch_tensor_maps(p); }
+
     __forceinline__ TmaLoad(const TmaParams &p, const ClusterPlace &place, const Tile &tile)
         : p(p), map(map_for(p, tile)), sharers(IS_A ? place.shape.cluster_n : place.shape.cluster_m),
           first_row(uniform(IS_A ? tile.row : tile.column)), own_row((IS_A ? place.n : place.m) * box_rows),
           rows(uniform(IS_A ? tile.rows : tile.columns)), batch(uniform(IS_A ? tile.a_batch : tile.b_batch)),
-          k(uniform(tile.k_first) * DEPTH), k_count(uniform(tile.k_count)),
+          k(uniform(tile.k_first) * DEPTH - (IS_A && B_IN_PANELS ? p.k_lead : 0)), k_count(uniform(tile.k_count)),
           bytes(uniform((rows + box_rows - 1u) / p.box_rows * box_rows * ROW_BYTES)) {
         tail_row = p.tail_row > 0 ? p.tail_row - first_row : -1;
         if (u32(tail_row) < u32(rows))
@@ -134,6 +137,8 @@ struct TmaLoad {
                 ahead.for_each_box([](u32, const TensorMap *from, Coordinates at) { prefetch_box_to_l2(from, at); });
     }
 };
+
+using TmaBLoader = TmaLoad<OPERAND_B>;
 
 // The ALoader for an A that earlier kernels have finished.
 struct TmaALoader {

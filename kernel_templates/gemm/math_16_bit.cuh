@@ -4,15 +4,8 @@
 
 struct Math16Bit {
     using Params = NoParams;
+    using ScaleLoad = NoScaleLoad;
     static_assert(SCALE_BYTES == 0 && MMA_WIDTH == Y_ROWS && A_ROW_BYTES == STRIP_BYTES);
-
-    struct ScaleLoad {
-        static constexpr int COMMITS = 0;
-        const Params &p;
-        const Tile &tile;
-
-        __forceinline__ void fill(const Stage &) {}
-    };
 
     // One wgmma takes 16 of K: 32 bytes along a K-major row, or 16 rows of an MN-major block.
     static constexpr int A_STEP = A_MN_MAJOR ? 16 * STRIP_BYTES : 32, B_STEP = B_MN_MAJOR ? 16 * STRIP_BYTES : 32;

@@ -1,134 +1,97 @@
-// Math for quantized weights and BF16 or FP16 activations. The DECODER turns codes into A's type in registers, from
-// where they feed wgmma, while the wgmmas of the chunk before still run.
-//
-// No weight is rounded. If A's type holds every product of a code and a scale, the weights are scaled. Otherwise
-// (SCALES_SUMS) each group's product starts from zero, and is added to the FP32 sums times its scale. An FP32 scale for
-// all of K is left to the epilogue.
+// Math for quantized weights and BF16 or FP16 activations. The DECODER makes weights of A's type in registers, from
+// where they feed wgmma, which accumulates the whole of K. Each step is decoded while the step before is multiplied.
 #pragma once
-#include "gemm/block_scales.cuh"
-#include "gemm/group_values.cuh"
-#include "ptx/half_math.cuh"
-#include "ptx/mma_e4m3.cuh"
-
 #include POLICY(DECODER) // decode_e2m1.cuh, decode_e4m3.cuh, decode_uint4.cuh
 
-// From the low bytes of `bits`.
-__forceinline__ float scale_value(u32 bits) {
-    if constexpr (B_SCALE_TYPE == TYPE_UE8M0) {
-        const float power = ue8m0_to_float(bits & 0xff);
-        return fmaf(power, 0, power); // 255 comes as infinity, and means NaN.
-    } else if constexpr (B_SCALE_TYPE == TYPE_E4M3) {
-        return fp16_to_float(e4m3_to_fp16(bits).x);
-    } else {
-        return B_SCALE_TYPE == TYPE_FP32 ? __uint_as_float(bits) : unpack_pair<B_SCALE_TYPE>(bits).x;
-    }
-}
-
-template <bool SCALES_SUMS>
 struct MathDequantize {
-    using Params = DequantizeParams;
-    using Scales = GroupValues<B_SCALE_K ? type_bytes(B_SCALE_TYPE) : 0, 0>;
-    using ZeroPoints = GroupValues<B_HAS_ZERO_POINT, Scales::END>;
+    using Decoder = DECODER;
+    using Params = Decoder::Params;
+    using ScaleLoad = Decoder::ScaleLoad;
     static constexpr int CHUNKS = STAGE_K / CHUNK_K, STRIP_K = STRIP_BYTES / 2;
-    static_assert(IsDecoder<DECODER> && SWAPPED && X_PASSES == 1 && Y_PASSES == 1 && SCALE_BYTES == ZeroPoints::END);
-    static_assert(B_ROW_BYTES <= STRIP_BYTES && GROUP_K % (SCALES_SUMS || B_HAS_ZERO_POINT ? CHUNK_K : 8) == 0);
+    static constexpr bool DECODES_AHEAD = MATH_LOOP == LOOP_SCALES_AHEAD;
+    static_assert(IsDecoder<Decoder> && SWAPPED && Y_PASSES == 1);
 
-    struct ScaleLoad {
-        static constexpr int COMMITS = SCALE_BYTES > 0 ? WORD_COMMITS : 0;
-        Scales::Load scales;
-        ZeroPoints::Load zero_points;
+    // What a lane has read of a stage, and the first operands of one chunk's wgmmas.
+    struct Weights {
+        Decoder::Unit units[X_PASSES];
+        u32 operands[X_PASSES][2][4];
 
-        __forceinline__ ScaleLoad(const Params &p, const Tile &tile)
-            : scales(p.scales, tile), zero_points(p.zero_points, tile) {}
-
-        __forceinline__ void fill(const Stage &stage) {
-            jitter();
-            scales.load_next(stage);
-            zero_points.load_next(stage);
-            commit_scales<COMMITS>(stage, 0);
-        }
-    };
-
-    // One of a lane's two rows of B in a stage. The second, `half` 1, is 8 rows on.
-    struct Row {
-        u32 address;
-        int half;
-        Scales::Run scales;
-        ZeroPoints::Run zero_points;
-
-        __forceinline__ float scale(int k) const { return scale_value(scales.bits(k / GROUP_K)); }
-
-        // Fills this row's part of the first operands of a chunk's two wgmmas.
-        __forceinline__ void dequantize(int chunk, u32 (&operands)[2][4]) const {
-            u32 pairs[4];
-            DECODER::decode({address, u32(half * 8 * B_ROW_BYTES), chunk},
-                            zero_points.bits(chunk * CHUNK_K / GROUP_K) & 0xff, pairs);
+        __forceinline__ void decode(int chunk) {
 #pragma unroll
-            for (int j = 0; j < 4; j++) {
-                if constexpr (B_SCALE_K && !SCALES_SUMS) {
-                    const float factor = scale(chunk * CHUNK_K + 8 * j);
-                    pairs[j] = multiply_pairs<A_TYPE>(pairs[j], pack_pair<A_TYPE>(factor, factor));
-                }
-                operands[j / 2][j % 2 * 2 + half] = pairs[j];
+            for (int row = 0; row < 2 * X_PASSES; row++) {
+                u32 pairs[4];
+                Decoder::decode(units[row / 2], chunk, row % 2, pairs);
+                pin_registers<4>(pairs);
+#pragma unroll
+                for (int j = 0; j < 4; j++)
+                    operands[row / 2][j / 2][j % 2 * 2 + row % 2] = pairs[j];
             }
         }
-    };
 
-    // The stage is released once its last wgmma has ended, and so the plain loads of its codes are [done].
-    template <int WIDTH>
-    static __forceinline__ void multiply_stage(StageReader &stages, const Stage &stage, const Row (&rows)[2],
-                                               float *sum) {
-        float group_product[WIDTH / 2], *product = SCALES_SUMS ? group_product : sum;
-        const auto finish_group_before = [&](int end_k) {
-            promote<0, true, WIDTH / 2>(
-                stages, product, end_k == STAGE_K, [] {},
-                [&] {
+        __forceinline__ void start(const Decoder &decoder, const Stage &stage) {
 #pragma unroll
-                    for (int i = 0; i < WIDTH / 2 && SCALES_SUMS; i++)
-                        sum[i] = fmaf(product[i], rows[i / 2 % 2].scale(end_k - 1), sum[i]);
-                },
-                [&] { stages.release(stage); });
-        };
-#pragma unroll
-        for (int chunk = 0; chunk < CHUNKS; chunk++) {
-            u32 operands[2][4];
-            rows[0].dequantize(chunk, operands);
-            rows[1].dequantize(chunk, operands);
-            pin_registers<4>(operands[0]);
-            pin_registers<4>(operands[1]);
-            const bool starts_from_zero = SCALES_SUMS && chunk * CHUNK_K % GROUP_K == 0;
-            if (starts_from_zero && chunk > 0)
-                finish_group_before(chunk * CHUNK_K);
+            for (int pass = 0; pass < X_PASSES; pass++)
+                units[pass] = decoder.read(stage, pass);
+            decode(0);
+        }
+
+        template <int WIDTH>
+        __forceinline__ void issue(const Stage &stage, int chunk, Accumulator &sum) const {
             wgmma_begin();
 #pragma unroll
-            for (int step = 0, k = chunk * CHUNK_K; step < 2; step++, k += 16)
-                Wgmma<WIDTH>::issue(product, operands[step],
-                                    stage.descriptor(Y_OFFSET + k % STRIP_K * 2, k / STRIP_K * TILE_M),
-                                    step > 0 || !starts_from_zero);
+            for (int i = 0; i < 2 * X_PASSES; i++) {
+                const int pass = i % X_PASSES, k = chunk * CHUNK_K + i / X_PASSES * 16;
+                Wgmma<WIDTH>::issue(sum.values[pass], operands[pass][i / X_PASSES],
+                                    stage.descriptor(Y_OFFSET + k % STRIP_K * 2, k / STRIP_K * TILE_M), true);
+            }
             wgmma_commit();
         }
-        finish_group_before(STAGE_K);
+    };
+
+    // No wgmma crosses the loop's back edge, or ptxas would serialize them all. A stage is released once its last has
+    // ended, and so the plain loads of its weights are [done].
+    template <int WIDTH>
+    static __forceinline__ void multiply_stages(StageReader &stages, const Decoder &decoder, int k_count,
+                                                Accumulator &sum) {
+        Weights weights;
+        if (DECODES_AHEAD && k_count > 0)
+            weights.start(decoder, stages.peek());
+#pragma unroll 1
+        for (; k_count > 0; k_count--) {
+            const Stage stage = DECODES_AHEAD ? stages.take_peeked() : stages.take();
+            if constexpr (!DECODES_AHEAD)
+                weights.start(decoder, stage);
+#pragma unroll
+            for (int chunk = 0; chunk < CHUNKS; chunk++) {
+                if (chunk > 0)
+                    weights.decode(chunk);
+                if (chunk == CHUNKS - 1)
+                    stages.look_ahead();
+                weights.issue<WIDTH>(stage, chunk, sum);
+                // This frees the operands of the chunk before.
+                if (chunk > 0 && (X_PASSES > 1 || (DECODES_AHEAD && chunk == CHUNKS - 1)))
+                    wgmma_wait<1>();
+            }
+            // After the last stage it decodes that again, which spares a branch.
+            if constexpr (DECODES_AHEAD)
+                weights.start(decoder, k_count > 1 ? stages.peek() : stage);
+            wgmma_wait<0>();
+#pragma unroll
+            for (int pass = 0; pass < X_PASSES; pass++)
+                pin_registers<WIDTH / 2>(sum.values[pass]);
+            stages.release(stage);
+        }
     }
 
-    static __forceinline__ void multiply(const Params &p, const Tile &tile, StageReader &stages, ConsumerWarp warp,
+    static __forceinline__ void multiply(const Params &, const Tile &, StageReader &stages, ConsumerWarp warp,
                                          TileSize size, Accumulator &sum) {
-        const int row = warp.lane_x(0);
-        const u32 row_offset = computed_once(B_OFFSET + swizzle<B_ROW_BYTES>(row * B_ROW_BYTES));
-        typename Scales::Reader scales(p.scales, tile, row);
-        typename ZeroPoints::Reader zero_points(p.zero_points, tile, row);
+        const Decoder decoder(warp);
         with_width_for(size.y_count(), [&](auto width) {
-#pragma unroll 1
-            for (int left = size.k_count; left > 0; left--, scales.advance(), zero_points.advance()) {
-                const Stage stage = stages.take();
-                const auto row_of = [&](int half) {
-                    return Row{stage.operands() + row_offset, half, scales.read(stage, row + 8 * half),
-                               zero_points.read(stage, row + 8 * half)};
-                };
-                multiply_stage<decltype(width)::value>(stages, stage, {row_of(0), row_of(1)}, sum.values[0]);
-            }
+            multiply_stages<decltype(width)::value>(stages, decoder, size.k_count, sum);
         });
+        if constexpr (Decoder::UNIT != 1)
+#pragma unroll
+            for (int row = 0; row < 2 * X_PASSES; row++)
+                sum.scale_row(row / 2, row % 2, Decoder::UNIT);
     }
 };
-
-using MathScalingWeights = MathDequantize<false>;
-using MathScalingSums = MathDequantize<true>;

@@ -6,7 +6,7 @@
 /* The start of shared memory, which holds barriers and tiles. Scale stages follow it. */
 enum { GEMM_CONTROL_BYTES = 896, GEMM_MAX_STAGES = 24 };
 
-/* The loops of gemm/math_fp8.cuh, for MATH_LOOP. */
+/* The loops of gemm/math_fp8.cuh, for MATH_LOOP. In gemm/math_dequantize.cuh, a pair is of chunks. */
 enum { LOOP_PLAIN, LOOP_IN_PAIRS, LOOP_SCALES_AHEAD };
 
 enum { ROWS_BY_RUNS, ROWS_BY_PREFIX_SUMS, ROWS_BY_OFFSETS, ROWS_MASKED };
@@ -70,7 +70,16 @@ typedef struct {
     int sharers;         /* The ranks that load the same rows as rank 0, as a mask. */
     int streams;         /* It is read once, so it should leave L2 first. */
     int prefetch_blocks; /* Stages to fetch into L2 while earlier kernels still run. */
+    int k_lead;          /* B_IN_PANELS: so many zeros come before A's first column. */
 } TmaParams;
+
+/* B, for load_panels.cuh. */
+typedef struct {
+    const char *data;
+    long long panel_bytes, batch_bytes;
+    int sharers, streams, prefetch_blocks; /* As in TmaParams. */
+    int unused;
+} PanelParams;
 
 /* Tiles here are whole clusters'. They are walked down a raster group of rows, then across, so that those that run
  * together share operands in L2. */
@@ -118,18 +127,12 @@ typedef struct {
     int gathered_bytes, gathered_groups;
 } Mxfp4ScaleParams;
 
-/* Scales or zero points of B, as group_values.cuh takes them: a run of bytes for each row and stage. Strides count
- * bytes. */
+/* The scales of E4M3 weights, for decode_e4m3.cuh. */
 typedef struct {
-    const char *data;
-    long long row_stride, stage_stride, batch_stride;
-    int row_bytes; /* Of all the runs of a row. The last may be short. */
+    ScaleView scales;
+    int row_bytes; /* Of the scales that one row of B has. */
     int unused;
-} RunView;
-
-typedef struct {
-    RunView scales, zero_points;
-} DequantizeParams;
+} ScaleWordsParams;
 
 /* A value for each row or column of each matrix. A null address: there is none. Strides count elements, and may be 0.
  */

@@ -10,7 +10,7 @@ enum { B_WARP = CONSUMER_WARPS, A_WARP, SCALE_WARP, STORE_WARP, WARPS };
 // A stage holds STAGE_K of the tile's rows of A, then of B. TMA swizzles rows of at most 128 bytes, so longer ones lie
 // as several strips, each with all the rows.
 constexpr int STRIP_BYTES = 128;
-constexpr int B_OFFSET = TILE_M * A_ROW_BYTES, OPERAND_BYTES = B_OFFSET + TILE_N * B_ROW_BYTES;
+constexpr int B_OFFSET = TILE_M * A_ROW_BYTES, OPERAND_BYTES = (B_OFFSET + TILE_N * B_ROW_BYTES + 1023) & -1024;
 constexpr int X_OFFSET = SWAPPED ? B_OFFSET : 0, Y_OFFSET = SWAPPED ? 0 : B_OFFSET;
 
 constexpr int TILE_SLOTS = 6;
@@ -36,6 +36,15 @@ struct Stage {
     }
     __forceinline__ u32 scales_offset() const { return GEMM_CONTROL_BYTES + slot * SCALE_BYTES; }
     __forceinline__ u32 full() const { return StageRing::full(slot); }
+};
+
+// For a Math that has no use for the scale warp.
+struct NoScaleLoad {
+    static constexpr int COMMITS = 0;
+    const NoParams &p;
+    const Tile &tile;
+
+    __forceinline__ void fill(const Stage &) {}
 };
 
 // Broadcast with __shfl_sync, so that ptxas keeps these in registers and does not compute them again before each wgmma.

@@ -71,6 +71,25 @@ __forceinline__ void copy_bytes(u32 to, const void *from, u32 bytes, u32 barrier
                  : "memory");
 }
 
+__forceinline__ void copy_bytes(u32 to, const void *from, u32 bytes, u32 barrier, u64 l2_policy) {
+    jitter();
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;"
+                 :
+                 : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(l2_policy)
+                 : "memory");
+}
+
+// As multicast_box.
+__forceinline__ void multicast_bytes(u32 to, const void *from, u32 bytes, u32 barrier, u16 ranks, u64 l2_policy) {
+    jitter();
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4, %5;"
+                 :
+                 : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(ranks), "l"(l2_policy)
+                 : "memory");
+}
+
 // The address and the size are multiples of 16.
 __forceinline__ void prefetch_bytes_to_l2(const void *from, u32 bytes, u64 l2_policy) {
     asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(l2_policy)
@@ -79,6 +98,11 @@ __forceinline__ void prefetch_bytes_to_l2(const void *from, u32 bytes, u64 l2_po
 
 __forceinline__ void copy_word(u32 to, const void *from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Copies the first `bytes` of a word, and zeros for the rest.
+__forceinline__ void copy_part_of_word(u32 to, const void *from, u32 bytes) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 __forceinline__ void copy_quad(u32 to, const void *from) {

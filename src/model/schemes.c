@@ -63,9 +63,8 @@ static weight_scheme fp4_in_groups(int64_t group, bool wants_fp8_tokens) {
         return named(mxfp4_weights, TOKENS_IN_BLOCKS | (wants_fp8_tokens ? 0 : TOKENS_PLAIN), "MXFP4");
     if (group != block_k(SCALE_1X16))
         return UNKNOWN("FP4 in groups of %" PRId64, group);
-    return named((operand_format){DG_E2M1X2, DG_E4M3, SCALE_1X16, .has_tensor_scale = 1},
-                 wants_fp8_tokens ? TOKENS_BY_ROW : TOKENS_PLAIN, "NVFP4%s",
-                 wants_fp8_tokens ? " for FP8 activations" : "");
+    return named((operand_format){DG_E2M1X2, DG_E4M3, SCALE_1X16}, wants_fp8_tokens ? TOKENS_BY_ROW : TOKENS_PLAIN,
+                 "NVFP4%s", wants_fp8_tokens ? " for FP8 activations" : "");
 }
 
 static weight_scheme integers(int64_t bits, int64_t group, bool has_zero_point, uint32_t tokens) {

@@ -41,7 +41,7 @@ static void sample_weights(const host_tensor *inputs, int64_t n, int64_t k) {
 /* Each token is 1 at a single k, so D holds weights, and even the least one shows. */
 static bool weights_come_out_exactly(op_trial *trial, const op_config *config) {
     const gemm_problem *gemm = as_gemm(&trial->call.problem);
-    host_tensor inputs[GEMM_ARGUMENTS];
+    host_tensor inputs[HOST_INPUTS];
     inputs_on_host(trial, inputs);
     const int64_t first_k = below((int)gemm->k), k_step = 37;
     sample_weights(inputs, gemm->n, gemm->k);
@@ -88,7 +88,7 @@ static void rebased_activations_keep_their_bound(void **state) {
     op_trial trial;
     start_gemm(&trial, "fp4_dense m=30 n=352 k=352 out=fp32 a_scale=ue8m0",
                &(gemm_variation){.a_scale_type = DG_UE8M0, .b_scale_type = DG_UE8M0});
-    host_tensor inputs[GEMM_ARGUMENTS];
+    host_tensor inputs[HOST_INPUTS];
     inputs_on_host(&trial, inputs);
     sample_outliers(inputs, TOKENS, K);
     for (int row = 0; row < K; row++) {

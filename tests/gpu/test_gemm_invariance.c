@@ -58,7 +58,7 @@ static dg_gemm_args dense_args(const fixture *in, span part) {
                           .b_scale = of_group(in->masked.b_scale, part.group),
                           .d = rows_of(in->masked.d, part.d_row, part.rows),
                           .epilogue = epilogue,
-                          .b_zero_point = of_group(in->masked.b_zero_point, part.group)};
+                          .weights = {of_group(in->masked.weights.data, part.group), in->masked.weights.format}};
 }
 
 static int64_t below(fixture *in, int64_t limit) {
@@ -223,8 +223,8 @@ INVARIANCE_TEST(bf16_rows_to_bf16, "bf16_masked", 0)
 INVARIANCE_TEST(fp8_rows_with_an_epilogue,
                 "fp8_masked out=fp32 a_scale=token b_scale=channel alpha=0.03 bias=bf16 activation=silu", 0)
 INVARIANCE_TEST(fp16_rows_with_an_epilogue, "bf16_masked type=fp16 out=fp16 alpha=0.03 bias=fp32 activation=gelu", 0)
-INVARIANCE_TEST(rows_with_scaled_weights, "quant_masked weights=mxfp4 acts=bf16 out=fp32", 0)
-INVARIANCE_TEST(rows_with_scaled_sums, "quant_masked weights=int4_g64 acts=bf16 zero_point=1 out=fp32", 0)
+INVARIANCE_TEST(rows_with_dequantized_weights, "quant_masked weights=mxfp4 acts=bf16 out=fp32", 0)
+INVARIANCE_TEST(rows_with_int4_and_e4m3, "quant_masked weights=int4 acts=e4m3 out=fp32", 0)
 INVARIANCE_TEST(fp4_rows_to_fp32, "fp4_masked out=fp32", 0)
 INVARIANCE_TEST(fp4_rows_with_scales_far_apart, "fp4_masked out=fp32 a_scale=ue8m0", 20)
 
@@ -251,8 +251,8 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(bf16_rows_to_bf16),
     cmocka_unit_test(fp8_rows_with_an_epilogue),
     cmocka_unit_test(fp16_rows_with_an_epilogue),
-    cmocka_unit_test(rows_with_scaled_weights),
-    cmocka_unit_test(rows_with_scaled_sums),
+    cmocka_unit_test(rows_with_dequantized_weights),
+    cmocka_unit_test(rows_with_int4_and_e4m3),
     cmocka_unit_test(fp4_rows_to_fp32),
     cmocka_unit_test(fp4_rows_with_scales_far_apart),
     cmocka_unit_test(without_the_flag_a_split_changes_bits),

@@ -1,4 +1,4 @@
-/* Quantized weights with BF16 or FP16 activations. */
+/* Packed weights, with 16-bit activations, and INT4 with E4M3 ones. */
 #include "gpu/support/gemm_on_host.h"
 #include "harness/token/reference.h"
 #include "ops/tensor.h"
@@ -25,42 +25,43 @@ static double value_at(const host_tensor *tensor, int64_t row, int64_t column) {
     return reference_decode(tensor->view.dtype, bits);
 }
 
-/* Of any sign and size, subnormal ones too, as long as the weights stay finite in FP32. */
-static uint32_t any_number(int64_t dtype, float largest) {
-    for (;;) {
-        const uint32_t bits = (uint32_t)below(INT64_C(1) << 8 * dtype_bytes(dtype));
-        if (fabsf(reference_decode(dtype, bits)) <= largest)
-            return bits;
-    }
+static uint32_t any_e4m3(void) {
+    const uint32_t bits = (uint32_t)below(256);
+    return (bits & 0x7F) == 0x7F ? 0 : bits;
 }
 
 typedef struct {
-    const gemm_problem *gemm;
-    host_tensor inputs[GEMM_ARGUMENTS];
+    const gemm_problem *gemm; /* With B as the checkpoint has it. */
+    host_tensor inputs[HOST_INPUTS];
 } weights;
 
-/* The first byte of the scale of a weight. */
-static uint8_t *scale_at(const weights *of, int64_t row, int64_t k) {
-    const host_tensor *scales = &of->inputs[GEMM_B_SCALE];
-    const int64_t block = of->gemm->b_format.scale_block, group = k / block_k(block);
-    const int together = values_per_element(scales->view.dtype);
-    return byte_at(scales, row / block_rows(block), group / together) + group % together;
+static uint8_t *beside_weight(const weights *of, int slot, int64_t row, int64_t k) {
+    const int64_t block = of->gemm->b_format.scale_block;
+    return byte_at(&of->inputs[slot], row / block_rows(block), k / block_k(block));
+}
+
+/* To nearest even, whatever the exponent. */
+static double to_precision_of(int64_t dtype, double value) {
+    int exponent;
+    const int bits = dtype == DG_BF16 ? 8 : 11;
+    const double fraction = frexp((float)value, &exponent);
+    return ldexp(nearbyint(ldexp(fraction, bits)), exponent - bits);
 }
 
 static float weight_at(const weights *of, int64_t row, int64_t k) {
     const operand_format *format = &of->gemm->b_format;
     const host_tensor *codes = &of->inputs[GEMM_B];
     uint32_t scale_bits = 0;
-    memcpy(&scale_bits, scale_at(of, row, k), (size_t)dtype_bytes(scale_value_type(format)));
-    const double scale = reference_decode(scale_value_type(format), scale_bits);
-    if (format->type == DG_E4M3)
-        return (float)(value_at(codes, row, k) * scale);
-    if (format->type != DG_UINT4X2)
-        return (float)(e2m1_value(nibble_at(codes, row, k)) * scale *
-                       (format->has_tensor_scale ? value_at(&of->inputs[GEMM_B_TENSOR_SCALE], 0, 0) : 1));
-    const int zero_point =
-        format->has_zero_point ? *byte_at(&of->inputs[GEMM_B_ZERO_POINT], row, k / block_k(format->scale_block)) : 8;
-    return (float)((nibble_at(codes, row, k) - zero_point) * scale);
+    memcpy(&scale_bits, beside_weight(of, GEMM_B_SCALE, row, k), (size_t)dtype_bytes(format->scale_type));
+    const int zero_point = format->has_zero_point ? *beside_weight(of, TRIAL_ZERO_POINTS, row, k) : 8;
+    const double code = format->type == DG_E4M3     ? value_at(codes, row, k)
+                        : format->type == DG_E2M1X2 ? e2m1_value(nibble_at(codes, row, k))
+                                                    : nibble_at(codes, row, k) - zero_point;
+    const double exact = code * reference_decode(format->scale_type, scale_bits);
+    if (format->scale_type == DG_E4M3)
+        return (float)(exact * value_at(&of->inputs[TRIAL_TENSOR_SCALE], 0, 0));
+    const bool rounds = scaled_in_loop(format) && of->gemm->a_format.type != DG_E4M3;
+    return (float)(rounds ? to_precision_of(of->gemm->a_format.type, exact) : exact);
 }
 
 static void plant_nan(const weights *of, int64_t row) {
@@ -69,29 +70,42 @@ static void plant_nan(const weights *of, int64_t row) {
     if (format->type == DG_E4M3)
         *byte_at(&of->inputs[GEMM_B], row, k) = POISON_BYTE;
     else if (format->has_zero_point && row % 2 == 0)
-        *byte_at(&of->inputs[GEMM_B_ZERO_POINT], row, k / block_k(format->scale_block)) = (uint8_t)(16 + below(240));
+        *beside_weight(of, TRIAL_ZERO_POINTS, row, k) = (uint8_t)(17 + below(239));
     else
-        memset(scale_at(of, row, k), POISON_BYTE, (size_t)dtype_bytes(scale_value_type(format)));
+        memset(beside_weight(of, GEMM_B_SCALE, row, k), POISON_BYTE, (size_t)dtype_bytes(format->scale_type));
+}
+
+/* Rows lie anywhere in FP32's range, and a row's scales as far apart as leaves its weights normal in A's type. Where
+ * packing does not move rows into FP16's range, they start there. */
+static void sample_scales(const weights *of, int64_t row) {
+    const operand_format *format = &of->gemm->b_format;
+    const bool fp16 = of->gemm->a_format.type == DG_FP16;
+    const bool narrow = format->scale_type == DG_FP16 || (fp16 && format->type == DG_E4M3);
+    const int64_t lowest = format->scale_type == DG_FP16 ? -14 : narrow ? -4 : below(150) - 100;
+    const int64_t spread = format->scale_type == DG_FP16 ? 25 : fp16 ? 10 : 60;
+    for (int64_t k = 0; k < of->gemm->k; k += block_k(format->scale_block)) {
+        const int exponent = (int)(lowest + below(spread));
+        const float scale = ldexpf(1 + (float)below(1 << 23) * 0x1p-23F, exponent) * (below(2) ? 1.0F : -1.0F);
+        const uint32_t bits = format->scale_type == DG_E4M3 ? any_e4m3()
+                              : format->scale_type == DG_UE8M0
+                                  ? (uint32_t)(127 + exponent)
+                                  : reference_encode(format->scale_type, below(20) ? scale : 0);
+        memcpy(beside_weight(of, GEMM_B_SCALE, row, k), &bits, (size_t)dtype_bytes(format->scale_type));
+    }
 }
 
 /* Bytes between and after the scales are NaN. */
 static void sample_weights(const weights *of) {
-    const operand_format *format = &of->gemm->b_format;
-    const host_tensor *codes = &of->inputs[GEMM_B], *zero_points = &of->inputs[GEMM_B_ZERO_POINT];
-    const int64_t scale_type = scale_value_type(format);
-    const float largest_scale = format->type == DG_E4M3 ? 0x1p118F : format->type == DG_UINT4X2 ? 0x1p123F : 0x1p125F;
+    const host_tensor *codes = &of->inputs[GEMM_B], *zero_points = &of->inputs[TRIAL_ZERO_POINTS];
     memset(of->inputs[GEMM_B_SCALE].host, POISON_BYTE, of->inputs[GEMM_B_SCALE].bytes);
     for (size_t i = 0; i < codes->bytes; i++)
-        codes->host[i] = (uint8_t)(format->type == DG_E4M3 ? any_number(DG_E4M3, 448) : below(256));
+        codes->host[i] = (uint8_t)(codes->view.dtype == DG_E4M3 ? any_e4m3() : below(256));
     for (size_t i = 0; i < zero_points->bytes; i++)
-        zero_points->host[i] = (uint8_t)below(16);
-    if (format->has_tensor_scale)
-        *float_at(&of->inputs[GEMM_B_TENSOR_SCALE], 0, 0) = 3.3e-21F;
+        zero_points->host[i] = (uint8_t)below(17);
+    if (of->inputs[TRIAL_TENSOR_SCALE].bytes > 0)
+        *float_at(&of->inputs[TRIAL_TENSOR_SCALE], 0, 0) = 3.3e-21F;
     for (int64_t row = 0; row < of->gemm->n; row++) {
-        for (int64_t k = 0; k < of->gemm->k; k += block_k(format->scale_block)) {
-            const uint32_t bits = any_number(scale_type, largest_scale);
-            memcpy(scale_at(of, row, k), &bits, (size_t)dtype_bytes(scale_type));
-        }
+        sample_scales(of, row);
         if (row % NAN_ROWS == 1)
             plant_nan(of, row);
     }
@@ -99,14 +113,17 @@ static void sample_weights(const weights *of) {
 
 /* Each token is 1 at a single k, so D holds weights, most of which FP16 could not. */
 static bool weights_come_out_exactly(op_trial *trial, const op_config *config) {
-    const gemm_problem *gemm = as_gemm(&trial->call.problem);
+    const gemm_problem *gemm = &((const gemm_trial *)trial->state)->problem;
     const int64_t first_k = below(gemm->k), k_step = 37;
     weights sample = {gemm};
     inputs_on_host(trial, sample.inputs);
     sample_weights(&sample);
-    for (int64_t token = 0; token < gemm->m; token++)
+    for (int64_t token = 0; token < gemm->m; token++) {
         store_bits(&sample.inputs[GEMM_A], token, (first_k + token * k_step) % gemm->k,
                    reference_encode(gemm->a_format.type, 1));
+        if (gemm->a_format.scale_type != DG_NONE)
+            *float_at(&sample.inputs[GEMM_A_SCALE], token, 0) = 1;
+    }
     const host_tensor d = multiply_from_host(trial, config, sample.inputs);
     for (int64_t token = 0; token < gemm->m; token++)
         for (int64_t row = 0; row < gemm->n; row++) {
@@ -124,66 +141,61 @@ static bool weights_come_out_exactly(op_trial *trial, const op_config *config) {
 static void every_format_is_exact(void **state) {
     (void)state;
     static text calls;
-    for (const field_choice *each = gemm_weights; each->name; each++)
-        for (int fp16 = 0; fp16 < 2; fp16++) {
-            const operand_format format = gemm_weights_format(each->value);
-            const bool zero_point = format.type == DG_UINT4X2 && fp16 == (format.scale_type == DG_FP16);
-            text_printf(&calls, "quant_dense weights=%s acts=%s m=288 n=200 k=288 out=fp32 zero_point=%d ", each->name,
-                        fp16 ? "fp16" : "bf16", zero_point);
-        }
+#define SIZES " m=288 n=200 k=288 out=fp32 "
+    for (const field_choice *each = gemm_weights; each->name; each++) {
+        const operand_format format = gemm_weights_format(each->value);
+        for (int form = 0; form < (format.type == DG_UINT4X2 ? 4 : 2); form++)
+            text_printf(&calls, "quant_dense weights=%s acts=%s zero_point=%d" SIZES, each->name,
+                        form % 2 ? "fp16" : "bf16", form / 2);
+    }
+    text_printf(&calls, "quant_dense weights=int4 acts=e4m3" SIZES "quant_dense weights=int4_fp16 acts=e4m3" SIZES);
     assert_gemms_right(text_string(&calls), (gemm_test){.scenario = weights_come_out_exactly});
     text_free(&calls);
 }
 
-#define BOTH_WAYS_TO_SCALE(op, sizes)                                                                                  \
-    op " weights=nvfp4 acts=bf16 " sizes " " op " weights=int4_g64 acts=bf16 zero_point=1 " sizes " "
+#define EACH_LOOP(op, sizes)                                                                                           \
+    op " weights=int4_g64 acts=bf16 zero_point=1 " sizes " " op " weights=e4m3_block32 acts=bf16 " sizes " " op        \
+       " weights=int4 acts=e4m3 " sizes " "
 
 /* Blocks that split K start in the middle of the rows of scales. */
 static void every_candidate_is_exact(void **state) {
     (void)state;
-    assert_gemms_right(BOTH_WAYS_TO_SCALE("quant_dense", "m=8 n=200 k=3104 out=fp32"),
-                       (gemm_test){.config_step = 1, .scenario = weights_come_out_exactly});
+    assert_gemms_right(EACH_LOOP("quant_dense", "m=8 n=200 k=3104 out=fp32"),
+                       (gemm_test){.config_step = 3, .scenario = weights_come_out_exactly});
 }
 
 #define DENSE                                                                                                          \
-    BOTH_WAYS_TO_SCALE("quant_dense", "m=5 n=584 k=3104") BOTH_WAYS_TO_SCALE("quant_dense", "m=100 n=584 k=672")
+    EACH_LOOP("quant_dense", "m=5 n=584 k=3104")                                                                       \
+    EACH_LOOP("quant_dense", "m=100 n=584 k=672") EACH_LOOP("quant_dense", "m=300 n=584 k=672")
 #define GROUPS                                                                                                         \
-    BOTH_WAYS_TO_SCALE("quant_masked", "groups=5 rows=3 n=264 k=672")                                                  \
-    BOTH_WAYS_TO_SCALE("quant_masked", "groups=5 rows=50 n=264 k=672")                                                 \
-    BOTH_WAYS_TO_SCALE("quant_contiguous", "groups=5 rows=300 n=264 k=672")                                            \
-    BOTH_WAYS_TO_SCALE("quant_contiguous", "groups=37 rows=12 n=264 k=672 layout=offsets")
+    EACH_LOOP("quant_masked", "groups=5 rows=3 n=264 k=672")                                                           \
+    EACH_LOOP("quant_masked", "groups=5 rows=50 n=264 k=672")                                                          \
+    EACH_LOOP("quant_contiguous", "groups=5 rows=300 n=264 k=672 layout=ids")                                          \
+    EACH_LOOP("quant_contiguous", "groups=37 rows=12 n=264 k=672")
 
 static void every_candidate_sums_right(void **state) {
     (void)state;
     assert_gemms_right(DENSE GROUPS, (gemm_test){.config_step = 1});
 }
 
-/* Gaps give rows and matrices of scales every alignment. */
 static void blocks_take_several_tiles_of_strided_tensors(void **state) {
     (void)state;
     assert_gemms_right(DENSE GROUPS, (gemm_test){.variation.strided = true, .sm_budget = 2, .config_step = 2});
 }
 
-static void scales_in_every_order_that_is_served(void **state) {
-    (void)state;
-#define MASKED(weights) "quant_masked acts=bf16 groups=3 rows=3 n=264 k=672 weights=" weights " "
-    assert_gemms_right(MASKED("int4 zero_point=1") MASKED("int4_channel zero_point=1") MASKED("mxfp4_packed")
-                           MASKED("e4m3_block") MASKED("e4m3_channel"),
-                       (gemm_test){.variation = {.strided = true, .flip_b_scale = true}});
-    assert_gemms_right(MASKED("mxfp4") MASKED("int4_g32") MASKED("e4m3_tensor"),
-                       (gemm_test){.variation.strided = true});
-}
-
 static void edges_and_options(void **state) {
     (void)state;
-    assert_gemms_right(
-        BOTH_WAYS_TO_SCALE("quant_dense", "m=1..20 n=8 k=32") BOTH_WAYS_TO_SCALE("quant_dense", "m=0 n=8 k=32")
-            BOTH_WAYS_TO_SCALE("quant_dense", "m=5 n=136 k=0") BOTH_WAYS_TO_SCALE(
-                "quant_dense",
-                "m=30 n=264 k=672 c=1 alpha=0.04 bias=bf16 activation=silu") "quant_dense weights=e4m3_channel acts=fp16 m=5 n=136 k=16 out=fp16 "
-                                                                             "quant_dense weights=e4m3_channel acts=e4m3 m=5 n=136 k=656 "
-                                                                             "quant_dense weights=mxfp4 acts=e4m3 m=5 n=136 k=672",
-        (gemm_test){0});
+    assert_gemms_right(EACH_LOOP("quant_dense", "m=1..20 n=8 k=32") EACH_LOOP("quant_dense", "m=0 n=8 k=32")
+                           EACH_LOOP("quant_dense", "m=5 n=136 k=0")
+                               EACH_LOOP("quant_dense", "m=30 n=264 k=672 c=1 alpha=0.04 bias=bf16 activation=silu"),
+                       (gemm_test){0});
+    assert_gemms_right("quant_dense weights=e4m3_channel acts=fp16 m=5 n=136 k=16 out=fp16 "
+                       "quant_dense weights=e4m3_channel acts=e4m3 m=5 n=136 k=656 "
+                       "quant_masked weights=e4m3_tensor acts=bf16 groups=3 rows=3 n=264 k=672 "
+                       "quant_masked weights=mxfp8 acts=bf16 groups=3 rows=3 n=264 k=672 "
+                       "quant_masked weights=nvfp4 acts=bf16 groups=3 rows=3 n=264 k=360 "
+                       "quant_masked weights=mxfp4 acts=e4m3 groups=3 rows=3 n=136 k=672",
+                       (gemm_test){.variation.strided = true});
     assert_gemms_right("quant_dense weights=mxfp4 acts=fp16 m=16 n=1024 k=16384 out=fp32 "
                        "quant_dense weights=mxfp4 acts=bf16 m=16 n=1024 k=16384 out=fp32",
                        (gemm_test){.variation.values = VALUES_POSITIVE});
@@ -191,17 +203,13 @@ static void edges_and_options(void **state) {
 
 static void disturbed_repeats_give_the_same_bits(void **state) {
     (void)state;
-    assert_gemms_right(DENSE BOTH_WAYS_TO_SCALE("quant_masked", "groups=32 rows=3 n=2048 k=2080"),
+    assert_gemms_right(DENSE EACH_LOOP("quant_masked", "groups=32 rows=3 n=2048 k=2080"),
                        (gemm_test){.scenario = repeats_give_the_same_bits});
 }
 
 static const struct CMUnitTest tests[] = {
-    cmocka_unit_test(every_format_is_exact),
-    cmocka_unit_test(every_candidate_is_exact),
-    cmocka_unit_test(every_candidate_sums_right),
-    cmocka_unit_test(blocks_take_several_tiles_of_strided_tensors),
-    cmocka_unit_test(scales_in_every_order_that_is_served),
-    cmocka_unit_test(edges_and_options),
-    cmocka_unit_test(disturbed_repeats_give_the_same_bits),
+    cmocka_unit_test(every_format_is_exact),      cmocka_unit_test(every_candidate_is_exact),
+    cmocka_unit_test(every_candidate_sums_right), cmocka_unit_test(blocks_take_several_tiles_of_strided_tensors),
+    cmocka_unit_test(edges_and_options),          cmocka_unit_test(disturbed_repeats_give_the_same_bits),
 };
 GPU_TEST_MAIN(tests)

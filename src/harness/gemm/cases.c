@@ -20,6 +20,24 @@ static void add_experts(text *lines, const char *op, const size_pair *groups_and
                         groups_and_rows[i].second, nks[j].first, nks[j].second);
 }
 
+static void add_quantized(text *lines) {
+    static const char *const formats[] = {"mxfp4 acts=bf16", "nvfp4 acts=bf16", "int4 acts=bf16", "int4 acts=e4m3",
+                                          "e4m3_channel acts=e4m3"};
+    static const char *const rows[][2] = {{"dense", "m=1"},
+                                          {"dense", "m=16"},
+                                          {"dense", "m=128"},
+                                          {"dense", "m=4096"},
+                                          {"masked", "groups=32 rows=4"},
+                                          {"masked", "groups=32 rows=64"},
+                                          {"contiguous", "groups=32 rows=1024"}};
+    static const size_pair nks[] = {{4096, 7168}, {7168, 2048}};
+    for (int i = 0; i < COUNT_OF(rows); ++i)
+        for (int format = 0; format < COUNT_OF(formats); ++format)
+            for (int j = 0; j < COUNT_OF(nks); ++j)
+                text_printf(lines, "quant_%s weights=%s %s n=%d k=%d\n", rows[i][0], formats[format], rows[i][1],
+                            nks[j].first, nks[j].second);
+}
+
 void gemm_bench_cases(text *lines) {
     static const int fp8_ms[] = {1, 16, 64, 128, 512, 4096}, bf16_ms[] = {1, 128, 4096};
     static const size_pair fp8_nks[] = {{2112, 7168},  {576, 7168},  {24576, 1536}, {32768, 512},
@@ -36,6 +54,7 @@ void gemm_bench_cases(text *lines) {
     add_experts(lines, "fp8_masked", masked, COUNT_OF(masked));
     add_experts(lines, "fp4_contiguous", contiguous + 1, COUNT_OF(contiguous) - 1);
     add_experts(lines, "fp4_masked", masked, DECODING_CASES);
+    add_quantized(lines);
     text_printf(lines, "fp8_wgrad m=4096 n=4096 k=7168\nfp8_wgrad m=7168 n=4096 k=2048\n");
     for (int i = 0; i < COUNT_OF(reduced); ++i)
         for (int size = 128; size <= 384; size += 128)
@@ -116,14 +135,18 @@ void gemm_check_cases(text *lines) {
         "fp4_masked groups=8 rows=64 n=2112 k=1152 a_scale=token bias=bf16",
         "fp8_k_grouped groups=5 m=133 n=264 k=1001 c=1 alpha=-2 bias=fp32",
         "quant_dense weights=mxfp4 acts=bf16 m=1 n=2880 k=2880 bias=bf16",
-        "quant_dense weights=mxfp4_packed acts=fp16 m=133 n=584 k=1184 out=fp16",
+        "quant_dense weights=mxfp4 acts=fp16 m=133 n=584 k=1184 out=fp16",
         "quant_dense weights=nvfp4 acts=bf16 m=700 n=1096 k=1152",
         "quant_dense weights=int4 acts=bf16 m=16 n=2112 k=7168",
         "quant_dense weights=int4_g64_fp16 acts=fp16 m=40 n=584 k=1184 zero_point=1 out=fp16",
         "quant_dense weights=e4m3_channel acts=bf16 m=7 n=584 k=1168",
+        "quant_dense weights=int4_fp16 acts=bf16 m=20 n=584 k=1152 zero_point=1",
+        "quant_dense weights=int4 acts=e4m3 m=7 n=2112 k=7168",
+        "quant_dense weights=mxfp8 acts=bf16 m=133 n=584 k=1184",
+        "quant_contiguous weights=int4 acts=e4m3 groups=8 rows=256 n=1096 k=1152 layout=ids",
         "quant_masked weights=nvfp4 acts=fp16 groups=32 rows=4 n=1024 k=2048",
         "quant_masked weights=int4_g32 acts=bf16 groups=8 rows=64 n=576 k=1152",
-        "quant_contiguous weights=mxfp4 acts=bf16 groups=8 rows=256 n=1440 k=2880 layout=offsets",
+        "quant_contiguous weights=mxfp4 acts=bf16 groups=8 rows=256 n=1440 k=2880",
         "quant_contiguous weights=e4m3_block acts=fp16 groups=8 rows=40 n=576 k=1152",
     };
     for (int i = 0; i < COUNT_OF(cases); ++i)

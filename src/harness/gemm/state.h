@@ -12,6 +12,9 @@ typedef struct {
     memory_range buffer;
 } gemm_tensor;
 
+/* After the address slots: what a checkpoint has beside B and its scales, and what dg_pack_weights makes of them. */
+enum { TRIAL_ZERO_POINTS = GEMM_ARGUMENTS, TRIAL_TENSOR_SCALE, TRIAL_GROUP_INDEX, TRIAL_PACKED, TRIAL_TENSORS };
+
 /* Every kind of GEMM is a list of these: rows of D get the product of the same rows of A and a matrix of B. */
 typedef struct {
     int64_t a_matrix, b_matrix, d_matrix;
@@ -31,8 +34,9 @@ typedef struct {
 typedef struct {
     gemm_problem problem;
     gemm_variation variation;
-    gemm_tensor tensors[GEMM_ARGUMENTS]; /* With `c_is_d`, C is what D holds before a call. */
+    gemm_tensor tensors[TRIAL_TENSORS]; /* With `c_is_d`, C is what D holds before a call. */
     bool c_is_d;
+    dg_weights weights; /* If the call takes packed ones. The problem's B is then the checkpoint's. */
 
     gemm_part *parts; /* Room for gemm_max_parts. */
     int64_t part_count;
@@ -60,6 +64,11 @@ static inline bool gemm_has_flat_operands(const gemm_problem *problem) {
     return problem->kind == GEMM_ALONG_K && problem->a_major == MAJOR_K;
 }
 
+/* The quant_ operators take packed weights, but for those with one scale, which packing would give to each channel. */
+static inline bool gemm_packs_weights(const gemm_problem *problem) {
+    return problem->weights && problem->b_format.scale_block != SCALE_TENSOR;
+}
+
 /* groups.c: host arithmetic only. */
 
 /* A contiguous call that leaves `m` out has room for equal groups. This gives it just what the default sizes need. */
@@ -81,6 +90,11 @@ void gemm_fill_fixed_inputs(op_trial *trial);
 /* Fills what the parts read, and poisons the rest. */
 void gemm_fill_grouped_inputs(op_trial *trial);
 void *tensor_element(const dg_tensor *view, int64_t matrix, int64_t row, int64_t column);
+
+/* packing.c */
+
+/* Draws an order of K, if the call has one, and packs B. A later call packs into the same memory. */
+void gemm_pack_weights(op_trial *trial);
 
 /* verify.c */
 void gemm_verify(op_trial *trial, trial_verdict *result);

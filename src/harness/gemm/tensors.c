@@ -52,7 +52,7 @@ static void allocate_operand(op_trial *trial, int slot, int64_t matrices, int64_
     if (gemm_has_flat_operands(problem))
         allocate(trial, slot, type, 1, 1, rows * problem->k, (arrangement){0});
     else
-        allocate(trial, slot, type, matrices, rows, problem->k / values_per_element(type), how);
+        allocate(trial, slot, type, matrices, rows, ceil_div(problem->k, values_per_element(type)), how);
 }
 
 /* C's buffer is then the twin of D's, gaps included, so that one copy restores D. */
@@ -68,6 +68,10 @@ static void allocate_c_like_d(op_trial *trial) {
 
 static bool has_exponents(const operand_format *format) {
     return format->scale_type == DG_UE8M0 || format->scale_type == DG_UE8M0X4;
+}
+
+static bool has_tensor_scale(const operand_format *format) {
+    return format->scale_type == DG_E4M3;
 }
 
 /* Scales that give each row whole words usually lie column by column, and the others row by row. */
@@ -89,9 +93,9 @@ static void allocate_scales(op_trial *trial, int slot, int64_t matrices, int64_t
     const arrangement how = {.transposed = column_major, .unaligned = !column_major || !for_each_row};
     allocate(trial, slot, format.scale_type, matrices, height, width, how);
     if (format.has_zero_point)
-        allocate(trial, GEMM_B_ZERO_POINT, DG_UINT8, matrices, height, width, how);
-    if (format.has_tensor_scale)
-        allocate(trial, GEMM_B_TENSOR_SCALE, DG_FP32, matrices, 1, 1, (arrangement){.unaligned = true});
+        allocate(trial, TRIAL_ZERO_POINTS, DG_UINT8, matrices, height, width, how);
+    if (has_tensor_scale(&format))
+        allocate(trial, TRIAL_TENSOR_SCALE, DG_FP32, matrices, 1, 1, (arrangement){.unaligned = true});
 }
 
 /* As columns of one element, so that a gap follows each. */
@@ -151,7 +155,7 @@ static float deviation_of(int64_t type) {
 
 /* Scales undo that deviation, so that every format has values of about 1. */
 static fill_values scale_values(const operand_format *format, int spread) {
-    const float deviation = deviation_of(format->type) * (format->has_tensor_scale ? TENSOR_SCALE : 1),
+    const float deviation = deviation_of(format->type) * (has_tensor_scale(format) ? TENSOR_SCALE : 1),
                 binades = spread ? (float)spread : 2;
     if (has_exponents(format))
         return (fill_values){FILL_POWER_OF_TWO, binades + 1, 1 - floorf(log2f(deviation)) - binades};
@@ -167,9 +171,9 @@ static fill_values values_for(const gemm_trial *state, int slot) {
                              (float)(sqrt((double)max64(problem->k, 1)) * (problem->alpha ? fabs(problem->alpha) : 1))};
     if (slot == GEMM_A || slot == GEMM_B)
         return (fill_values){normal, deviation_of(gemm_operand(problem, slot)->type)};
-    if (slot == GEMM_B_ZERO_POINT)
+    if (slot == TRIAL_ZERO_POINTS)
         return (fill_values){FILL_UNIFORM, 16};
-    if (slot == GEMM_B_TENSOR_SCALE)
+    if (slot == TRIAL_TENSOR_SCALE)
         return (fill_values){FILL_UNIFORM, TENSOR_SCALE, TENSOR_SCALE / 2};
     return scale_values(gemm_operand(problem, slot), slot == GEMM_B_SCALE ? state->variation.b_scale_spread : 0);
 }
@@ -195,7 +199,7 @@ static void fill_input(op_trial *trial, int slot, dg_tensor view, int64_t part) 
 
 void gemm_fill_fixed_inputs(op_trial *trial) {
     const gemm_trial *state = trial->state;
-    for (int slot = 0; slot < GEMM_ARGUMENTS; ++slot)
+    for (int slot = 0; slot < TRIAL_GROUP_INDEX; ++slot)
         if (slot != GEMM_D && slot != GEMM_LAYOUT)
             fill_input(trial, slot, state->tensors[slot].view, 0);
 }

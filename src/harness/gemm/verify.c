@@ -53,11 +53,14 @@ static reference_operand operand_of(const gemm_trial *state, int slot, const gem
                                  .type = (int)element_type_of(values->dtype),
                                  .scale_type = (int)element_type_of(scales->dtype)};
     if (!is_a) {
-        const dg_tensor *zero_points = &state->tensors[GEMM_B_ZERO_POINT].view;
+        const dg_tensor *zero_points = &state->tensors[TRIAL_ZERO_POINTS].view;
         operand.zero_point = tensor_element(zero_points, matrix, 0, 0);
         operand.zero_row_stride = zero_points->stride[1];
         operand.zero_k_stride = zero_points->stride[2];
-        operand.tensor_scale = tensor_element(&state->tensors[GEMM_B_TENSOR_SCALE].view, matrix, 0, 0);
+        operand.tensor_scale = tensor_element(&state->tensors[TRIAL_TENSOR_SCALE].view, matrix, 0, 0);
+        operand.group_index = tensor_element(&state->tensors[TRIAL_GROUP_INDEX].view, matrix, 0, 0);
+        if (gemm_format_of(problem)->math == MATH_DEQUANTIZE && scaled_in_loop(&problem->b_format))
+            operand.rounded_to = (int)element_type_of((int)problem->a_format.type);
     }
     if (gemm_has_flat_operands(problem)) {
         operand.data = tensor_element(values, 0, 0, (is_a ? problem->m : problem->n) * part->first_k);

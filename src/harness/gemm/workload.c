@@ -93,17 +93,14 @@ static dg_tensor without_first_dimension(dg_tensor view) {
 static dg_tensor as_passed(const gemm_trial *state, int slot) {
     const int64_t kind = state->problem.kind;
     const dg_tensor view = state->tensors[slot == GEMM_C && state->c_is_d ? GEMM_D : slot].view;
-    const bool is_b = slot == GEMM_B || slot == GEMM_B_SCALE || slot == GEMM_B_ZERO_POINT,
-               is_output = slot == GEMM_C || slot == GEMM_D;
-    if (view.ndim == 0)
-        return view;
+    const bool is_b = slot == GEMM_B || slot == GEMM_B_SCALE, is_output = slot == GEMM_C || slot == GEMM_D;
+    if (view.ndim == 0 || (is_b && gemm_packs_weights(&state->problem)))
+        return (dg_tensor){0};
     const dg_tensor matrix = without_first_dimension(view);
     const bool is_operand = slot == GEMM_A || slot == GEMM_B;
     if (slot == GEMM_LAYOUT || (slot == GEMM_BIAS && state->variation.shared_bias) ||
         (is_operand && gemm_has_flat_operands(&state->problem)))
         return without_first_dimension(matrix);
-    if (slot == GEMM_B_TENSOR_SCALE)
-        return (dg_tensor){view.data, view.dtype, 1, {view.shape[0]}, {view.stride[0]}};
     if (slot == GEMM_BIAS)
         return (dg_tensor){view.data, view.dtype, 2, {view.shape[0], view.shape[2]}, {view.stride[0], view.stride[2]}};
     if (kind == GEMM_ALONG_K && is_operand)
@@ -125,6 +122,7 @@ static void write_arguments(op_trial *trial) {
     const bool has_alpha = problem->alpha != 1;
     const dg_epilogue epilogue = {as_passed(state, GEMM_BIAS), has_alpha ? (float)problem->alpha : 0,
                                   (int32_t)problem->activation};
+    const dg_scale_block b_block = gemm_packs_weights(problem) ? (dg_scale_block){0} : block_of(&problem->b_format);
     if (gemm_has_layout(problem)) {
         const bool contiguous = problem->kind == GEMM_CONTIGUOUS;
         const int32_t other_grouping = problem->kind == GEMM_MASKED ? DG_GROUP_MASKED : DG_GROUP_ALONG_K;
@@ -138,10 +136,9 @@ static void write_arguments(op_trial *trial) {
             .alignment = contiguous && problem->layout != DG_GROUP_BY_OFFSETS ? (int32_t)problem->alignment : 0,
             .expected_m = state->variation.no_expected_m ? 0 : (int32_t)problem->group_rows,
             .a_block = block_of(&problem->a_format),
-            .b_block = block_of(&problem->b_format),
+            .b_block = b_block,
             .epilogue = epilogue,
-            .b_zero_point = as_passed(state, GEMM_B_ZERO_POINT),
-            .b_tensor_scale = as_passed(state, GEMM_B_TENSOR_SCALE)};
+            .weights = state->weights};
     } else {
         const dg_function stacked = problem->kind == GEMM_BATCHED ? DG_FN_BATCHED_GEMM : DG_FN_BATCH_REDUCE_GEMM;
         trial->function = problem->kind == GEMM_DENSE ? DG_FN_GEMM : stacked;
@@ -150,10 +147,9 @@ static void write_arguments(op_trial *trial) {
                                            .head_mid = (int32_t)problem->head_mid,
                                            .head_right = (int32_t)problem->head_right,
                                            .a_block = block_of(&problem->a_format),
-                                           .b_block = block_of(&problem->b_format),
+                                           .b_block = b_block,
                                            .epilogue = epilogue,
-                                           .b_zero_point = as_passed(state, GEMM_B_ZERO_POINT),
-                                           .b_tensor_scale = as_passed(state, GEMM_B_TENSOR_SCALE)};
+                                           .weights = state->weights};
     }
     /* Both structs begin with these members. */
     dg_gemm_args *args = &state->args.plain;
@@ -201,6 +197,11 @@ static dg_status create(op_trial *trial) {
     state->c_is_d =
         problem->has_c && (state->variation.c == C_USUAL ? problem->out == DG_FP32 : state->variation.c == C_IS_D);
 
+    if (gemm_packs_weights(problem)) {
+        state->problem.b_format = gemm_weights_format(problem->weights);
+        state->problem.b_format.has_zero_point = as_gemm(&trial->call.problem)->b_format.has_zero_point;
+    }
+
     gemm_allocate(trial);
     TRY(gpu_finish(trial->gpu));
     state->parts = gpu_alloc_host(trial->gpu, (size_t)gemm_max_parts(problem) * sizeof *state->parts);
@@ -208,6 +209,8 @@ static dg_status create(op_trial *trial) {
     if (!state->parts || !sizes)
         return gpu_finish(trial->gpu);
     gemm_fill_fixed_inputs(trial);
+    if (gemm_packs_weights(problem))
+        gemm_pack_weights(trial);
     if (gemm_has_layout(problem)) {
         gemm_default_sizes(problem, sizes);
         gemm_set_group_sizes(trial, sizes);
@@ -217,12 +220,15 @@ static dg_status create(op_trial *trial) {
     reset(trial);
 
     write_arguments(trial);
+    if (gemm_packs_weights(problem)) {
+        dg_weights *passed = gemm_has_layout(problem) ? &state->args.grouped.weights : &state->args.plain.weights;
+        rotate(trial, TRIAL_PACKED, &passed->data);
+        return DG_OK;
+    }
     rotate(trial, GEMM_B, &state->args.plain.b);
     if (problem->kind == GEMM_BATCH_REDUCE)
         rotate(trial, GEMM_A, &state->args.plain.a);
     rotate(trial, GEMM_B_SCALE, &state->args.plain.b_scale);
-    rotate(trial, GEMM_B_ZERO_POINT,
-           gemm_has_layout(problem) ? &state->args.grouped.b_zero_point : &state->args.plain.b_zero_point);
     return DG_OK;
 }
 

@@ -31,10 +31,13 @@ __device__ double scaled_value(const reference_operand &from, long long row, lon
     if (!from.scale)
         return value;
     const unsigned block_row = unsigned(row) / unsigned(from.rows_per_scale),
-                   block = unsigned(k) / unsigned(from.k_per_scale);
+                   block = from.group_index ? from.group_index[k] : unsigned(k) / unsigned(from.k_per_scale);
     if (from.zero_point)
         value -= from.zero_point[block_row * from.zero_row_stride + block * from.zero_k_stride];
-    return value * scale_of(from, block_row, block) * (from.tensor_scale ? *from.tensor_scale : 1);
+    value *= scale_of(from, block_row, block);
+    if (from.rounded_to != ELEMENT_FP32)
+        value = round_to(value, from.rounded_to);
+    return value * (from.tensor_scale ? *from.tensor_scale : 1);
 }
 
 __device__ void add_reference_tile(const reference_params &p, const reference_piece &piece, long long first_sample,

@@ -95,6 +95,8 @@ typedef struct {
     const unsigned char *zero_point; /* Null, or one for each scale. */
     long long zero_row_stride, zero_k_stride;
     const float *tensor_scale; /* May be null. */
+    const int *group_index;    /* Null, or the column of the scales for each k. */
+    int rounded_to;            /* Unless ELEMENT_FP32, each code times its scale is rounded to this type. */
 } reference_operand;
 
 /* Adds A B^T to the reference from row `first_sample` on. Of A's rows, every `sample_step`-th and the last count. */

@@ -73,6 +73,9 @@ static hint_values prefetch_depths(const gemm_problem *gemm, const gemm_config *
     /* A schedule of groups is in memory that the kernel before may still write. */
     if (gemm->kind != GEMM_DENSE && gemm->kind != GEMM_BATCHED)
         return (hint_values){1, {0}};
+    /* A panel's K block is small, and any number of them takes one instruction. */
+    if (gemm_format_of(gemm)->in_panels)
+        return (hint_values){load->waves == 1 ? 3 : 1, {4, 8, 16}};
     /* A single wave may also do with one block where B is multicast, or none. */
     return (hint_values){load->waves == 1 ? 3 : 2, {2, 4, config->cluster_m > 1}};
 }

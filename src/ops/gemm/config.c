@@ -40,13 +40,14 @@ static void budget_registers(const gemm_tile *tile, int needed, gemm_kernel *ker
 
 gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
     const gemm_math *math = gemm_math_of(gemm);
-    gemm_kernel kernel = {.x_passes = (tile->swapped ? tile->n : tile->m) / (64 * tile->warpgroups),
-                          .y_rows = tile->swapped ? tile->m : tile->n,
-                          .threads = 128 * (tile->warpgroups + 1),
-                          .operand_bytes =
-                              tile->m * gemm_row_bytes(gemm, GEMM_A) + tile->n * gemm_row_bytes(gemm, GEMM_B),
-                          .scale_bytes = math->scale_bytes(gemm, tile),
-                          .terms_bytes = gemm_is_affine(gemm) ? (int)sizeof(float) * (tile->m + 2 * tile->n) : 0};
+    gemm_kernel kernel = {
+        .x_passes = (tile->swapped ? tile->n : tile->m) / (64 * tile->warpgroups),
+        .y_rows = tile->swapped ? tile->m : tile->n,
+        .threads = 128 * (tile->warpgroups + 1),
+        .operand_bytes = (int)round_up(tile->m * gemm_row_bytes(gemm, GEMM_A) + tile->n * gemm_row_bytes(gemm, GEMM_B),
+                                       SWIZZLE_ALIGNMENT),
+        .scale_bytes = math->scale_bytes(gemm, tile),
+        .terms_bytes = gemm_is_affine(gemm) ? (int)sizeof(float) * (tile->m + 2 * tile->n) : 0};
     kernel.mma_width = kernel.y_rows > math->widest_mma ? kernel.y_rows / 2 : kernel.y_rows;
     const bool ragged = gemm_groups_rows(gemm) && tile->swapped && kernel.mma_width >= 32;
     kernel.width_step = !ragged ? kernel.mma_width : kernel.mma_width > 96 ? 32 : 16;
@@ -57,6 +58,8 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
     if (math->promotes)
         registers +=
             kernel.mma_width / 2 * (tile->loop == LOOP_IN_PAIRS ? 2 : 1) + (scales_along_y ? kernel.mma_width / 4 : 0);
+    else if (math->b_in_registers)
+        registers += math->conversion_registers * (kernel.x_passes - 1);
     budget_registers(tile, registers + math->conversion_registers, &kernel);
 
     /* With fewer rows, stores straight from registers finish sooner. */
@@ -99,11 +102,17 @@ int gemm_fit_stages(const gemm_kernel *kernel, const gemm_config *config, const 
 }
 
 int gemm_row_bytes(const gemm_problem *gemm, int slot) {
-    return (int)row_bytes_of(gemm_operand(gemm, slot), gemm_math_of(gemm)->stage_k);
+    const operand_format *format = gemm_operand(gemm, slot);
+    const int stage_k = gemm_math_of(gemm)->stage_k;
+    const bool with_scales = slot == GEMM_B && gemm_format_of(gemm)->in_panels;
+    return (int)(row_bytes_of(format, stage_k) +
+                 (with_scales
+                      ? scale_columns_of(format, stage_k) * (dtype_bytes(format->scale_type) + format->has_zero_point)
+                      : 0));
 }
 
 int64_t gemm_k_blocks(const gemm_problem *gemm) {
-    return ceil_div(gemm->k, gemm_math_of(gemm)->stage_k);
+    return ceil_div(max64(gemm->k, gemm->packed_k), gemm_math_of(gemm)->stage_k);
 }
 
 int64_t gemm_reduced_blocks(const gemm_problem *gemm) {

@@ -72,8 +72,12 @@ static math_step step_of(const gemm_problem *gemm, const gemm_tile *tile, double
             return (math_step){
                 (FP8_PER_AREA + (tile->m > 128 ? SHARED_ROW_SCALES_PER_AREA : ROW_SCALES_PER_AREA)) * area, LEAST_STEP};
         return (math_step){FP8_PER_AREA * area + (tile->n % 32 ? FINE_B_GRAIN : 0), LEAST_STEP};
-    case MATH_DEQUANTIZE: /* Its K block is twice as deep as that of the 16-bit loop. */
-        return (math_step){2 * BF16_PER_AREA * area + DECODING_PER_WARPGROUP * tile->warpgroups, LEAST_FP4_STEP};
+    case MATH_DEQUANTIZE: {
+        const double decoding = gemm_format_of(gemm)->in_panels ? DECODING_PER_PANEL : E4M3_DECODING_PER_PANEL;
+        return (math_step){DEQUANTIZE_PER_AREA * area + decoding * tile->n / 64, LEAST_DEQUANTIZE_STEP};
+    }
+    case MATH_INT4_FP8:
+        return (math_step){INT4_FP8_PER_AREA * area + INT4_FP8_PER_PANEL * tile->n / 64, LEAST_INT4_FP8_STEP};
     case MATH_MXFP4: {
         const bool unpacked = gemm->b_format.type == DG_E2M1X2 || gemm->b_scale.row > 1;
         const double passes = tile->n <= 128 ? 1 : unpacked ? TWO_UNPACKED_PASSES : TWO_PASSES;
@@ -118,11 +122,11 @@ static traffic usual_traffic(const launch *run) {
 
     /* Scales for each row of B are many and have plain loads, so a model's layers keep L2 full of them. One call that
      * is timed again and again finds its own scales there, which is no gain to count on. */
-    const bool always_full = gemm_b_has_row_blocks(gemm);
+    const bool always_full = gemm_b_has_row_blocks(gemm) && !gemm_format_of(gemm)->in_panels;
     const double fill = a_and_d / run->device->l2_bytes;
     const double kept = always_full ? 0 : 1 - miss_share(fill / KEPT_SHARE_OF_L2);
     const double crowded = always_full ? 1 : miss_share(fill / CROWDING_SHARE_OF_L2);
-    const bool fetches_widely = groups || !gemm_has_short_rows(gemm);
+    const bool fetches_widely = !gemm_format_of(gemm)->in_panels && (groups || !gemm_has_short_rows(gemm));
     const double lost = (fetches_widely ? STREAMED_FETCH_MISSES * config->tile.n / 128 : 0) +
                         (groups ? STREAMED_GROUP_MISSES : STREAMED_TILE_MISSES) * (run->m_tiles - 1);
     return (traffic){.from_l2 = run->steps * (A_WEIGHT_IN_L2 * run->loaded_rows * run->a_row / config->cluster_n +

@@ -5,7 +5,7 @@
 #include "dgjit/gemm.h"
 #include "ops/gemm/activations.h"
 #include "ops/gemm/describe_scales.h"
-#include "ops/gemm/maths.h"
+#include "ops/gemm/describe_weights.h"
 #include "ops/gemm/planner.h"
 #include "ops/tensor.h"
 
@@ -14,11 +14,12 @@
 enum { TMA_ALIGNMENT = 16 };
 
 static const char *const names[] = {
-    "a", "a_scale", "b", "b_scale", "c", "d", "layout", "epilogue.bias", "b_zero_point", "b_tensor_scale", NULL};
+    "a", "a_scale", "b", "b_scale", "c", "d", "layout", "epilogue.bias", "weights.data", "weights.data", NULL};
 
 /* The arguments by address slot, and which of them have a leading dimension of `batches`. */
 typedef struct {
     const dg_tensor *tensors[GEMM_ARGUMENTS];
+    const dg_weights *weights; /* Null if B is plain. */
     dg_scale_block a_block, b_block;
     bool a_batched, b_batched, d_batched;
     gemm_problem *gemm;
@@ -70,51 +71,14 @@ static dg_status read_scale(const operands *in, int slot) {
     return batched && tensor_present(in->tensors[slot]) ? expect_batches(in, slot) : DG_OK;
 }
 
-/* The dequantizing loop copies a row's scales or zero points for one stage together. */
-static dg_status expect_runs(const operands *in, int slot) {
-    const gemm_problem *gemm = in->gemm;
-    const dg_tensor *tensor = in->tensors[slot];
-    const bool several_in_a_stage =
-        block_k(gemm->b_format.scale_block) * values_per_element(tensor->dtype) < gemm_math_of(gemm)->stage_k;
-    return several_in_a_stage ? tensor_expect_strides(names[slot], tensor, in->b_batched + 1, 1) : DG_OK;
-}
-
-static dg_status read_zero_points(const operands *in) {
-    gemm_problem *gemm = in->gemm;
-    const dg_tensor *zero_points = in->tensors[GEMM_B_ZERO_POINT];
-    const int64_t *shape = in->tensors[GEMM_B_SCALE]->shape + in->b_batched;
-    if (!tensor_present(zero_points))
-        return DG_OK;
-    if (!gemm_takes_zero_points(gemm))
-        return expect_absent(in, GEMM_B_ZERO_POINT, DG_UNSUPPORTED, "these weights have no zero points");
-    TRY(tensor_expect(names[GEMM_B_ZERO_POINT], zero_points, DTYPE_BIT(DG_UINT8), in->b_batched + 2));
-    TRY(expect_shape(in, GEMM_B_ZERO_POINT, in->b_batched, shape[0], "as in b_scale", shape[1], "as in b_scale"));
-    gemm->b_format.has_zero_point = true;
-    gemm->b_zero_point = gemm_scale_strides(zero_points, in->b_batched);
-    return expect_runs(in, GEMM_B_ZERO_POINT);
-}
-
-static dg_status read_tensor_scale(const operands *in) {
-    const dg_tensor *scale = in->tensors[GEMM_B_TENSOR_SCALE];
-    if (!in->gemm->b_format.has_tensor_scale)
-        return expect_absent(in, GEMM_B_TENSOR_SCALE, DG_UNSUPPORTED, "these weights have no tensor scale");
-    TRY(tensor_expect(names[GEMM_B_TENSOR_SCALE], scale, DTYPE_BIT(DG_FP32), 1));
-    in->gemm->b_tensor_scale_stride = tensor_stride(scale, 0, 0);
-    return scale->shape[0] == 1 ? DG_OK
-                                : tensor_expect_extent(names[GEMM_B_TENSOR_SCALE], scale, 0, in->gemm->batches,
-                                                       "one for each matrix of b");
-}
-
 static dg_status read_scales(const operands *in) {
     gemm_problem *gemm = in->gemm;
     TRY(read_scale(in, GEMM_A_SCALE));
-    TRY(read_scale(in, GEMM_B_SCALE));
-    if (gemm_format_of(gemm)->math == MATH_DEQUANTIZE) {
-        TRY(expect_runs(in, GEMM_B_SCALE));
+    if (!in->weights)
+        TRY(read_scale(in, GEMM_B_SCALE));
+    if (gemm_format_of(gemm)->dense == &quant_dense_op)
         gemm->weights = gemm_weights_value(&gemm->b_format);
-    }
-    TRY(read_zero_points(in));
-    return read_tensor_scale(in);
+    return DG_OK;
 }
 
 /* Finds the operands' format. Each tensor must have one of the types that this kind of call serves. */
@@ -129,6 +93,9 @@ static dg_status read_types(const operands *in, int a_ndim, int b_ndim) {
     TRY(tensor_expect("b", b, b_types, b_ndim));
     in->gemm->a_format.type = a->dtype;
     in->gemm->b_format.type = b->dtype;
+    if (gemm_format_of(in->gemm)->in_panels)
+        return FAIL(DG_UNSUPPORTED, "a is %s and b is %s: such weights must first be packed, with dg_pack_weights",
+                    dtype_name(a->dtype), dtype_name(b->dtype));
     return DG_OK;
 }
 
@@ -175,25 +142,40 @@ static dg_status read_outputs(const operands *in, uint32_t dtypes) {
     return gemm->has_c ? read_output(in, GEMM_C, DTYPE_BIT(gemm->out), &gemm->c) : DG_OK;
 }
 
-/* A [M, K] and B [N, K], their scales, C and D. */
-static dg_status read_matrices(const operands *in) {
+/* Sets the types, N, K, the batches and B's strides. */
+static dg_status read_plain_b(const operands *in) {
     gemm_problem *gemm = in->gemm;
-    const dg_tensor *a = in->tensors[GEMM_A], *b = in->tensors[GEMM_B];
-    const bool reduces = gemm->kind == GEMM_BATCH_REDUCE;
+    const dg_tensor *b = in->tensors[GEMM_B];
     TRY(read_types(in, in->a_batched + 2, in->b_batched + 2));
     gemm->batches = in->b_batched ? b->shape[0] : 1;
-    gemm->m = a->shape[in->a_batched];
-    gemm->k = a->shape[in->a_batched + 1];
+    gemm->k = gemm->packed_k = in->tensors[GEMM_A]->shape[in->a_batched + 1];
     gemm->n = b->shape[in->b_batched];
-    TRY(expect_shape(in, GEMM_A, in->a_batched, gemm->m, "M", gemm->k, "K"));
     /* Before B's shape, which cannot hold half a byte. */
     const int codes = values_per_element(b->dtype), k_multiple = gemm_format_of(gemm)->k_multiple;
     if (codes > 1 && gemm->k % k_multiple != 0)
         return FAIL(DG_UNSUPPORTED, "K = %" PRId64 ": must be a multiple of %d", gemm->k, k_multiple);
     TRY(expect_shape(in, GEMM_B, in->b_batched, gemm->n, "N", gemm->k / codes,
                      codes > 1 ? "K / 2, from a" : "K, from a"));
-    TRY(read_operand(in, GEMM_A, in->a_batched, !reduces && !gemm_groups_rows(gemm), &gemm->a_major, &gemm->a));
-    TRY(read_operand(in, GEMM_B, in->b_batched, !reduces, &gemm->b_major, &gemm->b));
+    return read_operand(in, GEMM_B, in->b_batched, gemm->kind != GEMM_BATCH_REDUCE, &gemm->b_major, &gemm->b);
+}
+
+static dg_status read_packed_b(const operands *in) {
+    TRY(expect_absent(in, GEMM_B, DG_INVALID, "weights is given"));
+    TRY(expect_absent(in, GEMM_B_SCALE, DG_INVALID, "weights is given"));
+    if (in->b_block.rows != 0 || in->b_block.k != 0)
+        return FAIL(DG_INVALID, "b_block = {%d, %d}: must be zeros, as weights is given", in->b_block.rows,
+                    in->b_block.k);
+    return gemm_read_weights(in->gemm, in->weights, in->tensors[GEMM_A]);
+}
+
+/* A [M, K] and B [N, K], their scales, C and D. */
+static dg_status read_matrices(const operands *in) {
+    gemm_problem *gemm = in->gemm;
+    TRY(in->weights ? read_packed_b(in) : read_plain_b(in));
+    gemm->m = in->tensors[GEMM_A]->shape[in->a_batched];
+    TRY(expect_shape(in, GEMM_A, in->a_batched, gemm->m, "M", gemm->k, "K, from weights"));
+    const bool may_be_m_major = gemm->kind != GEMM_BATCH_REDUCE && !gemm_groups_rows(gemm);
+    TRY(read_operand(in, GEMM_A, in->a_batched, may_be_m_major, &gemm->a_major, &gemm->a));
     TRY(read_scales(in));
     return read_outputs(in, FLOAT_TYPES);
 }
@@ -213,19 +195,20 @@ static dg_status read_addresses(const operands *in, bool check, op_call *call) {
                                                         : 4));
         call->addresses[slot] = tensor->data;
     }
-    return DG_OK;
+    return in->weights ? gemm_take_weights(in->weights, check, call) : DG_OK;
 }
 
 static dg_status describe_product(const dg_gemm_args *args, gemm_kind kind, bool check_addresses, op_call *call) {
     gemm_problem *gemm = (gemm_problem *)&call->problem;
-    const operands in = {{&args->a, &args->a_scale, &args->b, &args->b_scale, &args->c, &args->d, NULL,
-                          &args->epilogue.bias, &args->b_zero_point, &args->b_tensor_scale},
-                         args->a_block,
-                         args->b_block,
-                         .a_batched = kind != GEMM_DENSE,
-                         .b_batched = kind != GEMM_DENSE,
-                         .d_batched = kind == GEMM_BATCHED,
-                         .gemm = gemm};
+    const operands in = {
+        {&args->a, &args->a_scale, &args->b, &args->b_scale, &args->c, &args->d, NULL, &args->epilogue.bias},
+        gemm_given_weights(&args->weights),
+        args->a_block,
+        args->b_block,
+        .a_batched = kind != GEMM_DENSE,
+        .b_batched = kind != GEMM_DENSE,
+        .d_batched = kind == GEMM_BATCHED,
+        .gemm = gemm};
     TRY(expect_known_options(args->flags, DG_GEMM_ALPHA, args->reserved));
     const int32_t any_head = args->head_left | args->head_mid | args->head_right;
     if (any_head < 0 || (any_head && kind != GEMM_DENSE))
@@ -308,6 +291,8 @@ static dg_status read_k_groups(const operands *in) {
     gemm_problem *gemm = in->gemm;
     const dg_tensor *a = in->tensors[GEMM_A], *d = in->tensors[GEMM_D];
     const bool flat = a->dtype == DG_E4M3;
+    if (in->weights)
+        return FAIL(DG_UNSUPPORTED, "weights is given: groups along K take only plain tensors");
     TRY(read_types(in, flat ? 1 : 2, flat ? 1 : 2));
     TRY(tensor_expect("d", d, DTYPE_BIT(DG_FP32), 3));
     gemm->batches = d->shape[0];
@@ -323,6 +308,7 @@ static dg_status read_k_groups(const operands *in) {
         TRY(read_strides(in, GEMM_A, false, 1, &gemm->a));
         TRY(read_strides(in, GEMM_B, false, 1, &gemm->b));
     }
+    gemm->packed_k = gemm->k;
     TRY(read_scales(in));
     return read_outputs(in, DTYPE_BIT(DG_FP32));
 }
@@ -332,14 +318,15 @@ static dg_status describe_grouped(const void *untyped, bool check_addresses, op_
     const int32_t grouping = args->grouping;
     const bool masked = grouping == DG_GROUP_MASKED, along_k = grouping == DG_GROUP_ALONG_K;
     gemm_problem *gemm = (gemm_problem *)&call->problem;
-    const operands in = {{&args->a, &args->a_scale, &args->b, &args->b_scale, &args->c, &args->d, &args->layout,
-                          &args->epilogue.bias, &args->b_zero_point, &args->b_tensor_scale},
-                         args->a_block,
-                         args->b_block,
-                         .a_batched = masked,
-                         .b_batched = !along_k,
-                         .d_batched = masked || along_k,
-                         .gemm = gemm};
+    const operands in = {
+        {&args->a, &args->a_scale, &args->b, &args->b_scale, &args->c, &args->d, &args->layout, &args->epilogue.bias},
+        gemm_given_weights(&args->weights),
+        args->a_block,
+        args->b_block,
+        .a_batched = masked,
+        .b_batched = !along_k,
+        .d_batched = masked || along_k,
+        .gemm = gemm};
     TRY(expect_known_options(args->flags, DG_GEMM_ALPHA | DG_GROUPED_KEEP_PADDING | DG_GROUPED_ZERO_ALL_PADDING,
                              args->reserved));
     if (grouping < DG_GROUP_BY_IDS || grouping > DG_GROUP_ALONG_K)

@@ -130,7 +130,6 @@ dg_status gemm_read_scales(gemm_problem *gemm, int slot, const char *name, const
             continue;
         format->scale_type = scales->dtype;
         format->scale_block = option->block;
-        format->has_tensor_scale = option->company == WITH_TENSOR_SCALE;
         *(is_a ? &gemm->a_scale : &gemm->b_scale) = gemm_scale_strides(scales, batched);
         return DG_OK;
     }

@@ -30,16 +30,19 @@ static const scale_option fp8_weights[] = {
 static const scale_option mxfp4_tokens[] = {{SCALE_1X128, FP32, WHOLE_K}, {SCALE_1X32, UE8M0, WHOLE_K}, ROW_OR_TENSOR, {0}};
 static const scale_option mxfp4_weights[] = {{SCALE_1X32, FP32 | UE8M0, WHOLE_K}, {0}};
 
-#define DEQUANTIZED(name, b_types, b_scales, k_multiple, decoder, path) \
-    {name, HALF_TYPES, b_types, unscaled, b_scales, LINEAR, k_multiple, MATH_DEQUANTIZE, \
-     &quant_dense_op, &quant_contiguous_op, &quant_masked_op, decoder, path}
-#define INT4_GROUPS(block) {block, HALF_TYPES, LINEAR, WITH_OPTIONAL_ZERO_POINT}
+#define QUANT_OPERATORS &quant_dense_op, &quant_contiguous_op, &quant_masked_op
+#define DEQUANTIZED(name, b_type, b_scales, in_panels, decoder, path) \
+    {name, HALF_TYPES, DTYPE_BIT(b_type), unscaled, b_scales, LINEAR, 8, MATH_DEQUANTIZE, QUANT_OPERATORS, in_panels, \
+     decoder, path}
+#define INT4_GROUPS(block) {block, HALF_TYPES, LINEAR, .takes_zero_points = true}
 
-static const scale_option e4m3_scales[] = {{SCALE_128X128, FP32, LINEAR}, ROW_OR_TENSOR, {0}};
-static const scale_option e2m1_scales[] = {{SCALE_1X32, UE8M0, LINEAR}, {SCALE_1X16, E4M3, LINEAR, WITH_TENSOR_SCALE}, {0}};
-static const scale_option packed_e2m1_scales[] = {{SCALE_1X32, UE8M0, LINEAR}, {0}};
-static const scale_option int4_scales[] = {
-    INT4_GROUPS(SCALE_1X128), INT4_GROUPS(SCALE_1X64), INT4_GROUPS(SCALE_1X32), INT4_GROUPS(SCALE_ROW), {0}};
+static const scale_option e4m3_scales[] = {
+    {SCALE_128X128, FP32, LINEAR}, ROW_OR_TENSOR, {SCALE_64X64, FP32, LINEAR}, {SCALE_32X32, FP32, LINEAR},
+    {SCALE_1X32, DTYPE_BIT(DG_UE8M0X4), LINEAR}, {0}};
+static const scale_option e2m1_scales[] = {{SCALE_1X32, DTYPE_BIT(DG_UE8M0), LINEAR}, {SCALE_1X16, E4M3, LINEAR}, {0}};
+static const scale_option int4_scales[] = {INT4_GROUPS(SCALE_1X128), INT4_GROUPS(SCALE_1X64), INT4_GROUPS(SCALE_1X32), {0}};
+static const scale_option int4_fp8_tokens[] = {ROW_OR_TENSOR, {0}};
+static const scale_option int4_fp8_weights[] = {{SCALE_1X128, HALF_TYPES, LINEAR}, {0}};
 
 const gemm_format gemm_formats[] = {
     {"fp8", E4M3, E4M3, fp8_tokens, fp8_weights, SCALED, 16, MATH_FP8,
@@ -50,29 +53,30 @@ const gemm_format gemm_formats[] = {
      &bf16_dense_op, &bf16_contiguous_op, &bf16_masked_op},
     {"fp16", DTYPE_BIT(DG_FP16), DTYPE_BIT(DG_FP16), unscaled, unscaled, EVERY_KIND, 8, MATH_16_BIT,
      &bf16_dense_op, &bf16_contiguous_op, &bf16_masked_op},
-    DEQUANTIZED("e4m3", E4M3, e4m3_scales, 16, "DecodeE4m3", "gemm/decode_e4m3.cuh"),
-    DEQUANTIZED("e2m1", DTYPE_BIT(DG_E2M1X2), e2m1_scales, 32, "DecodeE2m1", "gemm/decode_e2m1.cuh"),
-    DEQUANTIZED("packed_e2m1", DTYPE_BIT(DG_E2M1X2_PACKED), packed_e2m1_scales, 32, "DecodePackedE2m1", "gemm/decode_e2m1.cuh"),
-    DEQUANTIZED("int4", DTYPE_BIT(DG_UINT4X2), int4_scales, 32, "DecodeUint4", "gemm/decode_uint4.cuh"),
+    {"int4_fp8", E4M3, DTYPE_BIT(DG_UINT4X2), int4_fp8_tokens, int4_fp8_weights, LINEAR, 16, MATH_INT4_FP8,
+     QUANT_OPERATORS, .in_panels = true},
+    DEQUANTIZED("e4m3", DG_E4M3, e4m3_scales, false, "DecodeE4m3", "gemm/decode_e4m3.cuh"),
+    DEQUANTIZED("e2m1", DG_E2M1X2, e2m1_scales, true, "DecodeE2m1", "gemm/decode_e2m1.cuh"),
+    DEQUANTIZED("int4", DG_UINT4X2, int4_scales, true, "DecodeUint4", "gemm/decode_uint4.cuh"),
     {0}};
 
 #define WEIGHTS(type, scale_type, block) ((int64_t)(block) << 16 | (scale_type) << 8 | (type))
 
 const field_choice gemm_weights[] = {
     {"e4m3_block", WEIGHTS(DG_E4M3, DG_FP32, SCALE_128X128)},
+    {"e4m3_block64", WEIGHTS(DG_E4M3, DG_FP32, SCALE_64X64)},
+    {"e4m3_block32", WEIGHTS(DG_E4M3, DG_FP32, SCALE_32X32)},
     {"e4m3_channel", WEIGHTS(DG_E4M3, DG_FP32, SCALE_ROW)},
     {"e4m3_tensor", WEIGHTS(DG_E4M3, DG_FP32, SCALE_TENSOR)},
+    {"mxfp8", WEIGHTS(DG_E4M3, DG_UE8M0, SCALE_1X32)},
     {"mxfp4", WEIGHTS(DG_E2M1X2, DG_UE8M0, SCALE_1X32)},
-    {"mxfp4_packed", WEIGHTS(DG_E2M1X2_PACKED, DG_UE8M0, SCALE_1X32)},
     {"nvfp4", WEIGHTS(DG_E2M1X2, DG_E4M3, SCALE_1X16)},
     {"int4", WEIGHTS(DG_UINT4X2, DG_BF16, SCALE_1X128)},
     {"int4_g64", WEIGHTS(DG_UINT4X2, DG_BF16, SCALE_1X64)},
     {"int4_g32", WEIGHTS(DG_UINT4X2, DG_BF16, SCALE_1X32)},
-    {"int4_channel", WEIGHTS(DG_UINT4X2, DG_BF16, SCALE_ROW)},
     {"int4_fp16", WEIGHTS(DG_UINT4X2, DG_FP16, SCALE_1X128)},
     {"int4_g64_fp16", WEIGHTS(DG_UINT4X2, DG_FP16, SCALE_1X64)},
     {"int4_g32_fp16", WEIGHTS(DG_UINT4X2, DG_FP16, SCALE_1X32)},
-    {"int4_channel_fp16", WEIGHTS(DG_UINT4X2, DG_FP16, SCALE_ROW)},
     {0}};
 // clang-format on
 

@@ -13,18 +13,19 @@ enum {
     SCALE_1X32 = SCALE_BLOCK(1, 32),
     SCALE_1X64 = SCALE_BLOCK(1, 64),
     SCALE_1X128 = SCALE_BLOCK(1, 128),
+    SCALE_32X32 = SCALE_BLOCK(32, 32),
+    SCALE_64X64 = SCALE_BLOCK(64, 64),
     SCALE_128X128 = SCALE_BLOCK(128, 128),
     SCALE_ROW = SCALE_BLOCK(1, WHOLE) /* For each token of A, or each channel of B. */
 };
 #define SCALE_TENSOR SCALE_BLOCK(WHOLE, WHOLE)
 
-/* One operand. A value is (its element - the zero point of its block) x the scale of its block x the tensor scale. */
+/* One operand. A value is (its element - the zero point of its block) x the scale of its block. */
 typedef struct {
-    int64_t type;             /* A dtype. */
-    int64_t scale_type;       /* A dtype. DG_NONE: there are no scales. */
-    int64_t scale_block;      /* A SCALE_BLOCK. */
-    int64_t has_zero_point;   /* Flag: a byte for each scale. */
-    int64_t has_tensor_scale; /* Flag: an FP32 for each matrix, which the epilogue applies. */
+    int64_t type;           /* A dtype. */
+    int64_t scale_type;     /* A dtype. DG_NONE: there are no scales. */
+    int64_t scale_block;    /* A SCALE_BLOCK. */
+    int64_t has_zero_point; /* Flag: a byte for each scale. */
 } operand_format;
 
 static inline int64_t block_rows(int64_t scale_block) {
@@ -58,14 +59,14 @@ int64_t scale_rows_of(const operand_format *format, int64_t rows);
 int64_t scale_columns_of(const operand_format *format, int64_t k);
 
 /* The main loops. maths.h has what a planner must know of each. */
-typedef enum { MATH_16_BIT, MATH_FP8, MATH_MXFP4, MATH_DEQUANTIZE } math_kind;
+typedef enum { MATH_16_BIT, MATH_FP8, MATH_MXFP4, MATH_DEQUANTIZE, MATH_INT4_FP8 } math_kind;
 
 /* Scales that an operand may have. */
 typedef struct {
     int64_t block;
     uint32_t types; /* DTYPE_BITs. */
     uint32_t kinds; /* A bit for each gemm_kind that takes them. */
-    enum { SCALES_ALONE, WITH_TENSOR_SCALE, WITH_OPTIONAL_ZERO_POINT } company;
+    bool takes_zero_points;
 } scale_option;
 
 /* A pair of operands that is served. */
@@ -78,7 +79,8 @@ typedef struct {
     int k_multiple;
     math_kind math;
     const op_definition *dense, *contiguous, *masked; /* Its names in the command. */
-    const char *decoder, *decoder_path;               /* For MATH_DEQUANTIZE: see kernel_templates/gemm/decoder.cuh. */
+    bool in_panels;                     /* B comes only packed, as kernel_templates/weights/panels.h says. */
+    const char *decoder, *decoder_path; /* For MATH_DEQUANTIZE: see kernel_templates/gemm/decoder.cuh. */
 } gemm_format;
 
 /* Ends with a null name. */

@@ -53,68 +53,36 @@ static void append_mxfp4_params(plan_step *step, const gemm_source *source, int 
     bind_place(step, at + offsetof(Mxfp4ScaleParams, b.data), source->places[GEMM_B_SCALE]);
 }
 
-/* The bytes of a row's scales or zero points in one stage. */
-static int run_bytes(const gemm_problem *gemm, int value_bytes) {
-    return gemm_math_of(gemm)->stage_k / gemm_scale_k(gemm, GEMM_B) * value_bytes;
-}
-
-/* For each row, the aligned words that its run may touch. */
-static int run_room(const gemm_problem *gemm, const gemm_tile *tile, int value_bytes) {
-    return tile->n * (int)round_up(run_bytes(gemm, value_bytes) + 4 - value_bytes, 4);
-}
-
+/* For E4M3 weights: a word for each block of a stage, in each run of rows that cannot straddle two blocks. */
 static int dequantize_scale_bytes(const gemm_problem *gemm, const gemm_tile *tile) {
     const operand_format *b = &gemm->b_format;
-    if (!scaled_in_loop(b))
+    if (gemm_format_of(gemm)->in_panels || !scaled_in_loop(b))
         return 0;
-    return run_room(gemm, tile, dtype_bytes(scale_value_type(b))) + (b->has_zero_point ? run_room(gemm, tile, 1) : 0);
-}
-
-/* A value that covers all of K has no stride along it, and so each stage loads it again. */
-static RunView run_view(const gemm_problem *gemm, scale_strides strides, int64_t dtype) {
-    const int element = dtype_bytes(dtype), value_bytes = element / values_per_element(dtype);
-    const bool covers_k = block_k(gemm->b_format.scale_block) == WHOLE;
-    return (RunView){.row_stride = strides.row * element,
-                     .stage_stride = covers_k ? 0 : strides.k * run_bytes(gemm, value_bytes),
-                     .batch_stride = strides.batch * element,
-                     .row_bytes = (int)ceil_div(gemm->k, gemm_scale_k(gemm, GEMM_B)) * value_bytes};
+    const int64_t grains = tile->n / min64(block_rows(b->scale_block), 64);
+    return (int)round_up(grains * scale_columns_of(b, gemm_math_of(gemm)->stage_k), 4) * 4;
 }
 
 static void append_dequantize_params(plan_step *step, const gemm_source *source, int b_gap) {
-    (void)b_gap;
     const gemm_problem *gemm = &source->gemm;
-    DequantizeParams params = {0};
-    if (scaled_in_loop(&gemm->b_format))
-        params = (DequantizeParams){run_view(gemm, gemm->b_scale, gemm->b_format.scale_type),
-                                    run_view(gemm, gemm->b_zero_point, DG_UINT8)};
-    const size_t at = STEP_APPEND_PARAMS(step, params);
-    bind_place(step, at + offsetof(DequantizeParams, scales.data), source->places[GEMM_B_SCALE]);
-    bind_place(step, at + offsetof(DequantizeParams, zero_points.data), source->places[GEMM_B_ZERO_POINT]);
-}
-
-static void add_decoder(plan_step *step, const gemm_problem *gemm) {
-    const gemm_format *format = gemm_format_of(gemm);
-    step_add_policy(step, "DECODER", format->decoder, format->decoder_path);
-    step_add_constant(step, "B_SCALE_TYPE", scale_value_type(&gemm->b_format));
-    step_add_constant(step, "B_HAS_ZERO_POINT", gemm->b_format.has_zero_point);
-}
-
-/* Whether A's type holds each code times its scale. Both types do for 4-bit codes and E4M3 scales, and for powers of
- * two BF16 holds every product that FP32 does. */
-static bool scaled_weights_are_exact(const gemm_problem *gemm) {
     const operand_format *b = &gemm->b_format;
-    return values_per_element(b->type) == 2 &&
-           (b->scale_type == DG_E4M3 || (scale_value_type(b) == DG_UE8M0 && gemm->a_format.type == DG_BF16));
+    if (gemm_format_of(gemm)->in_panels) {
+        append_no_params(step, source, b_gap);
+        return;
+    }
+    const int64_t row_bytes = ceil_div(gemm->k, block_k(b->scale_block)) * dtype_bytes(scale_value_type(b));
+    const ScaleWordsParams params = {scale_view(gemm->b_scale), (int)row_bytes};
+    const size_t at = STEP_APPEND_PARAMS(step, params);
+    bind_place(step, at + offsetof(ScaleWordsParams, scales.data), source->places[GEMM_B_SCALE]);
 }
 
-// clang-format off
-#define DEQUANTIZE(policy, scales_sums) \
-    {policy, "gemm/math_dequantize.cuh", .stage_k = 128, .promotes = (scales_sums), .b_in_registers = true, \
-     .widest_mma = 128, .conversion_registers = 48, .scale_bytes = dequantize_scale_bytes, \
-     .append_params = append_dequantize_params, .add_to_source = add_decoder}
-// clang-format on
-
-static const gemm_math dequantize_scaling_sums = DEQUANTIZE("MathScalingSums", true);
+static void add_weights_constants(plan_step *step, const gemm_problem *gemm) {
+    const gemm_format *format = gemm_format_of(gemm);
+    if (format->decoder)
+        step_add_policy(step, "DECODER", format->decoder, format->decoder_path);
+    step_add_constant(step, "B_SCALE_TYPE", gemm->b_format.scale_type);
+    if (format->in_panels)
+        step_add_constant(step, "B_HAS_ZERO_POINT", gemm->b_format.has_zero_point);
+}
 
 static const gemm_math maths[] = {
     [MATH_16_BIT] = {"Math16Bit", "gemm/math_16_bit.cuh", .stage_k = 64, .widest_mma = 256,
@@ -124,14 +92,17 @@ static const gemm_math maths[] = {
     [MATH_MXFP4] = {"MathMxfp4", "gemm/math_mxfp4.cuh", .stage_k = 128, .promotes = true, .b_in_registers = true,
                     .widest_mma = 128, .conversion_registers = 20, .scale_bytes = mxfp4_scale_bytes,
                     .append_params = append_mxfp4_params},
-    [MATH_DEQUANTIZE] = DEQUANTIZE("MathScalingWeights", false),
+    [MATH_DEQUANTIZE] = {"MathDequantize", "gemm/math_dequantize.cuh", .stage_k = 128, .b_in_registers = true,
+                         .widest_mma = 256, .conversion_registers = 36, .scale_bytes = dequantize_scale_bytes,
+                         .append_params = append_dequantize_params, .add_to_source = add_weights_constants},
+    [MATH_INT4_FP8] = {"MathInt4Fp8", "gemm/math_int4_fp8.cuh", .stage_k = 128, .promotes = true,
+                       .b_in_registers = true, .widest_mma = 128, .conversion_registers = 20,
+                       .scale_bytes = no_scale_bytes, .append_params = append_no_params,
+                       .add_to_source = add_weights_constants},
 };
 
 const gemm_math *gemm_math_of(const gemm_problem *gemm) {
-    const math_kind kind = gemm_format_of(gemm)->math;
-    if (kind == MATH_DEQUANTIZE && scaled_in_loop(&gemm->b_format) && !scaled_weights_are_exact(gemm))
-        return &dequantize_scaling_sums;
-    return &maths[kind];
+    return &maths[gemm_format_of(gemm)->math];
 }
 
 int gemm_scale_k(const gemm_problem *gemm, int slot) {

@@ -44,7 +44,9 @@ static const field_choice layouts[] = {
 #define QUANT \
     FIELD("weights", weights, "format of B", .kind = FIELD_CHOICE, .choices = gemm_weights, .required = true), \
     FIELD("acts", a_format.type, "type of A; e4m3 has a scale for each token", .kind = FIELD_CHOICE, .choices = acts, .required = true)
-#define ZERO_POINT FLAG("zero_point", b_format.has_zero_point, "INT4 has a zero point beside each scale", 0)
+#define PACKING \
+    FLAG("zero_point", b_format.has_zero_point, "INT4 has a zero point beside each scale", 0), \
+    FLAG("reordered", reordered, "4-bit weights hold an order of K, as with GPTQ's activation order", 0)
 #define EPILOGUE \
     FIELD("alpha", alpha, "multiplies the product", .kind = FIELD_REAL, .real_fallback = 1), \
     CHOICE("bias", bias_type, "type of a bias row", biases, DG_NONE), \
@@ -58,9 +60,10 @@ static const field_choice layouts[] = {
     OPTIONAL_SIZE("head_left", head_left, "columns of a head before its gap"), \
     OPTIONAL_SIZE("head_mid", head_mid, "untouched columns in each head"), \
     OPTIONAL_SIZE("head_right", head_right, "columns of a head after its gap")
-#define CONTIGUOUS ROW_GROUPS, \
+#define CONTIGUOUS CONTIGUOUS_BY(DG_GROUP_BY_IDS)
+#define CONTIGUOUS_BY(usual_layout) ROW_GROUPS, \
     OPTIONAL_SIZE("m", m, "rows of A and D, with padding; 0: as the groups need"), \
-    CHOICE("layout", layout, "how the groups are given", layouts, DG_GROUP_BY_IDS), \
+    CHOICE("layout", layout, "how the groups are given", layouts, usual_layout), \
     FIELD("alignment", alignment, "groups start at its multiples", .fallback = GEMM_DEFAULT_ALIGNMENT, .min = 16, \
           .max = GEMM_MAX_ALIGNMENT), \
     FLAG("keep_padding", keep_padding, "do not zero the padding rows of D", 0)
@@ -108,10 +111,10 @@ static const op_field bf16_masked_fields[] = {MASKED, B_MAJOR, HALF_TYPE, EPILOG
 static const op_field fp4_dense_fields[] = {M, N_AND_K, OUT(DG_BF16), ADDS_C(0), FP4, HEADS, EPILOGUE, {0}};
 static const op_field fp4_contiguous_fields[] = {CONTIGUOUS, FP4, EPILOGUE, {0}};
 static const op_field fp4_masked_fields[] = {MASKED, FP4, EPILOGUE, {0}};
-static const op_field quant_dense_fields[] = {QUANT,      M,     N_AND_K,  OUT(DG_BF16), ADDS_C(0),
-                                              ZERO_POINT, HEADS, EPILOGUE, {0}};
-static const op_field quant_contiguous_fields[] = {QUANT, CONTIGUOUS, ZERO_POINT, EPILOGUE, {0}};
-static const op_field quant_masked_fields[] = {QUANT, MASKED, ZERO_POINT, EPILOGUE, {0}};
+static const op_field quant_dense_fields[] = {QUANT,   M,     N_AND_K,  OUT(DG_BF16), ADDS_C(0),
+                                              PACKING, HEADS, EPILOGUE, {0}};
+static const op_field quant_contiguous_fields[] = {QUANT, CONTIGUOUS_BY(DG_GROUP_BY_OFFSETS), PACKING, EPILOGUE, {0}};
+static const op_field quant_masked_fields[] = {QUANT, MASKED, PACKING, EPILOGUE, {0}};
 static const op_field fp8_k_grouped_fields[] = {K_GROUPS, EPILOGUE, {0}};
 static const op_field bf16_k_grouped_fields[] = {K_GROUPS, HALF_TYPE, EPILOGUE, {0}};
 
@@ -148,18 +151,19 @@ static void derive_formats(gemm_problem *gemm) {
         b->scale_block = SCALE_1X32;
 }
 
-/* For the quant_ operators. Packed codes come with the scales that MXFP4's other operators give them. */
+/* For the quant_ operators, whose weights are as dg_pack_weights leaves them. */
 static void derive_named_formats(gemm_problem *gemm) {
     operand_format *b = &gemm->b_format;
     const int64_t has_zero_point = b->has_zero_point;
-    if (gemm->a_format.type == DG_E4M3)
+    const bool fp8 = gemm->a_format.type == DG_E4M3;
+    if (fp8)
         gemm->a_format = (operand_format){DG_E4M3, DG_FP32, SCALE_ROW};
     *b = gemm_weights_format(gemm->weights);
-    if (b->type == DG_E2M1X2_PACKED)
-        b->scale_type = DG_UE8M0X4;
-    const scale_option *option = gemm_b_scale_option(gemm);
     b->has_zero_point = has_zero_point;
-    b->has_tensor_scale = option && option->company == WITH_TENSOR_SCALE;
+    if (fp8 && b->type == DG_E2M1X2)
+        b->type = DG_E2M1X2_PACKED;
+    if (b->scale_type == DG_UE8M0 && b->type != DG_E2M1X2)
+        b->scale_type = DG_UE8M0X4;
 }
 
 static gemm_problem *derive(op_problem *problem, gemm_kind kind) {
@@ -182,9 +186,7 @@ static gemm_problem *derive(op_problem *problem, gemm_kind kind) {
     gemm->bias = (matrix_strides){1, kind == GEMM_BATCH_REDUCE ? 0 : gemm->n};
     gemm->a_scale = packed_scales(&gemm->a_format, gemm->m, gemm->k, 4);
     gemm->b_scale = packed_scales(&gemm->b_format, gemm->n, gemm->k, gemm->b_format.scale_type == DG_UE8M0X4);
-    if (gemm->b_format.has_zero_point)
-        gemm->b_zero_point = gemm->b_scale;
-    gemm->b_tensor_scale_stride = gemm->b_format.has_tensor_scale;
+    gemm->packed_k = gemm->reordered ? round_up(gemm->k, 32) : gemm->k;
     return gemm;
 }
 

@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "ops/gemm/activations.h"
 #include "ops/tensor.h"
+#include "weights/panels.h"
 
 enum { MN_MAJOR_BOX_ROWS = 64, RAGGED_BOX_ROWS = 64 };
 
@@ -36,6 +37,7 @@ static void add_constants(plan_step *step, const gemm_policies *policies, const 
                                          {"A_SCALE_K", gemm_scale_k(gemm, GEMM_A)},
                                          {"B_SCALE_K", gemm_scale_k(gemm, GEMM_B)},
                                          {"B_SCALE_ROWS", scaled_in_loop(b) ? block_rows(b->scale_block) : 1},
+                                         {"B_IN_PANELS", gemm_format_of(gemm)->in_panels},
                                          {"B_SCALES_IN_WORDS", kernel->b_scales_in_words},
                                          {"LINEARS", policies->linears},
                                          {"B_HAS_GAP", kernel->b_has_gap},
@@ -77,6 +79,10 @@ plan_step *gemm_begin_step(op_plan *plan, const gemm_policies *policies, const g
     step_add_template(step, "gemm/pipeline.cuh");
     step_add_policy(step, "SCHEDULE", policies->schedule.type, policies->schedule.path);
     step_add_policy(step, "A_LOADER", policies->a_loader.type, policies->a_loader.path);
+    if (gemm_format_of(gemm)->in_panels)
+        step_add_policy(step, "B_LOADER", "PanelLoad", "gemm/load_panels.cuh");
+    else
+        step_add_policy(step, "B_LOADER", "TmaBLoader", "gemm/load_tma.cuh");
     step_add_policy(step, "MATH", math->policy, math->path);
     step_add_policy(step, "EPILOGUE", policies->epilogue.type, policies->epilogue.path);
     add_mmas(step, gemm, tile, kernel);
@@ -103,7 +109,8 @@ tensor_map_layout gemm_operand_layout(const gemm_problem *gemm, int slot, int bo
     const bool is_a = slot == GEMM_A;
     const int64_t rows = is_a ? gemm->m : gemm->n,
                   batches = is_a || gemm->kind == GEMM_ALONG_K ? gemm_a_batches(gemm) : gemm->batches;
-    const int64_t type = gemm_operand(gemm, slot)->type, k = gemm->k / values_per_element(type);
+    const int64_t type = gemm_operand(gemm, slot)->type,
+                  k = values_per_element(type) > 1 ? round_up(gemm->k, 32) / 2 : gemm->k;
     const int box_k = (int)min64(gemm_row_bytes(gemm, slot), GEMM_STRIP_BYTES) / dtype_bytes(type);
     const matrix_strides strides = is_a ? gemm->a : gemm->b;
     if ((is_a ? gemm->a_major : gemm->b_major) == MAJOR_MN)
@@ -157,7 +164,8 @@ TmaParams gemm_tma_params(const gemm_problem *gemm, int slot, const gemm_config 
                        .k_blocks = k_blocks,
                        .sharers = is_a ? along_n : whole_group / along_n,
                        .streams = (!is_a || reduces) && config->b_streams,
-                       .prefetch_blocks = !is_a || reduces ? config->prefetch_blocks : 0};
+                       .prefetch_blocks = !is_a || reduces ? config->prefetch_blocks : 0,
+                       .k_lead = (int)gemm->k_lead};
 }
 
 /* Bytes that leave L2 first may be gone before the later stage that a wider fetch brings along is loaded. */
@@ -182,16 +190,25 @@ void gemm_bind_tma(plan_step *step, size_t at, const TmaParams *params, const ge
     }
 }
 
+void gemm_append_panels(plan_step *step, const gemm_source *source, const TmaParams *hints) {
+    const gemm_problem *gemm = &source->gemm;
+    const PanelParams params = {.panel_bytes = gemm_k_blocks(gemm) * PANEL_ROWS * gemm_row_bytes(gemm, GEMM_B),
+                                .batch_bytes = gemm->b.batch,
+                                .sharers = hints->sharers,
+                                .streams = hints->streams,
+                                .prefetch_blocks = hints->prefetch_blocks};
+    bind_place(step, STEP_APPEND_PARAMS(step, params) + offsetof(PanelParams, data), source->places[GEMM_B]);
+}
+
 PipelineParams gemm_pipeline_params(const gemm_config *config, const gemm_kernel *kernel) {
     const gemm_shared_layout shared = gemm_lay_out_shared(kernel, config);
     return (PipelineParams){config->cluster_n, config->cluster_m,  config->split,
                             config->stages,    shared.ring_offset, shared.scratch_offset};
 }
 
-/* No format has both a tensor scale and other scales that cover all of K, so either serves as the columns'. */
 OutputParams gemm_output_params(const gemm_problem *gemm) {
-    const scale_strides columns =
-        gemm->b_format.has_tensor_scale ? (scale_strides){.batch = gemm->b_tensor_scale_stride} : gemm->b_scale;
+    const scale_strides channels = {.row = 1, .batch = gemm->b.batch / (int64_t)sizeof(float)};
+    const scale_strides columns = gemm_format_of(gemm)->in_panels ? channels : gemm->b_scale;
     return (OutputParams){.c = {NULL, gemm->c.outer, gemm->c.batch},
                           .d = {NULL, gemm->d.outer, gemm->d.batch},
                           .row_scales = {NULL, gemm->a_scale.row, gemm->a_scale.batch},
@@ -209,8 +226,8 @@ void gemm_bind_output(plan_step *step, size_t at, const gemm_source *source) {
         bind_place(step, at + offsetof(OutputParams, row_scales.data), source->places[GEMM_A_SCALE]);
     if (scaled_in_epilogue(&gemm->b_format))
         bind_place(step, at + offsetof(OutputParams, column_scales.data), source->places[GEMM_B_SCALE]);
-    if (gemm->b_format.has_tensor_scale)
-        bind_place(step, at + offsetof(OutputParams, column_scales.data), source->places[GEMM_B_TENSOR_SCALE]);
+    if (gemm_format_of(gemm)->in_panels)
+        bind_place(step, at + offsetof(OutputParams, column_scales.data), source->places[GEMM_B_CHANNEL_SCALE]);
     if (gemm->bias_type != DG_NONE)
         bind_place(step, at + offsetof(OutputParams, bias.data), source->places[GEMM_BIAS]);
 }

@@ -27,6 +27,9 @@ TmaParams gemm_tma_params(const gemm_problem *gemm, int slot, const gemm_config 
 /* Binds the maps of `params`, which lie at `at`. */
 void gemm_bind_tma(plan_step *step, size_t at, const TmaParams *params, const gemm_source *source, int slot);
 
+/* In place of both, for a B in panels. `hints` are its TmaParams. */
+void gemm_append_panels(plan_step *step, const gemm_source *source, const TmaParams *hints);
+
 PipelineParams gemm_pipeline_params(const gemm_config *config, const gemm_kernel *kernel);
 /* The same pair for what becomes of the sums. */
 OutputParams gemm_output_params(const gemm_problem *gemm);

@@ -40,6 +40,10 @@ static bool has_slices(const gemm_problem *gemm) {
 
 static void append_operand(plan_step *step, const main_launch *launch, int slot) {
     const TmaParams params = gemm_tma_params(&launch->source.gemm, slot, launch->config, &launch->kernel);
+    if (slot == GEMM_B && gemm_format_of(&launch->source.gemm)->in_panels) {
+        gemm_append_panels(step, &launch->source, &params);
+        return;
+    }
     const size_t at = STEP_APPEND_PARAMS(step, params);
     gemm_bind_tma(step, at, &params, &launch->source, slot);
     if (has_slices(&launch->source.gemm))

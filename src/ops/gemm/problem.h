@@ -24,9 +24,8 @@ enum {
     GEMM_D,
     GEMM_LAYOUT,
     GEMM_BIAS,
-    GEMM_B_ZERO_POINT,
-    GEMM_B_TENSOR_SCALE,
-    GEMM_K_ORDER, /* Of reordered weights. Those of two groups lie as far apart as their B's. */
+    GEMM_B_CHANNEL_SCALE, /* Of panels. */
+    GEMM_K_ORDER,         /* Of reordered weights. Those of two groups lie as far apart as their B's. */
     GEMM_ARGUMENTS
 };
 
@@ -58,11 +57,10 @@ typedef struct {
     int64_t zero_all_padding; /* Ids only. Like strides it is no field, as it changes neither kernel nor config. */
     int64_t scale_blocks;     /* E4M3 groups along K: the columns of the scales. */
     int64_t head_left, head_mid, head_right;
-    matrix_strides a, b, c, d, bias;              /* The bias's `outer` steps along N. */
-    scale_strides a_scale, b_scale, b_zero_point; /* In elements of their tensors. */
-    int64_t b_tensor_scale_stride;
-    int64_t reordered;        /* Flag. */
-    int64_t k_lead, packed_k; /* Of packed weights: as in dg_weights_format. Otherwise 0 and k. */
+    matrix_strides a, b, c, d, bias; /* The bias's `outer` steps along N. */
+    scale_strides a_scale, b_scale;  /* In elements of their tensors. */
+    int64_t reordered;               /* Flag. */
+    int64_t k_lead, packed_k;        /* Of packed weights: as in dg_weights_format. Otherwise 0 and k. */
 } gemm_problem;
 
 _Static_assert(sizeof(gemm_problem) <= sizeof(op_problem), "a GEMM's members fit the memo key");
@@ -89,13 +87,13 @@ static inline const scale_option *gemm_b_scale_option(const gemm_problem *gemm) 
 
 static inline bool gemm_takes_zero_points(const gemm_problem *gemm) {
     const scale_option *option = gemm_b_scale_option(gemm);
-    return option && option->company == WITH_OPTIONAL_ZERO_POINT;
+    return option && option->takes_zero_points;
 }
 
 /* Whether the epilogue multiplies the sums, or adds a bias to them. */
 static inline bool gemm_is_affine(const gemm_problem *gemm) {
     return gemm->alpha != 1 || gemm->bias_type != DG_NONE || scaled_in_epilogue(&gemm->a_format) ||
-           scaled_in_epilogue(&gemm->b_format) || gemm->b_format.has_tensor_scale;
+           scaled_in_epilogue(&gemm->b_format) || gemm_format_of(gemm)->in_panels;
 }
 
 /* As in weight gradients: B has a scale for each row and each block of K. */

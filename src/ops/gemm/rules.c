@@ -50,6 +50,8 @@ static dg_status check_weights(const gemm_problem *gemm) {
         return FAIL(DG_UNSUPPORTED, "acts = %s: these weights need bf16 or fp16", dtype_name(gemm->a_format.type));
     if (gemm->b_format.has_zero_point && !gemm_takes_zero_points(gemm))
         return FAIL(DG_UNSUPPORTED, "zero_point = 1: these weights have no zero points");
+    if (gemm->reordered && !gemm_format_of(gemm)->in_panels)
+        return FAIL(DG_UNSUPPORTED, "reordered = 1: these weights hold no order of K");
     return DG_OK;
 }
 

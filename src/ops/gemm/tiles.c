@@ -48,15 +48,30 @@ static const tile_option fp4_row_groups_tiles[] = {
     {B_IN_REGISTERS(96, 128), 32, 64}, {B_IN_REGISTERS(128, 128), 64, 128}, {B_IN_REGISTERS(192, 128), 64, 0},
     {B_IN_REGISTERS(32, 256), 8, 32}, {B_IN_REGISTERS(64, 256), 16, 64}, {B_IN_REGISTERS(96, 256), 32, 64}};
 
-/* Dequantizing takes the registers of a second pass. */
+#define PAIRS(m, n) {m, n, .warpgroups = (n) > 64 ? 2 : 1, .swapped = 1, .loop = LOOP_SCALES_AHEAD}
+#define TRIO(m) {m, 192, .warpgroups = 3, .swapped = 1}
 static const tile_option dequantize_uniform_tiles[] = {
     {B_IN_REGISTERS(8, 64), 0, 8}, {B_IN_REGISTERS(16, 64), 8, 16}, {B_IN_REGISTERS(32, 64), 16, 128}, {B_IN_REGISTERS(64, 64), 32, 512},
+    {PAIRS(8, 64), 0, 8}, {PAIRS(16, 64), 8, 16}, {PAIRS(8, 128), 0, 8}, {PAIRS(16, 128), 8, 16}, {PAIRS(64, 64), 32, 512},
     {B_IN_REGISTERS(8, 128), 0, 8}, {B_IN_REGISTERS(16, 128), 8, 16}, {B_IN_REGISTERS(32, 128), 16, 128}, {B_IN_REGISTERS(64, 128), 32, 1024},
-    {B_IN_REGISTERS(96, 128), 64, 0}, {B_IN_REGISTERS(128, 128), 64, 0}};
+    {PAIRS(128, 64), 64, 512}, {PAIRS(96, 128), 64, 0}, {B_IN_REGISTERS(128, 128), 64, 0}, {PAIRS(128, 128), 64, 0}, {PAIRS(192, 128), 128, 0}, {PAIRS(256, 128), 128, 0}, {TRIO(128), 128, 0}, {TRIO(160), 128, 0},
+    {B_IN_REGISTERS(128, 256), 128, 0}, {B_IN_REGISTERS(160, 256), 128, 0}};
 
 static const tile_option dequantize_row_groups_tiles[] = {
+    {B_IN_REGISTERS(8, 128), 0, 4}, {PAIRS(8, 128), 0, 4}, {PAIRS(8, 64), 0, 4}, {B_IN_REGISTERS(16, 128), 2, 16}, {B_IN_REGISTERS(32, 128), 8, 32}, {B_IN_REGISTERS(64, 128), 16, 64},
+    {PAIRS(96, 128), 32, 64}, {B_IN_REGISTERS(96, 256), 32, 64}, {TRIO(96), 32, 64},
+    {PAIRS(128, 128), 64, 0}, {PAIRS(192, 128), 64, 0}, {TRIO(160), 64, 0}, {B_IN_REGISTERS(128, 256), 64, 0}, {B_IN_REGISTERS(160, 256), 64, 0}};
+
+static const tile_option int4_fp8_uniform_tiles[] = {
+    {B_IN_REGISTERS(8, 64), 0, 8}, {B_IN_REGISTERS(16, 64), 8, 16}, {B_IN_REGISTERS(32, 64), 16, 128}, {B_IN_REGISTERS(64, 64), 32, 512},
+    {B_IN_REGISTERS(8, 128), 0, 8}, {B_IN_REGISTERS(16, 128), 8, 16}, {B_IN_REGISTERS(32, 128), 16, 128}, {B_IN_REGISTERS(64, 128), 32, 1024},
+    {B_IN_REGISTERS(128, 64), 64, 512}, {B_IN_REGISTERS(96, 128), 64, 0}, {B_IN_REGISTERS(128, 128), 64, 0}, {B_IN_REGISTERS(192, 128), 128, 0}, {B_IN_REGISTERS(256, 128), 128, 0},
+    {TRIO(96), 128, 0}};
+
+static const tile_option int4_fp8_row_groups_tiles[] = {
     {B_IN_REGISTERS(8, 128), 0, 4}, {B_IN_REGISTERS(16, 128), 2, 16}, {B_IN_REGISTERS(32, 128), 8, 32}, {B_IN_REGISTERS(64, 128), 16, 64},
-    {B_IN_REGISTERS(128, 128), 32, 0}};
+    {B_IN_REGISTERS(96, 128), 32, 64}, {B_IN_REGISTERS(96, 256), 32, 64}, {TRIO(96), 32, 0}, {B_IN_REGISTERS(128, 128), 64, 128}, {B_IN_REGISTERS(192, 128), 64, 0},
+    {B_IN_REGISTERS(256, 128), 128, 0}};
 // clang-format on
 
 _Static_assert(sizeof uniform_tiles / sizeof uniform_tiles[0] <= GEMM_MAX_TILES, "one shape needs few kernels");
@@ -79,6 +94,8 @@ static tile_list tiles_of(const gemm_problem *gemm) {
         return gemm_groups_rows(gemm) ? LIST(fp4_row_groups_tiles) : LIST(fp4_uniform_tiles);
     if (gemm_format_of(gemm)->math == MATH_DEQUANTIZE)
         return gemm_groups_rows(gemm) ? LIST(dequantize_row_groups_tiles) : LIST(dequantize_uniform_tiles);
+    if (gemm_format_of(gemm)->math == MATH_INT4_FP8)
+        return gemm_groups_rows(gemm) ? LIST(int4_fp8_row_groups_tiles) : LIST(int4_fp8_uniform_tiles);
     if (gemm_b_has_row_blocks(gemm))
         return LIST(row_scales_tiles);
     return gemm_groups_rows(gemm) ? LIST(row_groups_tiles) : LIST(uniform_tiles);

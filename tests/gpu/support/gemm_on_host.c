@@ -1,7 +1,6 @@
 #include "gpu/support/gemm_on_host.h"
 
 #include "dgjit/quantize.h"
-#include "harness/gemm/state.h"
 #include "ops/tensor.h"
 
 host_tensor on_host(op_trial *trial, int slot) {
@@ -15,20 +14,22 @@ host_tensor on_host(op_trial *trial, int slot) {
         host};
 }
 
-void inputs_on_host(op_trial *trial, host_tensor inputs[GEMM_ARGUMENTS]) {
-    for (int slot = 0; slot < GEMM_ARGUMENTS; slot++)
+void inputs_on_host(op_trial *trial, host_tensor inputs[HOST_INPUTS]) {
+    for (int slot = 0; slot < HOST_INPUTS; slot++)
         inputs[slot] =
             slot != GEMM_D && gemm_buffer_of(trial, slot).bytes > 0 ? on_host(trial, slot) : (host_tensor){0};
 }
 
-host_tensor multiply_from_host(op_trial *trial, const op_config *config, const host_tensor inputs[GEMM_ARGUMENTS]) {
-    for (int slot = 0; slot < GEMM_ARGUMENTS; slot++)
+host_tensor multiply_from_host(op_trial *trial, const op_config *config, const host_tensor inputs[HOST_INPUTS]) {
+    for (int slot = 0; slot < HOST_INPUTS; slot++)
         if (inputs[slot].bytes > 0)
             gpu_upload(trial->gpu, inputs[slot].view.data, inputs[slot].host, inputs[slot].bytes);
     dg_pack_fp4_args in_place = {sizeof in_place, .input = inputs[GEMM_B].view, .output = inputs[GEMM_B].view};
     in_place.input.dtype = DG_E2M1X2;
     if (in_place.output.dtype == DG_E2M1X2_PACKED)
         assert_ok(dg_pack_fp4(trial->context, &in_place, &trial->queue));
+    if (gemm_packs_weights(as_gemm(&trial->call.problem)))
+        gemm_pack_weights(trial);
     trial->workload->reset(trial);
     assert_ok(trial_launch(trial, 0, config));
     const host_tensor d = on_host(trial, GEMM_D);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/support/gemm_test.h"
+#include "harness/gemm/state.h"
 
 /* A matrix of the trial, whose view starts where its buffer does. `host` starts as zeros. */
 typedef struct {
@@ -10,11 +11,13 @@ typedef struct {
     uint8_t *host;
 } host_tensor;
 
+enum { HOST_INPUTS = TRIAL_GROUP_INDEX };
+
 host_tensor on_host(op_trial *trial, int slot);
 /* One for each slot. Those that the call lacks, and D, have no bytes. */
-void inputs_on_host(op_trial *trial, host_tensor inputs[GEMM_ARGUMENTS]);
+void inputs_on_host(op_trial *trial, host_tensor inputs[HOST_INPUTS]);
 /* Uploads the inputs, of which B is in a checkpoint's order, and returns D. */
-host_tensor multiply_from_host(op_trial *trial, const op_config *config, const host_tensor inputs[GEMM_ARGUMENTS]);
+host_tensor multiply_from_host(op_trial *trial, const op_config *config, const host_tensor inputs[HOST_INPUTS]);
 
 /* The first byte of an element. */
 uint8_t *byte_at(const host_tensor *tensor, int64_t row, int64_t column);
