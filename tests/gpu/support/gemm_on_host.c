@@ -50,8 +50,3 @@ float *float_at(const host_tensor *tensor, int64_t row, int64_t column) {
 int nibble_at(const host_tensor *tensor, int64_t row, int64_t k) {
     return *byte_at(tensor, row, k / 2) >> (k % 2 * 4) & 0xF;
 }
-
-float e2m1_value(int code) {
-    static const float magnitudes[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
-    return code & 8 ? -magnitudes[code & 7] : magnitudes[code];
-}

@@ -3,6 +3,7 @@
 
 #include "gpu/support/gemm_test.h"
 #include "harness/gemm/state.h"
+#include "harness/weights/checkpoint.h"
 
 /* A matrix of the trial, whose view starts where its buffer does. `host` starts as zeros. */
 typedef struct {
@@ -23,4 +24,3 @@ host_tensor multiply_from_host(op_trial *trial, const op_config *config, const h
 uint8_t *byte_at(const host_tensor *tensor, int64_t row, int64_t column);
 float *float_at(const host_tensor *tensor, int64_t row, int64_t column);
 int nibble_at(const host_tensor *tensor, int64_t row, int64_t k);
-float e2m1_value(int code);
