@@ -54,6 +54,9 @@ typedef struct {
     int cluster_n, cluster_m, split;
     int stages;
     int ring_offset, scratch_offset; /* In shared memory. They are equal if scratch reuses the ring's. */
+    /* The next kernel may start once all but so many of the block's stages have landed. 0: as soon as it can. */
+    int late_stages;
+    int unused;
 } PipelineParams;
 
 /* One operand, for load_tma.cuh. */

@@ -75,8 +75,9 @@ struct StageReader {
     const u32 peer_empty;
     bool next_is_full = false;
 
-    __forceinline__ explicit StageReader(const ClusterPlace &place)
-        : ring{u32(place.shape.stages)}, addresses(place.shape),
+    // Warpgroups that take turns each keep to their own slots, and so miss no phase of those.
+    __forceinline__ StageReader(const ClusterPlace &place, u32 turn)
+        : ring{u32(place.shape.stages), {turn}}, addresses(place.shape),
           lane_releases(computed_once(lane_index() < place.group_size)),
           peer_empty(computed_once(
               peer_address(StageRing::empty(0), place.group_first + (lane_releases ? lane_index() : 0)))) {}
@@ -95,7 +96,7 @@ struct StageReader {
     __forceinline__ Stage take_peeked() {
         next_is_full = false;
         const Stage stage = addresses.of(ring.at.slot);
-        ring.advance();
+        ring.at.advance<K_WARPGROUPS>(ring.slots);
         return stage;
     }
 

@@ -12,9 +12,12 @@
 
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS;
 constexpr int X_ROWS = SWAPPED ? TILE_N : TILE_M, Y_ROWS = SWAPPED ? TILE_M : TILE_N;
-constexpr int X_PASSES = X_ROWS / (64 * WARPGROUPS), Y_FRAGMENTS = Y_ROWS / 8;
+// A tile that is too narrow for its warpgroups has several of them take turns at its stages, which hides latency.
+constexpr int K_WARPGROUPS = ceil_div(64 * WARPGROUPS, X_ROWS), X_WARPGROUPS = WARPGROUPS / K_WARPGROUPS;
+constexpr int TILE_WARPS = 4 * X_WARPGROUPS; // Those that share a stage.
+constexpr int X_PASSES = X_ROWS / (64 * X_WARPGROUPS), Y_FRAGMENTS = Y_ROWS / 8;
 constexpr int Y_PASSES = Y_ROWS / MMA_WIDTH;
-static_assert(X_PASSES * 64 * WARPGROUPS == X_ROWS && Y_ROWS % MMA_WIDTH == 0);
+static_assert(X_PASSES * 64 * X_WARPGROUPS == X_ROWS && Y_ROWS % MMA_WIDTH == 0);
 
 // All that a warp needs before its first wgmma, which one load brings.
 struct alignas(16) TileSize {
@@ -80,6 +83,7 @@ __forceinline__ void place_tile(Tile &tile, const TileGrid &grid, const ClusterP
 
 struct ConsumerWarp {
     int warpgroup, quarter;
+    int turn = 0; // Among the K_WARPGROUPS that have the same `warpgroup`.
 
     __forceinline__ int index() const { return 4 * warpgroup + quarter; }
     __forceinline__ int warpgroup_x(int pass) const { return (warpgroup * X_PASSES + pass) * 64; }

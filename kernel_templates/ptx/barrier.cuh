@@ -76,9 +76,12 @@ __forceinline__ void barrier_wait_for_peers(u32 barrier, u32 parity) {
 struct RingCursor {
     u32 slot = 0, parity = 0;
 
+    // `slots` is a multiple of STEP.
+    template <u32 STEP = 1>
     __forceinline__ void advance(u32 slots) {
-        if (++slot == slots) {
-            slot = 0;
+        slot += STEP;
+        if (STEP == 1 ? slot == slots : slot >= slots) {
+            slot = STEP == 1 ? 0 : slot - slots;
             parity ^= 1;
         }
     }

@@ -42,7 +42,7 @@ static double expected_m_tiles(const gemm_problem *gemm, const gemm_config *conf
 
 /* The values of one hint that are offered. */
 typedef struct {
-    int count, values[3];
+    int count, values[4];
 } hint_values;
 
 /* One raster group reads B just once, and several need less of A in L2. In a single wave, the order only decides which
@@ -75,7 +75,9 @@ static hint_values prefetch_depths(const gemm_problem *gemm, const gemm_config *
         return (hint_values){1, {0}};
     /* A panel's K block is small, and any number of them takes one instruction. */
     if (gemm_format_of(gemm)->in_panels)
-        return (hint_values){load->waves == 1 ? 3 : 1, {4, 8, 16}};
+        return (hint_values){load->waves == 1 ? 4 : 1, {4, 8, 16, 2}};
+    if (gemm->m <= 16)
+        return (hint_values){4, {2, 4, 8, 12}};
     /* A single wave may also do with one block where B is multicast, or none. */
     return (hint_values){load->waves == 1 ? 3 : 2, {2, 4, config->cluster_m > 1}};
 }
@@ -116,7 +118,7 @@ static void offer_scratch(const search *in, const gemm_kernel *kernel, const gem
     int64_t wanted = groups ? INT32_MAX : max64(load->waves * load->tile_blocks, 2);
     if (reduces && !config.b_streams)
         wanted = min64(wanted, short_ring_stages(kernel, &config));
-    const int64_t least = min64(wanted, load->resident > 1 ? 3 : 2);
+    const int64_t least = min64(wanted, (load->resident > 1 ? 3 : 2) * gemm_k_warpgroups(&config.tile));
 
     config.scratch = SCRATCH_WHOLE_TILE;
     config.stages = gemm_fit_stages(kernel, &config, in->device, load->resident, wanted);
@@ -151,7 +153,8 @@ static void offer(const search *in, gemm_config config) {
                                        (double)(reduces ? config.partials : gemm->batches),
                       .tile_blocks = ceil_div(k_blocks, (int64_t)config.partials * config.split)};
     /* Tiles of every shape add a row's K blocks in the same order, but a split does not. */
-    if (config.split > 1 && (!kernel->can_split || in->device->batch_invariant || load.tile_blocks < MIN_SPLIT_BLOCKS))
+    const bool splits = gemm_tile_parts(&config) > 1;
+    if (splits && (!kernel->can_split || in->device->batch_invariant || load.tile_blocks < MIN_SPLIT_BLOCKS))
         return;
 
     for (load.resident = kernel->blocks_per_sm; load.resident >= 1; load.resident--) {
@@ -159,7 +162,7 @@ static void offer(const search *in, gemm_config config) {
         const int usable = gemm_usable_sms(in->device, size);
         const int at_once = budget == in->device->sm_count ? usable * load.resident : (int)min64(budget, usable);
         const bool one_wave = !groups && load.cluster_tiles * size <= at_once;
-        if (!one_wave && config.split > 1)
+        if (!one_wave && splits)
             continue;
         const int clusters = one_wave ? (int)load.cluster_tiles : budget / size;
         config.blocks = clusters * size;

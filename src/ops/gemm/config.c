@@ -26,7 +26,7 @@ static void budget_registers(const gemm_tile *tile, int needed, gemm_kernel *ker
     for (;; kernel->blocks_per_sm--) {
         const int even_share = SM_REGISTERS / (kernel->threads * kernel->blocks_per_sm) / 8 * 8;
         const int uneven_share = (even_share * (tile->warpgroups + 1) - PRODUCER_REGISTERS) / tile->warpgroups / 8 * 8;
-        if (needed <= even_share && kernel->blocks_per_sm > 1)
+        if (needed <= even_share && (kernel->blocks_per_sm > 1 || tile->warpgroups > 3))
             return;
         /* ptxas wants a single wgmma to fit the even share. */
         if ((needed <= uneven_share && kernel->mma_width / 2 + OTHER_REGISTERS <= even_share) ||
@@ -41,7 +41,7 @@ static void budget_registers(const gemm_tile *tile, int needed, gemm_kernel *ker
 gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
     const gemm_math *math = gemm_math_of(gemm);
     gemm_kernel kernel = {
-        .x_passes = (tile->swapped ? tile->n : tile->m) / (64 * tile->warpgroups),
+        .x_passes = (tile->swapped ? tile->n : tile->m) * gemm_k_warpgroups(tile) / (64 * tile->warpgroups),
         .y_rows = tile->swapped ? tile->m : tile->n,
         .threads = 128 * (tile->warpgroups + 1),
         .operand_bytes = (int)round_up(tile->m * gemm_row_bytes(gemm, GEMM_A) + tile->n * gemm_row_bytes(gemm, GEMM_B),
@@ -59,11 +59,11 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
         registers +=
             kernel.mma_width / 2 * (tile->loop == LOOP_IN_PAIRS ? 2 : 1) + (scales_along_y ? kernel.mma_width / 4 : 0);
     else if (math->b_in_registers)
-        registers += math->conversion_registers * (kernel.x_passes - 1);
+        registers += math->conversion_registers * (kernel.x_passes - 1) - (tile->m <= 16 ? 12 : 0);
     budget_registers(tile, registers + math->conversion_registers, &kernel);
 
     /* With fewer rows, stores straight from registers finish sooner. */
-    if (tile->m >= 32 && (gemm->out != DG_FP32 || !tile->swapped)) {
+    if (tile->m >= 32 && gemm_k_warpgroups(tile) == 1 && (gemm->out != DG_FP32 || !tile->swapped)) {
         const int subtile_y = kernel.y_rows > 192 ? 128 : kernel.y_rows;
         kernel.subtiles = kernel.x_passes * (int)ceil_div(kernel.y_rows, subtile_y);
         kernel.subtile_bytes = 64 * subtile_y * dtype_bytes(gemm->out);
@@ -81,10 +81,10 @@ gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_con
         .ring_offset = (int)round_up(terms_offset + kernel->terms_bytes, SWIZZLE_ALIGNMENT),
         .staged_subtiles = config->scratch == SCRATCH_ONE_SUBTILE ? (int)min64(kernel->subtiles, 1) : kernel->subtiles};
     const int ring_end = layout.ring_offset + config->stages * kernel->operand_bytes;
-    const int scratch_bytes = config->split > 1 ? (int)round_up(fragments, config->split) * FRAGMENT_BYTES
-                              : kernel->scratch_bytes
-                                  ? kernel->scratch_bytes
-                                  : config->tile.warpgroups * layout.staged_subtiles * kernel->subtile_bytes;
+    const int scratch_bytes =
+        gemm_tile_parts(config) > 1 ? (int)ceil_div(fragments, config->split) * gemm_tile_parts(config) * FRAGMENT_BYTES
+        : kernel->scratch_bytes     ? kernel->scratch_bytes
+                                    : config->tile.warpgroups * layout.staged_subtiles * kernel->subtile_bytes;
     layout.scratch_offset = config->scratch == SCRATCH_IN_RING ? layout.ring_offset : ring_end;
     layout.total_bytes = (int)max64(ring_end, layout.scratch_offset + scratch_bytes);
     return layout;
@@ -95,9 +95,12 @@ int gemm_fit_stages(const gemm_kernel *kernel, const gemm_config *config, const 
     const int64_t room =
         min64(device->shared_bytes_per_block, device->shared_bytes_per_sm / resident - RESERVED_SHARED);
     gemm_config trial = *config;
-    trial.stages = (int32_t)min64(min64(max64(wanted, 1), GEMM_MAX_STAGES), room / kernel->operand_bytes);
+    const int turns = gemm_k_warpgroups(&config->tile); /* Each has as many slots. */
+    trial.stages =
+        (int32_t)min64(min64(round_up(max64(wanted, 1), turns), GEMM_MAX_STAGES), room / kernel->operand_bytes) /
+        turns * turns;
     while (trial.stages > 0 && gemm_lay_out_shared(kernel, &trial).total_bytes > room)
-        trial.stages--;
+        trial.stages -= turns;
     return trial.stages;
 }
 

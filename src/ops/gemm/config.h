@@ -14,6 +14,11 @@ typedef struct {
     int32_t loop; /* A LOOP_ value. */
 } gemm_tile;
 
+/* The warpgroups that take turns at a tile's stages. Their sums meet as those of a split do. */
+static inline int gemm_k_warpgroups(const gemm_tile *tile) {
+    return tile->swapped && tile->n < 64 * tile->warpgroups ? 64 * tile->warpgroups / tile->n : 1;
+}
+
 typedef enum {
     SCRATCH_IN_RING, /* Only if no block gets a second tile. */
     SCRATCH_ONE_SUBTILE,
@@ -78,6 +83,11 @@ int64_t gemm_n_tiles(const gemm_problem *gemm, const gemm_config *config);
 
 static inline int gemm_cluster_size(const gemm_config *config) {
     return config->cluster_m * config->cluster_n * config->split;
+}
+
+/* The sums that meet for each element of a tile. */
+static inline int gemm_tile_parts(const gemm_config *config) {
+    return config->split * gemm_k_warpgroups(&config->tile);
 }
 
 /* Under `partials`, the main kernel writes FP32 sums to the workspace and a second one finishes D. */

@@ -80,7 +80,8 @@ static void append_epilogue(plan_step *step, const main_launch *launch) {
     const int64_t extent[] = {gemm_output_columns(gemm), gemm->m,
                               gemm->kind == GEMM_CONTIGUOUS ? 1 : tiled_batches(gemm, config)};
     const tensor_map_layout d =
-        gemm_map_layout(gemm->out, extent, gemm->d, kernel->strip_columns, config->tile.swapped ? config->tile.m : 64);
+        gemm_map_layout(gemm->out, extent, gemm->d, kernel->strip_columns,
+                        config->tile.swapped ? kernel->subtile_bytes / (64 * dtype_bytes(gemm->out)) : 64);
     const tensor_place to = launch->source.places[GEMM_D];
     step_bind_map(step, at + offsetof(StoreParams, d_map), to.slot, to.offset, &d);
 }
