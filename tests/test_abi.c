@@ -74,6 +74,8 @@ static const pin functions[] = {
     OPERATOR(dg_swiglu_quantize, dg_swiglu_quantize_args),
     OPERATOR(dg_transform_scales, dg_transform_scales_args),
     OPERATOR(dg_pack_fp4, dg_pack_fp4_args),
+    FUNCTION(dg_packed_format, int32_t, const dg_pack_weights_args *, dg_weights_format *, uint64_t *),
+    OPERATOR(dg_pack_weights, dg_pack_weights_args),
 };
 
 static const pin constants[] = {
@@ -110,6 +112,11 @@ static const pin constants[] = {
     CONSTANT(DG_EARLIER_FAILURE, 7), CONSTANT(DG_TRANSFORM_SCALES_ROUND_UP, 1),
     CONSTANT(DG_TRANSFORM_SCALES_NO_REPORT, 2),
     CONSTANT(DG_LOG_ERROR, 1), CONSTANT(DG_LOG_WARNING, 2), CONSTANT(DG_LOG_INFO, 3),
+    CONSTANT(DG_FN_PACK_WEIGHTS, 22), CONSTANT(DG_WEIGHTS_VERSION, 1), CONSTANT(DG_WEIGHTS_ZERO_POINTS, 1),
+    CONSTANT(DG_WEIGHTS_REORDERED, 2), CONSTANT(DG_WEIGHTS_FOR_E4M3, 4), CONSTANT(DG_LAYOUT_ROWS, 0),
+    CONSTANT(DG_LAYOUT_COMPRESSED_TENSORS, 1), CONSTANT(DG_LAYOUT_AWQ, 2), CONSTANT(DG_LAYOUT_GPTQ, 3),
+    CONSTANT(DG_LAYOUT_GPTQ_V2, 4), CONSTANT(DG_PACK_SIGNED_CODES, 1), CONSTANT(DG_PACK_TENSOR_SCALE_DIVIDES, 2),
+    CONSTANT(DG_MAX_WEIGHTS_PARTS, 8),
 };
 // clang-format on
 
@@ -177,6 +184,12 @@ static void structs_keep_their_layouts_and_have_no_padding(void **state) {
         AT(16, int32_t, codes), AT(20, int32_t, scales), AT(24, dg_scale_block, block), AT(32, int32_t, k_lead),
         AT(36, int32_t, packed_k));
     STRUCT(dg_weights, 120, AT(0, dg_tensor, data), AT(80, dg_weights_format, format));
+    STRUCT(dg_weights_part, 336, AT(0, dg_tensor, codes), AT(80, dg_tensor, scales), AT(160, dg_tensor, zero_points),
+        AT(240, dg_tensor, tensor_scale), AT(320, int64_t, first_row), AT(328, int64_t, rows));
+    STRUCT(dg_pack_weights_args, 2896, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_weights_part[8], parts),
+        AT(2696, int32_t, part_count), AT(2700, int32_t, layout), AT(2704, dg_tensor, group_index),
+        AT(2784, int64_t, first_k), AT(2792, int64_t, k), AT(2800, dg_scale_block, block),
+        AT(2808, int32_t, activations), AT(2812, int32_t, reserved), AT(2816, dg_tensor, output));
     STRUCT(dg_gemm_args, 728, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, a),
         AT(88, dg_tensor, a_scale), AT(168, dg_tensor, b), AT(248, dg_tensor, b_scale), AT(328, dg_tensor, c),
         AT(408, dg_tensor, d), AT(488, int32_t, head_left), AT(492, int32_t, head_mid), AT(496, int32_t, head_right),

@@ -1,6 +1,7 @@
 /* A real operator through its public functions, on the fake driver. */
 #include "dgjit/gemm.h"
 #include "fake_driver/fake_driver.h"
+#include "support/checkpoints.h"
 #include "support/scratch.h"
 #include "support/test.h"
 
@@ -71,11 +72,38 @@ static void a_prepared_range_is_recorded(void **state) {
     dg_context_destroy(context);
 }
 
+static void packing_runs_every_part_or_none(void **state) {
+    (void)state;
+    fake_reset();
+    const char *keys = "codes=e4m3 scales=fp32";
+    dg_pack_weights_args args = checkpoint_args(40, 256, keys);
+    add_part(&args, checkpoint_args(24, 256, keys));
+    for (int i = 0; i < args.part_count; i++) {
+        args.parts[i].codes.data = fake_memory(0, 1 << 26);
+        args.parts[i].scales.data = fake_memory(0, 2 << 26);
+    }
+    args.output = (dg_tensor){fake_memory(0, 3 << 26), DG_UINT8, 1, {64 * 256 + 64 * 4}, {1}};
+    dg_context *context = NULL;
+    assert_ok(dg_context_create(&(dg_context_options){sizeof(dg_context_options), .device = "h100"}, &context));
+    assert_ok(dg_prepare(context, DG_FN_PACK_WEIGHTS, &args, 0, 0));
+    dg_context_destroy(context);
+
+    assert_ok(
+        dg_context_create(&(dg_context_options){sizeof(dg_context_options), .flags = DG_CONTEXT_NO_COMPILE}, &context));
+    assert_ok(dg_pack_weights(context, &args, NULL));
+    assert_int_equal(fake_driver.launches, 4);
+    args.parts[1].scales.data = NULL;
+    assert_fails(dg_pack_weights(context, &args, NULL), DG_INVALID, "dg_pack_weights: parts[1].scales.data is null");
+    assert_int_equal(fake_driver.launches, 4);
+    dg_context_destroy(context);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(a_cache_filled_without_a_gpu_serves_every_row_count_and_budget),
         scratch_test(calls_are_recorded_even_if_their_kernels_are_missing),
         scratch_test(a_prepared_range_is_recorded),
+        scratch_test(packing_runs_every_part_or_none),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -89,6 +89,8 @@ static void the_next_call_returns_each_fault_once_and_launches_nothing(void **st
         [FAULT_KV_SLOT] = {bad_slot, "an earlier call failed on the GPU: " BAD_SLOT_TEXT},
         [FAULT_PAGE] = {{{90, 80, 5ULL << 32 | 7}}, "dg_paged_mqa_logits: block_table[5, 7] = 90: must be below"},
         [FAULT_SCALE] = {{{0x3FC00000, 1, 2ULL << 32 | 3}}, "dg_transform_scales: input[2, 3] = 1.5, in group 1"},
+        [FAULT_GROUP_INDEX] = {{{~0ULL, 4, 2ULL << 32 | 9}}, "dg_pack_weights: group_index[9] = -1, in matrix 2: must"},
+        [FAULT_GROUP_SIZE] = {{{33, 32, 3}}, "group_index puts 33 columns in group 3, in matrix 0: must put 32"},
         [FAULT_MEGA_MOE] = {{{timeout.bits, 0, 3}}, "dg_mega_moe: y is NaN on rank 3, since call 2 of rank 0 failed"}};
     for (int round = 0; round < 2; round++) {
         for (int kind = 0; kind < FAULT_KINDS; kind++)

@@ -4,10 +4,12 @@
 
 /* Each has what its three values mean. */
 enum {
-    FAULT_KV_SLOT,  /* The slot, the cache's count of slots, the token. */
-    FAULT_PAGE,     /* The page, the cache's count of pages, sequence << 32 | entry. */
-    FAULT_SCALE,    /* The FP32 bits, the group, row << 32 | block. */
-    FAULT_MEGA_MOE, /* MoeFailure.bits, the rank's buffer, the rank. */
+    FAULT_KV_SLOT,     /* The slot, the cache's count of slots, the token. */
+    FAULT_PAGE,        /* The page, the cache's count of pages, sequence << 32 | entry. */
+    FAULT_SCALE,       /* The FP32 bits, the group, row << 32 | block. */
+    FAULT_MEGA_MOE,    /* MoeFailure.bits, the rank's buffer, the rank. */
+    FAULT_GROUP_INDEX, /* The index, the count of groups, expert << 32 | column. */
+    FAULT_GROUP_SIZE,  /* The group's columns, those that it should have, expert << 32 | group. */
     FAULT_KINDS
 };
 

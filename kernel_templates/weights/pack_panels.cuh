@@ -46,29 +46,36 @@ __forceinline__ void load_awq(const pack_params &p, Shared &shared, int first_ro
     }
 }
 
-// For columns in any order. A thread finds the eight codes of one word, and fetches them from four rows.
+// For columns in any order. A thread finds the eight codes of a word once, and fetches them from several rows. Where a
+// row is contiguous, the block has few rows at a time, so that L1 serves most of these scattered loads.
 __forceinline__ void gather_codes(const pack_params &p, Shared &shared, int first_row) {
-    constexpr int ROW_THREADS = 16, WORD_THREADS = PACK_THREADS / ROW_THREADS;
     const bool rows_first = is_transposed(p.codes);
-    const int own_row = rows_first ? threadIdx.x % ROW_THREADS : threadIdx.x / WORD_THREADS;
-    const int own_word = rows_first ? threadIdx.x / ROW_THREADS : threadIdx.x % WORD_THREADS;
-    for (int index = own_word; index < TILE_WORDS; index += WORD_THREADS) {
-        u32 words[PANEL_ROWS / ROW_THREADS] = {};
-#pragma unroll 4
+    const int row_threads = rows_first ? 16 : PACK_THREADS / TILE_WORDS, word_threads = PACK_THREADS / row_threads;
+    const int own_row = rows_first ? threadIdx.x % row_threads : threadIdx.x / word_threads;
+    const int own_word = rows_first ? threadIdx.x / row_threads : threadIdx.x % word_threads;
+    for (int index = own_word; index < TILE_WORDS && p.k > 0; index += word_threads) {
+        const char *in_row_0[8];
+        u32 high_nibbles = 0;
+#pragma unroll
         for (int i = 0; i < 8; i++) {
-            const int column = shared.columns[8 * index + i];
-            const char *from = element_of(p.codes, source_row(p, first_row + own_row),
-                                          p.element_bytes == 4 ? column >> 3 : column >> 1) +
-                               (column >> 1 & (p.element_bytes - 1));
-#pragma unroll
-            for (int j = 0; j < PANEL_ROWS / ROW_THREADS; j++)
-                if (column != NONE && has_row(p, first_row + own_row + j * ROW_THREADS))
-                    words[j] |= (*(const u8 *)(from + j * ROW_THREADS * p.codes.row_stride) >> (column & 1) * 4 & 15u)
-                                << 4 * i;
+            const int column = max(shared.columns[8 * index + i], p.first_k),
+                      byte = column >> 1; // Any serves for NONE.
+            in_row_0[i] =
+                p.element_bytes == 4 ? element_of(p.codes, 0, byte >> 2) + (byte & 3) : element_of(p.codes, 0, byte);
+            high_nibbles |= (column & 1) * 15u << 4 * i;
         }
+#pragma unroll 2
+        for (int row = own_row; row < PANEL_ROWS; row += row_threads) {
+            if (!has_row(p, first_row + row))
+                continue;
+            u32 even = 0, odd = 0;
 #pragma unroll
-        for (int j = 0; j < PANEL_ROWS / ROW_THREADS; j++)
-            shared.tile.word(own_row + j * ROW_THREADS, index) = words[j];
+            for (int i = 0; i < 8; i++)
+                (i % 2 ? odd : even) |=
+                    u32(*(const u8 *)(in_row_0[i] + source_row(p, first_row + row) * p.codes.row_stride)) << i / 2 * 8;
+            shared.tile.word(row, index) =
+                (even_nibbles(even, odd) & ~high_nibbles) | (odd_nibbles(even, odd) & high_nibbles);
+        }
     }
 }
 

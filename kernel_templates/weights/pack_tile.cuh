@@ -13,12 +13,13 @@ struct CodeTile {
     __forceinline__ u32 &word(int row, int index) { return ((u32 *)&vector(row, index >> 2))[index & 3]; }
 };
 
-// Neighbouring blocks read neighbouring bytes, so that they share what L2 fetches.
+// Neighbouring blocks read neighbouring bytes, so that they share what L2 fetches. In activation order, all
+// blocks of a panel share words, unless a word has only one column.
 struct TilePlace {
     int first_row, column; // The first packed row, and the tile's number along K.
 
     __forceinline__ explicit TilePlace(const pack_params &p) {
-        const bool rows_first = is_transposed(p.codes);
+        const bool rows_first = is_transposed(p.codes) && (!p.is_indexed || p.layout == LAYOUT_AWQ);
         const u32 inner = rows_first ? p.row_tiles : p.column_tiles, slow = blockIdx.x / inner;
         const u32 fast = blockIdx.x - slow * inner;
         first_row = (p.first_packed_row / PACK_TILE_ROWS + (rows_first ? fast : slow)) * PACK_TILE_ROWS;

@@ -43,6 +43,16 @@ void fault_describe(int kind, const Fault *fault, text *out) {
                     "dg_transform_scales: input[%u, %u] = %.9g, in group %llu: must be 0 or a positive power of two to "
                     "become UE8M0, unless rounding up is asked for. It became NaN",
                     row, column, float_of((uint32_t)values[0]), values[1]);
+    } else if (kind == FAULT_GROUP_INDEX) {
+        text_printf(out,
+                    "dg_pack_weights: group_index[%u] = %lld, in matrix %u: must be from 0 to below the scales' %llu "
+                    "groups. That matrix's scales became NaN",
+                    column, (long long)values[0], row, values[1]);
+    } else if (kind == FAULT_GROUP_SIZE) {
+        text_printf(out,
+                    "dg_pack_weights: group_index puts %llu columns in group %u, in matrix %u: must put %llu there. "
+                    "That matrix's scales became NaN",
+                    values[0], column, row, values[1]);
     } else {
         text_printf(out, "dg_mega_moe: y is NaN on rank %llu, since ", values[2]);
         moe_failure_describe(values[0], out);

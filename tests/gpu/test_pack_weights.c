@@ -8,6 +8,7 @@
 
 #include <math.h>
 #include <string.h>
+#include <xxhash.h>
 
 typedef struct {
     const char *keys;
@@ -226,6 +227,60 @@ static void repeats_give_the_same_bytes(void **state) {
     assert_true(repeats_give_the_same_bits(&trial, NULL));
 }
 
+/* Byte i is the top of 2654435761 i^2, within `mask`. */
+static void fill_pattern(const dg_tensor *tensor, uint8_t mask) {
+    if (!tensor_present(tensor))
+        return;
+    const size_t bytes = tensor_span_bytes(tensor);
+    uint8_t *values = gpu_alloc_host(trial.gpu, bytes);
+    for (uint32_t i = 0; i < bytes; i++)
+        values[i] = (uint8_t)(i * i * 2654435761U >> 24) & mask;
+    gpu_upload(trial.gpu, tensor->data, values, bytes);
+}
+
+/* Users store these bytes, so no hash may ever change. */
+static void bytes_are_those_of_version_1(void **state) {
+    (void)state;
+    enum { N = 72, K = 384 };
+    static const struct {
+        const char *keys;
+        int first_k;
+        uint64_t hash;
+    } pinned[] = {
+        {"codes=bf16", 3, 0x9d25932fbc80bf0d},
+        {"codes=e4m3 scales=fp32", 0, 0x44f3457a1c43b6c8},
+        {"codes=e4m3 scales=fp32 block_n=128", 64, 0xb3f79cb242f17ba6},
+        {"codes=e4m3 scales=ue8m0", 32, 0x0676340fdc5485b4},
+        {"codes=e2m1 scales=ue8m0 activations=e4m3", 32, 0x69cae9ad3978cb14},
+        {"codes=e2m1 scales=ue8m0", 40, 0x0f6b380091e26821},
+        {"codes=e2m1 scales=e4m3", 4, 0x431711eacf7af7cf},
+        {"codes=int4 scales=bf16 block_k=32 layout=compressed_tensors", 0, 0x6468625d7cf4cc60},
+        {"codes=int4 scales=fp16 block_k=64 layout=awq zero_points=1", 8, 0x8555d4decc2a804a},
+        {"codes=int4 scales=bf16 layout=gptq_v2 zero_points=1 group_index=1", 128, 0x6b54426e128625fd},
+        {"codes=int4 scales=fp16 activations=e4m3", 16, 0x2c24701ceb77e394},
+    };
+    int32_t groups[K];
+    for (int column = 0; column < K; column++)
+        groups[column] = column * 37 % K / 128;
+    for (int i = 0; i < COUNT_OF(pinned); i++) {
+        test_announce("%s", pinned[i].keys);
+        dg_pack_weights_args args = checkpoint_args(N, K, pinned[i].keys);
+        args.first_k = pinned[i].first_k;
+        const pack_state *layer = start(&args, 0, 0);
+        const dg_weights_part *part = layer->args.parts;
+        fill_pattern(&part->codes, 0xff);
+        fill_pattern(&part->scales, 0xbb); /* No type then has a NaN, whose bits arithmetic need not keep. */
+        fill_pattern(&part->zero_points, 0xff);
+        if (tensor_present(&part->tensor_scale))
+            gpu_upload(trial.gpu, part->tensor_scale.data, &(float){0.3F}, sizeof(float));
+        if (tensor_present(&args.group_index))
+            gpu_upload(trial.gpu, layer->args.group_index.data, groups, sizeof groups);
+        pack(layer);
+        gpu_download(trial.gpu, layer->seen, layer->args.output.data, (size_t)layer->matrix_bytes);
+        assert_int_equal(XXH64(layer->seen, (size_t)layer->matrix_bytes, 0), pinned[i].hash);
+    }
+}
+
 static const struct CMUnitTest tests[] = {
     cmocka_unit_test(every_format_whole),
     cmocka_unit_test(fused_parts_in_shards_at_any_strides),
@@ -233,6 +288,7 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(codes_already_cut_along_k_use_the_whole_layers_scales),
     cmocka_unit_test(empty_sizes),
     cmocka_unit_test(bad_group_indices_are_reported_and_give_nan),
+    cmocka_unit_test(bytes_are_those_of_version_1),
     cmocka_unit_test(repeats_give_the_same_bytes),
 };
 GPU_TEST_MAIN(tests)
