@@ -21,8 +21,9 @@ static void ragged_logits(void **state) {
     UNSERVED("q.dtype = 2", args.q.dtype = DG_BF16);
     UNSERVED("q.stride[1] = 136", args.q.stride[1] = 136);
     UNSERVED("q.data", args.q.data = somewhere + 8);
-    UNSERVED("heads = 48", args.q.shape[1] = args.weights.shape[1] = 48);
-    UNSERVED("heads = 16", args.q.shape[1] = args.weights.shape[1] = 16);
+    ACCEPTED(1, args.q.shape[1] = args.weights.shape[1] = 16);
+    UNSERVED("heads = 129: must be from 1 to 128", args.q.shape[1] = args.weights.shape[1] = 129);
+    REFUSED("heads = 0", args.q.shape[1] = args.weights.shape[1] = 0);
     UNSERVED("dim = 96", args.q.shape[2] = args.k.shape[1] = 96);
     REFUSED("k.shape[1] = 64", args.k.shape[1] = 64);
     REFUSED("k.data is null", args.k.data = NULL);
@@ -56,7 +57,9 @@ static void paged_logits(void **state) {
     assert_fails(OUTCOME(args.flags = DG_LOGITS_FROM_START), DG_UNSUPPORTED, "flags = 0x2");
     REFUSED("reserved = 1", args.reserved = 1);
     REFUSED("page_size = 0", args.page_size = 0);
-    UNSERVED("page_size = 48", args.page_size = 48);
+    ACCEPTED(1, args.page_size = 48, args.cache.shape[1] = 6336);
+    UNSERVED("page_size = 24: must be a multiple of 16", args.page_size = 24);
+    UNSERVED("page_size = 2097152", args.page_size = 1 << 21);
     REFUSED("cache.shape[1] = 8448: must be 4224", args.page_size = 32);
     UNSERVED("cache.stride[0] = 8452", args.cache.stride[0] = 8452);
     UNSERVED("cache.data", args.cache.data = somewhere + 4);

@@ -3,9 +3,11 @@
 
 #include "base/arith.h"
 #include "harness/workload.h"
+#include "indexer/params.h"
 #include "support/planning.h"
 
 #include <stdio.h>
+#include <string.h>
 
 enum { MAX_ROWS = 1 << 17 };
 
@@ -70,6 +72,27 @@ static void a_few_kernels_serve_every_row_count_and_budget(void **state) {
     }
 }
 
+static void every_count_of_heads_and_page_size_has_a_launch(void **state) {
+    (void)state;
+    static const int pages[] = {16, 48, 64, 96, 256, 1 << 20};
+    const device_info device = h100();
+    for (int heads = 1; heads <= 128; heads++)
+        for (int next_n = 0; next_n <= 5; next_n++) {
+            char line[100];
+            if (next_n == 0)
+                snprintf(line, sizeof line, "mqa_logits kv=999 heads=%d dim=%d q", heads, 32 << heads % 3);
+            else
+                snprintf(line, sizeof line, "paged_mqa_logits next_n=%d context=999 heads=%d dim=128 page=%d batch",
+                         next_n, heads, pages[heads % COUNT_OF(pages)]);
+            const op_call call = call_of(line, 9);
+            assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
+            assert_in_range(plan.steps[0].shared_bytes, 1, device.shared_bytes_per_block);
+            LogitsParams params;
+            memcpy(&params, plan.steps[0].params, sizeof params);
+            assert_true(params.stages >= 4);
+        }
+}
+
 static void no_rows_need_no_launch_and_other_gpus_are_unsupported(void **state) {
     (void)state;
     for (int i = 0; i < COUNT_OF(cases); i++) {
@@ -110,6 +133,7 @@ static void sizes_past_the_limits_are_refused(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(a_few_kernels_serve_every_row_count_and_budget),
+                                       cmocka_unit_test(every_count_of_heads_and_page_size_has_a_launch),
                                        cmocka_unit_test(no_rows_need_no_launch_and_other_gpus_are_unsupported),
                                        cmocka_unit_test(one_row_is_spread_over_many_sms),
                                        cmocka_unit_test(sizes_past_the_limits_are_refused)};

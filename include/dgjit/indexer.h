@@ -20,7 +20,7 @@ enum {
  * A logit that is too large for its type, as 65520 is for FP16, becomes infinite. */
 typedef struct dg_mqa_logits_args {
     uint32_t size, flags;
-    dg_tensor q;            /* E4M3 [T, heads, dim]: 32 or 64 heads of 32, 64 or 128. */
+    dg_tensor q;            /* E4M3 [T, heads, dim]: 1 to 128 heads of 32, 64 or 128. */
     dg_tensor k;            /* E4M3 [L, dim]. */
     dg_tensor k_scale;      /* FP32 [L]. */
     dg_tensor weights;      /* FP32 [T, heads]. */
@@ -39,7 +39,7 @@ typedef struct dg_paged_mqa_logits_args {
     dg_tensor lengths;     /* int32 [batch, next_n]; or [batch], the last token's, each earlier one being 1 shorter. */
     dg_tensor block_table; /* int32 [batch, any]: a sequence's pages. A negative one reads as zeros. */
     dg_tensor logits;      /* FP32, BF16 or FP16 [batch * next_n, max context]. */
-    int32_t page_size;     /* 32 or 64. */
+    int32_t page_size;     /* A multiple of 16, up to 2^20. */
     int32_t reserved;
 } dg_paged_mqa_logits_args;
 

@@ -1,7 +1,7 @@
 // Indexer logits, ragged or paged. A block has two consumer warpgroups (logits_math.cuh), then a producer warp that
 // loads keys (logits_keys.cuh), and three warps that write -inf outside the ranges. logits_schedule.cuh divides the
-// work. Constants: HEADS, DIM, OUTPUT_TYPE, PAGE_KEYS (0 if ragged), QUERIES (of a warpgroup), QUERY_SETS, STAGE_TILES,
-// MMA_WIDTH, RING_OFFSET, BLOCKS_PER_SM.
+// work. Constants: HEADS (a multiple of 16), PADS_HEADS, DIM, OUTPUT_TYPE, PAGE_KEYS (0 if ragged), BOX_KEYS (of one
+// TMA load), QUERIES (of a warpgroup), QUERY_SETS, STAGE_TILES, MMA_WIDTH, RING_OFFSET, BLOCKS_PER_SM.
 #include "indexer/logits_math.cuh"
 
 static_assert(sizeof(LogitsParams) == PARAM_BYTES);

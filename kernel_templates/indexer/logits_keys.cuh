@@ -12,6 +12,11 @@
 constexpr u32 QUERY_BYTES = QUERIES * HEADS * DIM, KEY_BYTES = STAGE_KEYS * DIM;
 constexpr u32 STAGE_BYTES = KEY_BYTES + LOGITS_SCALE_BYTES;
 
+// Where a key's scale lies among a stage's. TMA writes at multiples of 128 bytes, so a box of 16 is followed by a gap.
+__forceinline__ constexpr int scale_index(int key) {
+    return BOX_KEYS == 16 ? key + (key & -16) : key;
+}
+
 using KeyRing = Ring<0, LOGITS_MAX_STAGES>;
 
 enum : u32 {
@@ -20,7 +25,8 @@ enum : u32 {
     QUERY_BUFFERS = LOGITS_CONTROL_BYTES,
     RING = QUERY_BUFFERS + WARPGROUPS * QUERY_BYTES
 };
-static_assert(SHARE_SCRATCH + sizeof(ShareScratch) <= QUERY_BUFFERS && 4 * STAGE_KEYS <= LOGITS_SCALE_BYTES);
+static_assert(SHARE_SCRATCH + sizeof(ShareScratch) <= QUERY_BUFFERS &&
+              4 * scale_index(STAGE_KEYS) <= LOGITS_SCALE_BYTES);
 static_assert(RING == RING_OFFSET);
 
 struct KeyLoader {
@@ -42,7 +48,7 @@ struct KeyLoader {
     __forceinline__ void load(u32 slot, int key_in_stage, int key, int page, u64 l2_policy) const {
         const u32 stage = shared_address(RING + slot * STAGE_BYTES), full = KeyRing::full(slot);
         load_box(stage + key_in_stage * DIM, &p.key_map, {0, key, page}, full, l2_policy);
-        load_box(stage + KEY_BYTES + 4 * key_in_stage, &p.scale_map, {key, 0, page}, full, l2_policy);
+        load_box(stage + KEY_BYTES + 4 * scale_index(key_in_stage), &p.scale_map, {key, 0, page}, full, l2_policy);
     }
 
     __forceinline__ void load_rows(const Segment &segment) {
@@ -54,32 +60,35 @@ struct KeyLoader {
         }
     }
 
-    // Loads a segment's keys page by page. Each lane looks up one page, so one read of the block table serves several
-    // stages.
-    template <int KEYS>
+    // Loads a segment's keys box by box: whole pages, or equal parts of them. Each lane looks up one box's page, so one
+    // read of the block table serves several stages.
+    template <int PAGE>
     __forceinline__ void load_pages(const Segment &segment) {
-        constexpr int STAGE_PAGES = STAGE_KEYS / KEYS, ROUND_STAGES = 32 / STAGE_PAGES;
+        constexpr int STAGE_BOXES = STAGE_KEYS / BOX_KEYS, ROUND_STAGES = 32 / STAGE_BOXES;
+        constexpr u32 PAGE_BOXES = PAGE / BOX_KEYS;
         const int *const table = p.table + segment.item * p.table_stride;
-        const auto look_up = [&](u32 key) { return key < segment.end_key ? table[key / KEYS] : -1; };
-        u32 key = segment.first_key + lane_index() * KEYS;
+        const auto look_up = [&](u32 key) { return key < segment.end_key ? table[key / PAGE] : -1; };
+        u32 key = segment.first_key + lane_index() * BOX_KEYS;
         int listed = look_up(key);
 #pragma unroll 1
         for (int left = segment.stages; left > 0; left -= ROUND_STAGES) {
             const int entry = listed, own_page = u32(entry) < p.pages ? entry : -1;
+            const int own_first = key / BOX_KEYS % PAGE_BOXES * BOX_KEYS;
             key += ROUND_STAGES * STAGE_KEYS;
             listed = look_up(key);
 #pragma unroll 1
             for (int stage = 0; stage < min(left, ROUND_STAGES); stage++) {
                 const u32 slot = begin_stage();
 #pragma unroll
-                for (int i = 0; i < STAGE_PAGES; i++) {
-                    const int page = __shfl_sync(ALL_LANES, own_page, stage * STAGE_PAGES + i);
+                for (int i = 0; i < STAGE_BOXES; i++) {
+                    const int page = __shfl_sync(ALL_LANES, own_page, stage * STAGE_BOXES + i);
+                    const int first = PAGE_BOXES > 1 ? __shfl_sync(ALL_LANES, own_first, stage * STAGE_BOXES + i) : 0;
                     if (elect_one())
-                        load(slot, i * KEYS, 0, page, L2_EVICT_FIRST);
+                        load(slot, i * BOX_KEYS, first, page, L2_EVICT_FIRST);
                 }
             }
             report_fault(p.faults, FAULT_PAGE, entry >= p.pages, [&] {
-                return Fault{{u64(entry), u64(p.pages), u64(segment.item) << 32 | (key / KEYS - 32)}};
+                return Fault{{u64(entry), u64(p.pages), u64(segment.item) << 32 | (key / BOX_KEYS - 32) / PAGE_BOXES}};
             });
         }
     }
@@ -89,7 +98,7 @@ __forceinline__ void load_keys(const LogitsParams &p, const Share &share) {
     KeyLoader loader{p};
     share.for_each_segment(p, [&](const Segment &segment) {
         if constexpr (PAGED)
-            loader.load_pages<PAGED ? PAGE_KEYS : LOGITS_TILE_KEYS>(segment);
+            loader.load_pages<PAGED ? PAGE_KEYS : BOX_KEYS>(segment);
         else
             loader.load_rows(segment);
     });
@@ -100,7 +109,8 @@ __forceinline__ void load_keys(const LogitsParams &p, const Share &share) {
 __forceinline__ void prefetch_row_data(const LogitsParams &p) {
     if constexpr (PAGED) {
         const u32 item = blockIdx.x % p.items, index = (blockIdx.x / p.items * blockDim.x + threadIdx.x) * 32;
-        if (index * PAGE_KEYS < p.keys)
+        // The product could overflow with large pages.
+        if (PAGE_KEYS <= 64 ? index * PAGE_KEYS < p.keys : u64{index} * PAGE_KEYS < u32(p.keys))
             prefetch_line(p.table + item * p.table_stride + index);
         if (threadIdx.x == 0)
             prefetch_line(p.ends + item * p.ends_stride);
@@ -110,7 +120,8 @@ __forceinline__ void prefetch_row_data(const LogitsParams &p) {
 // Prefetches the first pages of all sequences into L2 during that microsecond. Idle warps take one each by position
 // alone, whichever block will use it. More than about 16 KiB for each block would hold up the loads of the queries.
 struct EarlyPage {
-    static constexpr u32 BLOCK_PAGES = PAGE_KEYS == 32 ? 3 : 2;
+    static constexpr u32 BLOCK_PAGES = PAGE_KEYS <= 32 ? 3 : PAGE_KEYS <= 64 ? 2 : 1;
+    static constexpr u32 BYTES = (PAGE_KEYS < 128 ? PAGE_KEYS : 128) * (DIM + 4);
     int item, index;
     bool exists;
 
@@ -129,6 +140,6 @@ struct EarlyPage {
         const u32 page = load_global(p.table + item * p.table_stride + index);
         const bool is_used = index * PAGE_KEYS < row_range(p, item, 0).end;
         if (is_used & (page < p.pages) && elect_one())
-            prefetch_bytes_to_l2(p.cache + page * p.page_stride, PAGE_KEYS * (DIM + 4), L2_EVICT_FIRST);
+            prefetch_bytes_to_l2(p.cache + page * p.page_stride, BYTES, L2_EVICT_FIRST);
     }
 };

@@ -1,7 +1,8 @@
 // The logits' consumers. A warpgroup multiplies tiles of 64 keys by its queries' heads, and reduces over the heads.
 //
 // wgmma gives each lane of a quad two columns out of every eight. The queries' heads are interleaved to match, so a
-// lane sees only one query. With four queries it sees all of that one's heads, and needs no shuffle.
+// lane sees only one query. With four queries it sees all of that one's heads, and needs no shuffle. If PADS_HEADS,
+// the heads from p.heads on are zeros, with weights of zero.
 #pragma once
 #include "common/elements.cuh"
 #include "indexer/logits_keys.cuh"
@@ -35,8 +36,10 @@ struct LaneQuery {
         const int row_in_item = min(own_row, rows_in_item(p, item) - 1), row = item * p.item_rows + row_in_item;
         const float *const weights = p.weights + row * p.weights_stride + 2 * part;
 #pragma unroll
-        for (int i = 0; i < LANE_HEADS; i++)
-            half_weights[i] = 0.5f * weights[i / 2 * 2 * QUERY_LANES + i % 2];
+        for (int i = 0; i < LANE_HEADS; i++) {
+            const int head = i / 2 * 2 * QUERY_LANES + i % 2;
+            half_weights[i] = !PADS_HEADS || head + 2 * part < p.heads ? 0.5f * weights[head] : 0;
+        }
         const Range range = row_range(p, item, row_in_item);
         output = computed_once(p.logits + (row * p.logits_stride + (p.from_start ? 0 : range.start)) * LOGIT_BYTES);
         start = range.start;
@@ -56,6 +59,11 @@ struct LaneQuery {
                 sum = product == 0 && head < 2 ? twice * weight : fmaf(twice, weight, sum);
             }
         }
+        // Otherwise ptxas puts these additions off past the next wgmma, and with so many weights their terms spill.
+        if constexpr (LANE_HEADS > 64)
+#pragma unroll
+            for (float &sum : sums)
+                sum = __uint_as_float(computed_once(__float_as_uint(sum)));
     }
 
     __forceinline__ void store(int key, float logit, u64 l2_policy) const {
@@ -101,8 +109,12 @@ struct ConsumerWarpgroup {
             return;
         const u32 full = barrier_at(QUERIES_FULL, index);
         barrier_arrive_expecting(full, QUERY_BYTES);
-        load_box_5d(shared_address(QUERY_BUFFERS + index * QUERY_BYTES), &p.q_map,
-                    {0, 0, PAGED ? first_row : item * ITEM_ROWS + first_row, 0, PAGED ? item : 0}, full);
+        // With padding, each eight rows are a box of their own, so that TMA knows where the heads end.
+        constexpr int BOX_HEADS = PADS_HEADS ? 8 / QUERIES : HEADS;
+#pragma unroll 1
+        for (int head = 0; head < HEADS; head += BOX_HEADS)
+            load_box_5d(shared_address(QUERY_BUFFERS + index * QUERY_BYTES + head * QUERIES * DIM), &p.q_map,
+                        {0, head, PAGED ? first_row : item * ITEM_ROWS + first_row, 0, PAGED ? item : 0}, full);
     }
 
     __forceinline__ void multiply(float *dots, int product) const {
@@ -126,14 +138,16 @@ struct ConsumerWarpgroup {
     // accumulators is enough: while this warpgroup reduces, the other keeps the tensor cores busy.
     template <bool BEGINS_NEXT>
     __forceinline__ void end_stage(const LaneQuery &query, int stage_key, float *dots) {
-        const float *const scales = shared_pointer<float>(RING + KEY_BYTES + ring.at.slot * STAGE_BYTES) + lane_key;
+        const float *const scales =
+            shared_pointer<float>(RING + KEY_BYTES + ring.at.slot * STAGE_BYTES) + scale_index(lane_key);
         const u64 l2_policy = PAGED && stages_done++ < p.resident_stages ? L2_EVICT_LAST : L2_EVICT_NORMAL;
         float sums[4];
 #pragma unroll
         for (int product = 0; product < PRODUCTS; product++) {
             const int tile_key = product / TILE_PRODUCTS * LOGITS_TILE_KEYS;
             const bool ends_tile = (product + 1) % TILE_PRODUCTS == 0, ends_stage = product + 1 == PRODUCTS;
-            const float2 tile_scales = ends_tile ? float2{scales[tile_key], scales[tile_key + 8]} : float2{};
+            const int first_scale = scale_index(tile_key);
+            const float2 tile_scales = ends_tile ? float2{scales[first_scale], scales[first_scale + 8]} : float2{};
             wgmma_wait<0>();
             if (ends_stage)
                 KeyRing::release(ring.at.slot);

@@ -46,6 +46,32 @@ static void paged_sizes(void **state) {
                                      sizes[i][1]);
 }
 
+/* Counts that are padded have other queries, or poison, after their last head. */
+static void any_count_of_heads(void **state) {
+    (void)state;
+    static const int ragged[][2] = {{16, 128}, {1, 32}, {43, 64}, {80, 128}, {128, 128}};
+    for (int i = 0; i < COUNT_OF(ragged); i++)
+        assert_right_in_both_layouts("mqa_logits q=37 kv=777 heads=%d dim=%d clean=%d", ragged[i][0], ragged[i][1],
+                                     i % 2);
+    static const int paged[][2] = {{16, 1}, {16, 2}, {16, 3}, {16, 8}, {5, 1}, {75, 1}, {99, 2}, {127, 4}, {96, 7}};
+    for (int i = 0; i < COUNT_OF(paged); i++)
+        assert_right_in_both_layouts("paged_mqa_logits batch=7 next_n=%d context=1100 heads=%d dim=128", paged[i][1],
+                                     paged[i][0]);
+}
+
+/* Pages that are smaller than a tile, larger than a stage, and that stages cut anywhere. */
+static void any_page_size(void **state) {
+    (void)state;
+    static const int cases[][2] = {{16, 1}, {16, 4}, {16, 5}, {48, 2}, {96, 3}, {128, 1}, {256, 8}, {1056, 1}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        op_trial *trial = start_call(packed, "paged_mqa_logits batch=9 next_n=%d context=5000 heads=32 dim=128 page=%d",
+                                     cases[i][1], cases[i][0]);
+        assert_trial_right(trial, NULL);
+        trial->queue.sm_budget = 1; /* A segment then outlasts one read of the block table. */
+        assert_trial_right(trial, NULL);
+    }
+}
+
 static void fp16_logits(void **state) {
     (void)state;
     assert_right_in_both_layouts("mqa_logits q=37 kv=777 heads=64 dim=128 out=fp16 clean=1");
@@ -168,6 +194,8 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(ragged_sizes),
     cmocka_unit_test(paged_every_next_n),
     cmocka_unit_test(paged_sizes),
+    cmocka_unit_test(any_count_of_heads),
+    cmocka_unit_test(any_page_size),
     cmocka_unit_test(fp16_logits),
     cmocka_unit_test(paged_lengths_that_are_zero_or_uneven),
     cmocka_unit_test(a_short_table_limits_what_is_read),

@@ -4,12 +4,13 @@
 #include "base/parallel.h"
 #include "harness/indexer/state.h"
 #include "harness/token/reference.h"
+#include "ops/indexer/logits.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
-enum { MAX_HEADS = 64, MAX_DIM = 128, MAX_COMPARED = 1 << 17, MIN_COMPARED_FOR_L2 = 256 };
+enum { MAX_HEADS = LOGITS_MAX_HEADS, MAX_DIM = 128, MAX_COMPARED = 1 << 17, MIN_COMPARED_FOR_L2 = 256 };
 
 typedef struct {
     trial_verdict verdict;
@@ -26,7 +27,7 @@ typedef struct {
 } judge;
 
 typedef struct {
-    double values[MAX_DIM][MAX_HEADS], weights[MAX_HEADS];
+    float values[MAX_DIM][MAX_HEADS], weights[MAX_HEADS];
 } query;
 
 static key_range range_of(const judge *with, int64_t row) {
@@ -62,15 +63,16 @@ static double exact_logit(const judge *with, const query *of, int64_t row, int64
     double dots[MAX_HEADS] = {0}, sizes[MAX_HEADS] = {0}, logit = 0;
     float scale = 0;
     const uint8_t *values = find_key(with, row, key, &scale);
+    const int64_t heads = with->logits->heads;
     for (int64_t i = 0; values && i < with->logits->dim; i++) {
-        for (int head = 0; head < MAX_HEADS; head++) {
+        for (int head = 0; head < heads; head++) {
             const double product = of->values[i][head] * with->e4m3[values[i]];
             dots[head] += product;
             sizes[head] += fabs(product);
         }
     }
     *magnitude = 0;
-    for (int head = 0; head < MAX_HEADS; head++) {
+    for (int head = 0; head < heads; head++) {
         logit += of->weights[head] * (dots[head] < 0 ? 0 : dots[head]) * scale;
         *magnitude += fabs(of->weights[head] * sizes[head] * scale);
     }
@@ -82,7 +84,7 @@ static query query_of(const judge *with, int64_t row) {
     for (int64_t head = 0; head < with->logits->heads; head++) {
         of.weights[head] = read_real(with->weights, with->weights->host + mirror_offset(with->weights, 0, row, head));
         for (int64_t i = 0; i < with->logits->dim; i++)
-            of.values[i][head] = with->e4m3[with->q->host[mirror_offset(with->q, row, head, i)]];
+            of.values[i][head] = (float)with->e4m3[with->q->host[mirror_offset(with->q, row, head, i)]];
     }
     return of;
 }

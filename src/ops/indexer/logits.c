@@ -17,7 +17,7 @@ static const char *const ragged_names[] = {"q", "k", "weights", "logits", "ends"
 static const char *const paged_names[] = {"q", "cache", "weights", "logits", "lengths", "block_table", NULL};
 
 #define HEADS_FIELD                                                                                                    \
-    { FIELD_AT("heads", heads, "heads of a query, 32 or 64"), .required = true, .min = 32, .max = 64 }
+    { FIELD_AT("heads", heads, "heads of a query"), .required = true, .min = 1, .max = LOGITS_MAX_HEADS }
 #define OUT_FIELD                                                                                                      \
     { FIELD_AT("out", output_type, "type of the logits"), CHOICE_OF(float_type_choices, DG_FP32) }
 #define CLEAN_FIELD                                                                                                    \
@@ -40,7 +40,7 @@ static const op_field paged_fields[] = {
     {FIELD_AT("context", columns, "the longest context"), .required = true, .varies = true, .max = TENSOR_MAX_EXTENT},
     HEADS_FIELD,
     {FIELD_AT("dim", dim, "values in a head"), .required = true, .min = PAGED_DIM, .max = PAGED_DIM},
-    {FIELD_AT("page", page_size, "slots in a page, 32 or 64"), .fallback = 64, .min = 32, .max = 64},
+    {FIELD_AT("page", page_size, "slots in a page, a multiple of 16"), .fallback = 64, .min = 1, .max = MAX_PAGE_KEYS},
     OUT_FIELD,
     CLEAN_FIELD,
     {0}};
@@ -73,20 +73,19 @@ static void derive_paged(op_problem *any) {
     logits->ends_token_stride = 1;
 }
 
-static dg_status expect_32_or_64(const char *name, int64_t value) {
-    if (value != 32 && value != 64)
-        return FAIL(size_refusal(value), "%s = %" PRId64 ": must be 32 or 64", name, value);
+static dg_status expect_page_size(const char *name, int64_t slots) {
+    if (slots < 1 || slots > MAX_PAGE_KEYS || slots % PAGE_MULTIPLE != 0)
+        return FAIL(size_refusal(slots), "%s = %" PRId64 ": must be a multiple of 16, from 16 to 2^20", name, slots);
     return DG_OK;
 }
 
 static dg_status check(const op_problem *any, const device_info *device) {
     const problem *logits = (const problem *)any;
     const int64_t rows = logits->batch * logits->tokens, width = max64(logits->keys, logits->columns);
-    TRY(expect_32_or_64("heads", logits->heads));
     if (logits->dim != 32 && logits->dim != 64 && logits->dim != 128)
         return FAIL(DG_UNSUPPORTED, "dim = %" PRId64 ": must be 32, 64 or 128", logits->dim);
     if (logits->page_size != 0)
-        TRY(expect_32_or_64("page", logits->page_size));
+        TRY(expect_page_size("page", logits->page_size));
     if (rows > MAX_ROWS_TIMES_KEYS / (width + ROW_OVERHEAD_KEYS))
         return FAIL(DG_UNSUPPORTED, "%" PRId64 " rows of %" PRId64 " keys: rows x (keys + 256) may be at most 2^37",
                     rows, width);
@@ -187,7 +186,7 @@ static dg_status describe_paged(const void *any_args, bool check_addresses, op_c
     const dg_paged_mqa_logits_args *args = any_args;
     problem *logits = (problem *)&call->problem;
     TRY(expect_known_options(args->flags, DG_LOGITS_CLEAN, args->reserved));
-    TRY(expect_32_or_64("page_size", args->page_size));
+    TRY(expect_page_size("page_size", args->page_size));
     TRY(describe_rows(&args->q, 4, &args->weights, &args->logits, args->flags, logits));
     TRY(tensor_expect("cache", &args->cache, DTYPE_BIT(DG_UINT8), 2));
     TRY(tensor_expect_extent("cache", &args->cache, 1, (int64_t)PAGED_SLOT_BYTES * args->page_size, "132 x page_size"));

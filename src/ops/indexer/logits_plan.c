@@ -12,7 +12,7 @@ typedef struct {
 
 const char *const logits_config_names[] = {"stage_tiles", "mma_width", "blocks_per_sm", "stages", NULL};
 
-enum { MAX_QUERIES = 4, USEFUL_STAGES = 5, RESERVED_SHARED_BYTES = 1024 };
+enum { MAX_QUERIES = 4, HEAD_MULTIPLE = 16, WIDEST_MMA = 256, USEFUL_STAGES = 5, RESERVED_SHARED_BYTES = 1024 };
 
 static bool is_paged(const logits_problem *logits) {
     return logits->page_size != 0;
@@ -31,26 +31,51 @@ static int64_t item_rows(const logits_problem *logits) {
     return is_paged(logits) ? logits->tokens : (int64_t)MAX_QUERIES * LOGITS_WARPGROUPS;
 }
 
+static int64_t padded_heads(const logits_problem *logits) {
+    return round_up(logits->heads, HEAD_MULTIPLE);
+}
+
 static int64_t ring_offset(const logits_problem *logits) {
-    return LOGITS_CONTROL_BYTES + logits->heads * logits->dim * queries_of(logits) * LOGITS_WARPGROUPS;
+    return LOGITS_CONTROL_BYTES + padded_heads(logits) * logits->dim * queries_of(logits) * LOGITS_WARPGROUPS;
 }
 
 static int64_t stage_keys(const logits_config *config) {
     return (int64_t)config->stage_tiles * LOGITS_TILE_KEYS;
 }
 
+/* The keys of one TMA load, which lie in one page and in one stage. */
+static int64_t box_keys(const logits_problem *logits, const logits_config *config) {
+    return is_paged(logits) ? common_power_of_two(logits->page_size, stage_keys(config)) : stage_keys(config);
+}
+
 static int64_t stage_bytes(const logits_problem *logits, const logits_config *config) {
     return stage_keys(config) * logits->dim + LOGITS_SCALE_BYTES;
 }
 
+/* The widest wgmma, up to `most`, that cuts so many columns into equal products. */
+static int32_t widest_mma(int32_t columns, int32_t most) {
+    int32_t width = most;
+    while (columns % width != 0)
+        width -= 8;
+    return width;
+}
+
 /* Offers one config: small stages and two blocks to an SM for one or two queries, where memory sets the pace, and
- * otherwise the widest wgmma, since the tensor cores do. */
+ * otherwise the widest wgmma, since the tensor cores do. A lane holds a weight for every four columns, so many heads
+ * leave room for only one block, a narrower wgmma and one tile for each warpgroup. */
 void logits_candidates(const op_problem *any, const device_info *device, config_sink *sink) {
     const logits_problem *logits = (const logits_problem *)any;
-    const int32_t columns = queries_of(logits) * (int32_t)logits->heads;
-    logits_config config = {.stage_tiles = 4, .mma_width = columns, .blocks_per_sm = 1};
-    if (queries_of(logits) < MAX_QUERIES)
-        config = (logits_config){.stage_tiles = 2, .mma_width = (int32_t)min64(columns, 64), .blocks_per_sm = 2};
+    const int32_t columns = queries_of(logits) * (int32_t)padded_heads(logits);
+    logits_config config = {.stage_tiles = LOGITS_WARPGROUPS / query_sets(logits),
+                            .mma_width = widest_mma(columns, 128),
+                            .blocks_per_sm = 1};
+    if (queries_of(logits) < MAX_QUERIES && columns <= 128)
+        config = (logits_config){.stage_tiles = 2, .mma_width = widest_mma(columns, 64), .blocks_per_sm = 2};
+    if (queries_of(logits) == MAX_QUERIES && columns <= WIDEST_MMA)
+        config = (logits_config){.stage_tiles = 4, .mma_width = columns, .blocks_per_sm = 1};
+    /* The scales of such boxes take twice the room: see scale_index in logits_keys.cuh. */
+    if (box_keys(logits, &config) == 16)
+        config.stage_tiles = (int32_t)min64(config.stage_tiles, 2);
     const int64_t room = min64(device->shared_bytes_per_block,
                                device->shared_bytes_per_sm / config.blocks_per_sm - RESERVED_SHARED_BYTES);
     config.stages =
@@ -60,19 +85,21 @@ void logits_candidates(const op_problem *any, const device_info *device, config_
     sink->add(sink, &untyped, 0);
 }
 
-/* Puts neighbouring heads of each query in turn into every eight rows; see logits_math.cuh. */
+/* Puts neighbouring heads of each query in turn into every eight rows; see logits_math.cuh. Heads that need
+ * padding are not cut into runs, since the last run would reach into other memory. */
 static tensor_map_layout query_layout(const logits_problem *logits) {
-    const uint32_t queries = (uint32_t)queries_of(logits), run = 8 / queries, runs = (uint32_t)logits->heads / run;
+    const uint32_t queries = (uint32_t)queries_of(logits), run = 8 / queries;
+    const uint32_t runs = logits->heads == padded_heads(logits) ? (uint32_t)logits->heads / run : 1;
     const uint64_t head_stride = (uint64_t)logits->q_head_stride;
-    return (tensor_map_layout){
-        .dtype = DG_E4M3,
-        .rank = 5,
-        .swizzle_bytes = (int32_t)logits->dim,
-        .l2_promotion_bytes = 256,
-        .extent = {(uint64_t)logits->dim, run, (uint64_t)logits->tokens, runs, (uint64_t)logits->batch},
-        .stride_bytes = {0, head_stride, (uint64_t)logits->q_token_stride, run * head_stride,
-                         (uint64_t)logits->q_batch_stride},
-        .box = {(uint32_t)logits->dim, run, queries, runs, 1}};
+    return (tensor_map_layout){.dtype = DG_E4M3,
+                               .rank = 5,
+                               .swizzle_bytes = (int32_t)logits->dim,
+                               .l2_promotion_bytes = 256,
+                               .extent = {(uint64_t)logits->dim, (uint64_t)logits->heads / runs,
+                                          (uint64_t)logits->tokens, runs, (uint64_t)logits->batch},
+                               .stride_bytes = {0, head_stride, (uint64_t)logits->q_token_stride, run * head_stride,
+                                                (uint64_t)logits->q_batch_stride},
+                               .box = {(uint32_t)logits->dim, run, queries, runs, 1}};
 }
 
 /* Ragged keys are one long page. */
@@ -80,19 +107,19 @@ static void bind_keys(plan_step *step, const logits_problem *logits, const logit
     const bool paged = is_paged(logits);
     const uint64_t page_keys = (uint64_t)max64(paged ? logits->page_size : logits->keys, 1);
     const uint64_t pages = (uint64_t)max64(logits->pages, 1), page_stride = paged ? (uint64_t)logits->key_stride : 16;
-    const uint32_t box_keys = (uint32_t)(paged ? logits->page_size : stage_keys(config));
+    const uint32_t box = (uint32_t)box_keys(logits, config);
     const tensor_map_layout keys = {.dtype = DG_E4M3,
                                     .rank = 3,
                                     .swizzle_bytes = (int32_t)logits->dim,
                                     .l2_promotion_bytes = 256,
                                     .extent = {(uint64_t)logits->dim, page_keys, pages},
                                     .stride_bytes = {0, paged ? PAGED_DIM : (uint64_t)logits->key_stride, page_stride},
-                                    .box = {(uint32_t)logits->dim, box_keys, 1}};
+                                    .box = {(uint32_t)logits->dim, box, 1}};
     const tensor_map_layout scales = {.dtype = DG_FP32,
                                       .rank = 3,
                                       .extent = {page_keys, 1, pages},
                                       .stride_bytes = {0, 16, page_stride},
-                                      .box = {box_keys, 1, 1}};
+                                      .box = {box, 1, 1}};
     /* With no keys, both maps point at q: a map needs an address, though these are never read. */
     const bool none = (paged ? logits->pages : logits->keys) == 0;
     const int key_slot = none ? LOGITS_Q : LOGITS_KEYS;
@@ -103,14 +130,16 @@ static void bind_keys(plan_step *step, const logits_problem *logits, const logit
 
 static plan_step *add_kernel(op_plan *plan, const logits_problem *logits, const logits_config *config) {
     plan_step *step = plan_add_step(plan, "dg_%smqa_logits_%dx%d", is_paged(logits) ? "paged_" : "",
-                                    queries_of(logits) * query_sets(logits), (int)logits->heads);
+                                    queries_of(logits) * query_sets(logits), (int)padded_heads(logits));
     step->threads = LOGITS_THREADS;
     step_add_template(step, "indexer/logits.cuh");
     step_add_mma(step, (kernel_mma){.width = (int16_t)config->mma_width, .dtype = DG_E4M3});
-    step_add_constant(step, "HEADS", logits->heads);
+    step_add_constant(step, "HEADS", padded_heads(logits));
+    step_add_constant(step, "PADS_HEADS", logits->heads != padded_heads(logits));
     step_add_constant(step, "DIM", logits->dim);
     step_add_constant(step, "OUTPUT_TYPE", logits->output_type);
     step_add_constant(step, "PAGE_KEYS", logits->page_size);
+    step_add_constant(step, "BOX_KEYS", box_keys(logits, config));
     step_add_constant(step, "QUERIES", queries_of(logits));
     step_add_constant(step, "QUERY_SETS", query_sets(logits));
     step_add_constant(step, "STAGE_TILES", config->stage_tiles);
@@ -154,7 +183,8 @@ void logits_plan(const op_problem *any, const device_info *device, const op_conf
                                  .from_start = logits->max_seqlen != 0,
                                  .clean = (int)logits->clean,
                                  .stages = config->stages,
-                                 .resident_stages = resident_stages(logits, device, config)};
+                                 .resident_stages = resident_stages(logits, device, config),
+                                 .heads = (int)logits->heads};
     step_set_params(step, &params, sizeof params);
     const tensor_map_layout queries = query_layout(logits);
     step_bind_map(step, offsetof(LogitsParams, q_map), LOGITS_Q, 0, &queries);

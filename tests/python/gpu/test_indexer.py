@@ -65,6 +65,17 @@ def test_paged_logits_ignore_the_schedule(lengths_for_each_token):
     assert_same(logits[~inside], torch.full_like(logits[~inside], -torch.inf))
 
 
+@pytest.mark.parametrize(("heads", "page_size"), [(16, 16), (75, 128)])
+def test_other_heads_and_pages(heads, page_size):
+    keys, pages = to_fp8(randn(384, 128)), 384 // page_size
+    q, weights = randn(1, heads, 128, dtype=E4M3), randn(1, heads, dtype=torch.float32)
+    expected = exact_logits(q, from_fp8(keys), weights)
+    assert_close(dgjit.mqa_logits(q, keys[0], keys[1][:, 0], weights, ints([0]), ints([384])), expected)
+    cache = torch.cat([part.view(torch.uint8).view(pages, -1) for part in keys], 1).flip(0)
+    table = ints([list(reversed(range(pages)))])
+    assert_close(dgjit.paged_mqa_logits(q[None], cache, weights, ints([384]), table, 384), expected)
+
+
 def test_topk_logits():
     logits = randn(2, 3000, dtype=torch.float32)
     positions = dgjit.topk_logits(logits, 64, starts=ints([100, 5]), ends=ints([3000, 8]), relative=True)
