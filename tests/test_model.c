@@ -229,7 +229,7 @@ static void what_no_operator_serves_is_named_and_skipped(void **state) {
         {SMALL ", \"vision_config\": {}", "vision_config: "},
         {SMALL ", \"hidden_act\": \"tanh\"", "activation: it is not a SiLU"},
         {SMALL ", \"index_n_heads\": 4, \"index_topk_blocks\": 16", "indexer: only one with"},
-        {SMALL ", \"index_n_heads\": 8, \"index_head_dim\": 128, \"index_topk\": 64", "indexer's logits: "},
+        {SMALL ", \"index_n_heads\": 256, \"index_head_dim\": 128, \"index_topk\": 64", "indexer's logits: "},
         {SMALL ", \"linear_num_value_heads\": 32", "linear attention: "},
         {SMALL ", \"head_dim\": 3, \"num_key_value_heads\": 1", "attention: bf16_dense m=1 n=30 k=1024: N = 30"},
         {SMALL_MOE ", \"expert_dtype\": \"nf4\"", "routed experts: weights are of type 'nf4'"},

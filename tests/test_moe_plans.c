@@ -62,6 +62,18 @@ static void views_are_aligned_and_apart(void **state) {
     assert_int_equal(layout_of((dg_moe_shape){4, 12, 77, 5, 1408, 768, DG_E4M3}).x_sf.dtype, DG_FP32);
 }
 
+static void only_the_pool_pads_short_blocks(void **state) {
+    (void)state;
+    const dg_moe_layout layout = layout_of((dg_moe_shape){1, 4, 77, 4, 2880, 360, DG_E2M1X2});
+    assert_true(layout.x.shape[1] == 2880 && layout.x.stride[0] == 2880);
+    assert_true(layout.x_sf.shape[1] == 23 && layout.x_sf.stride[0] == 23);
+    assert_true(layout.l1_acts.shape[1] == 2880 && layout.l1_acts.stride[0] == 2944);
+    assert_true(layout.l2_acts.shape[1] == 360 && layout.l2_acts.stride[0] == 384);
+    assert_true(layout.l1_acts_sf.shape[1] == 23 && layout.l2_acts_sf.shape[1] == 3);
+    assert_true(layout.l1_acts_sf.offset >= layout.l1_acts.offset + 2944 * (uint64_t)layout.pool_tokens);
+    assert_true(layout.l2_acts_sf.offset >= layout.l2_acts.offset + 384 * (uint64_t)layout.pool_tokens);
+}
+
 static void bad_shapes_are_refused(void **state) {
     (void)state;
     static const struct {
@@ -75,7 +87,8 @@ static void bad_shapes_are_refused(void **state) {
                  {{1, 8, -1, 1, 128, 128, DG_E4M3}, "shape.max_tokens = -1", true},
                  {{1, 8, INT32_MAX, 1, 128, 128, DG_E4M3}, "shape.max_tokens = 2147483647"},
                  {{1, 8, 1, 33, 128, 128, DG_E4M3}, "shape.topk = 33"},
-                 {{1, 8, 1, 1, 2880, 128, DG_E4M3}, "shape.hidden = 2880: must be a multiple of 128"},
+                 {{1, 8, 1, 1, 2896, 128, DG_E4M3}, "shape.hidden = 2896: must be a multiple of 32"},
+                 {{1, 8, 1, 1, 128, 180, DG_E4M3}, "shape.intermediate = 180: must be a multiple of 8"},
                  {{1, 8, 1, 1, 128, 0, DG_E4M3}, "shape.intermediate = 0", true},
                  {{1, 8, 1, 1, 128, 128, DG_BF16}, "shape.weight_type = 2"},
                  {{1, 8, 1, 1, 128, 128, DG_E4M3, 1}, "reserved = 1", true},
@@ -135,7 +148,8 @@ static void layer_arguments(void **state) {
     UNSERVED("l1_weights.dtype = 5", args.l1_weights.dtype = DG_E2M1X2);
     REFUSED("l1_weights.shape[0] = 8: must be 4 (E / R)", args.l1_weights.shape[0] = 8);
     REFUSED("l1_weights.shape[1] = 256: must be 512 (2 I)", args.l1_weights.shape[1] = 256);
-    UNSERVED("l2_weights.stride[1] = 272", args.l2_weights.stride[1] = 272);
+    ACCEPTED(3, args.l2_weights.stride[1] = 272, args.l2_weights.stride[0] = 1 << 20);
+    UNSERVED("l2_weights.stride[1] = 264: must be a multiple of 16 bytes", args.l2_weights.stride[1] = 264);
     UNSERVED("l2_weights.data", args.l2_weights.data = somewhere + 8);
     REFUSED("l1_scales.shape[2] = 24", args.l1_scales.shape[2] = 24);
     REFUSED("l2_scales.data is null", args.l2_scales.data = NULL);
@@ -155,6 +169,31 @@ static void layer_arguments(void **state) {
     UNSERVED("l2_weights.dtype = 5", MXFP4, args.l2_weights.dtype = DG_E2M1X2);
     REFUSED("l1_weights.shape[2] = 768: must be 384 (H / 2)", MXFP4, args.l1_weights.shape[2] = 768);
     UNSERVED("l1_scales.dtype = 1", MXFP4, args.l1_scales.dtype = DG_FP32);
+}
+
+static void arguments_for_widths_that_end_inside_a_block(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_MEGA_MOE;
+    dg_mega_moe_args good = {.size = sizeof good,
+                             .shape = {1, 2, 100, 4, 2880, 360, DG_E4M3},
+                             .buffers = (void *[]){memory[0]},
+                             .first_expert = 286,
+                             .l1_weights = TENSOR(DG_E4M3, 2, 720, 2880),
+                             .l1_scales = TENSOR(DG_FP32, 2, 6, 23),
+                             .l2_weights = TENSOR(DG_E4M3, 2, 2880, 368),
+                             .l2_scales = TENSOR(DG_FP32, 2, 23, 3),
+                             .y = TENSOR(DG_BF16, 9, 2880)};
+    dg_mega_moe_args args;
+    ACCEPTED(3, args.l2_weights.shape[2] = 360);
+    UNSERVED("l2_weights.stride[1] = 360", args.l2_weights = TENSOR(DG_E4M3, 2, 2880, 360));
+    REFUSED("l1_scales.shape[2] = 22: must be 23 (H / 128, rounded up)", args.l1_scales.shape[2] = 22);
+
+    good.shape.weight_type = DG_E2M1X2;
+    good.l1_weights = TENSOR(DG_E2M1X2_PACKED, 2, 720, 1440), good.l1_scales = TENSOR(DG_UE8M0X4, 2, 720, 23);
+    good.l2_weights = TENSOR(DG_E2M1X2_PACKED, 2, 2880, 192), good.l2_scales = TENSOR(DG_UE8M0X4, 2, 2880, 3);
+    ACCEPTED(3, args.first_expert = 0);
+    REFUSED("l2_weights.shape[2] = 180: must be 192", args.l2_weights.shape[2] = 180);
+    ACCEPTED(3, args.l1_weights.dtype = args.l2_weights.dtype = DG_E2M1X2, args.l2_weights.shape[2] = 180);
 }
 
 static void arguments_for_loading_tokens(void **state) {
@@ -266,7 +305,7 @@ static void warmed_kernels_serve_every_count_and_budget(void **state) {
         char line[200];
         snprintf(line, sizeof line, "moe_fp%d tokens=1..%d ranks=%d experts=%d topk=%d hidden=%d inter=%d",
                  shape % 2 ? 8 : 4, most, ranks, ranks * (1 + below(&random, 64)), 1 + below(&random, 32),
-                 128 * (1 + below(&random, 64)), 128 * (1 + below(&random, 64)));
+                 32 * (1 + below(&random, 256)), (8 << shape % 5) * (1 + below(&random, 64)));
         const call_range range = parsed_range(line);
         kernel_set warmed = {0};
         assert_ok(kernel_set_add_call(&warmed, &range.call, 1, most, &whole));
@@ -288,9 +327,11 @@ static void warmed_kernels_serve_every_count_and_budget(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(buffers_have_the_documented_sizes),
                                        cmocka_unit_test(views_are_aligned_and_apart),
+                                       cmocka_unit_test(only_the_pool_pads_short_blocks),
                                        cmocka_unit_test(bad_shapes_are_refused),
                                        cmocka_unit_test(every_member_of_a_shape_changes_its_fingerprint),
                                        cmocka_unit_test(layer_arguments),
+                                       cmocka_unit_test(arguments_for_widths_that_end_inside_a_block),
                                        cmocka_unit_test(arguments_for_loading_tokens),
                                        cmocka_unit_test(host_functions_refuse_bad_arguments),
                                        cmocka_unit_test(the_type_of_y_changes_only_the_last_kernel),

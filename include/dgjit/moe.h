@@ -23,11 +23,13 @@ typedef struct dg_moe_shape {
     int32_t experts;      /* E, of all ranks: a multiple of R. Expert e lives on rank e / (E / R). */
     int32_t max_tokens;   /* The most that one rank brings to a call. */
     int32_t topk;         /* Slots for each token. */
-    int32_t hidden;       /* H, a multiple of 128. */
-    int32_t intermediate; /* I, a multiple of 128. */
+    int32_t hidden;       /* H, a multiple of 32. */
+    int32_t intermediate; /* I, a multiple of 8. */
     int32_t weight_type;  /* DG_E4M3, or DG_E2M1X2 for MXFP4, packed or not. */
     int32_t reserved;
 } dg_moe_shape;
+
+/* In the shapes below, a division by 128 rounds up. */
 
 /* A matrix in the buffer. Strides count elements. */
 typedef struct dg_moe_view {
@@ -76,9 +78,10 @@ typedef struct dg_mega_moe_args {
     void *const *buffers; /* In host memory: each rank's buffer, as this GPU addresses it. */
     int32_t rank;
     int32_t first_expert; /* The id of expert 0. Ids outside the E from here on are skipped. */
-    /* This rank's experts: [E / R, 2 I, H], gate rows then up rows, and [E / R, H, I], without gaps.
-     * E4M3 has FP32 scales for blocks of 128 x 128. MXFP4 is E2M1X2_PACKED or E2M1X2 with half the columns, and has
-     * UE8M0X4 scales [E / R, rows, columns / 128]: see dg_moe_transform_weights. */
+    /* This rank's experts: [E / R, 2 I, H], gate rows then up rows, and [E / R, H, I], in 16-byte-aligned rows.
+     * E4M3 has FP32 scales for blocks of 128 x 128, which run on from gate to up. MXFP4 is E2M1X2 with half the
+     * columns, or E2M1X2_PACKED with that half rounded up to a multiple of 16. It has UE8M0X4 scales
+     * [E / R, rows, columns / 128]: see dg_moe_transform_weights. */
     dg_tensor l1_weights, l1_scales, l2_weights, l2_scales;
     dg_tensor y;        /* BF16 or FP16 [T, H]: the results for the buffer's first T tokens. T may be 0. */
     dg_tensor received; /* Optional, int32 [E / R]. Each expert's count grows by the (token, slot) pairs it gets. */
@@ -94,7 +97,7 @@ DG_API dg_status dg_mega_moe(dg_context *context, const dg_mega_moe_args *args, 
 
 typedef struct dg_moe_transform_weights_args {
     uint32_t size, flags;
-    dg_tensor weights;     /* E2M1X2 [G, N, K / 2] */
+    dg_tensor weights;     /* E2M1X2 [G, N, K / 2], K a multiple of 32. */
     dg_tensor scales;      /* UE8M0 or FP32 powers of two [G, N, K / 32], or UE8M0X4 [G, N, K / 128]. */
     dg_tensor out_weights; /* E2M1X2_PACKED, of the same shape. May be the same memory. */
     dg_tensor out_scales;  /* UE8M0X4 [G, N, K / 128], fastest with strides (N K / 128, 1, N). */

@@ -45,8 +45,16 @@ struct SwiGlu : WarpgroupPart {
 
     __forceinline__ int first_channel() const { return JOINED ? column : column - INTER; }
 
+    // How many channels exist from there on. If the last block is short, that may be none.
+    __forceinline__ int channels_left() const { return SHORT_INTER_BLOCK ? INTER - first_channel() : columns; }
+
     // A team is the warps that hold a block of 128 channels: a warpgroup, or a pair of them.
     __forceinline__ int team_thread() const { return threadIdx.x % (IN_PAIRS ? 256 : 128); }
+
+    // A warpgroup with no channels still meets its partner, and stores its share of the scales.
+    __forceinline__ bool helps_partner(const Tile &tile, int role) const {
+        return SHORT_INTER_BLOCK && IN_PAIRS && role != DOWN && rows > 0 && uniform(tile.columns) > 0;
+    }
 
     __forceinline__ void sync_team() const {
         if constexpr (IN_PAIRS)
@@ -111,6 +119,16 @@ struct SwiGlu : WarpgroupPart {
 #pragma unroll
         for (int i = 0; i < VALUES; i++)
             values[i] *= weights[SWAPPED ? i / 4 % Y_FRAGMENTS * 2 + i % 2 : i % 4 / 2];
+    }
+
+    // Sums past the last channel come from other rows of the weights, or from old bytes. They must not set a scale.
+    __forceinline__ void clear_missing_channels(float *h) const {
+        const int lane_left = channels_left() - (SWAPPED ? lane_x() : warp.lane_y(0));
+#pragma unroll
+        for (int i = 0; i < VALUES; i++) {
+            const int channel = SWAPPED ? i / (4 * Y_FRAGMENTS) * 64 + i % 4 / 2 * 8 : i / 4 * 8 + i % 2;
+            h[i] = channel < lane_left ? h[i] : 0;
+        }
     }
 
     __forceinline__ void store_scale(int token, int block, const Scale &scale) const {
@@ -182,18 +200,20 @@ struct SwiGlu : WarpgroupPart {
     __forceinline__ void write_h(float *sums) const {
         float *up = sums + (JOINED ? VALUES : 0);
         apply_weights_and_activation(up);
+        if constexpr (SHORT_INTER_BLOCK)
+            clear_missing_channels(up);
         if constexpr (SWAPPED)
             quantize_columns(up);
         else
             quantize_rows(up);
         sync_team();
-        constexpr int CHUNKS = CHANNELS / 16;
+        constexpr int CHUNKS = CHANNELS / 16, ROW_BYTES = 128 * INTER_BLOCKS;
         const int byte = thread % CHUNKS * 16;
-        char *corner = own<char>(call, call.layout.l2_acts + i64{row} * INTER + (first_channel() + byte));
-        if (byte < columns)
+        char *corner = own<char>(call, call.layout.l2_acts + i64{row} * ROW_BYTES + (first_channel() + byte));
+        if (byte < channels_left())
 #pragma unroll 4
             for (int token = thread / CHUNKS; token < rows; token += 128 / CHUNKS)
-                *(uint4 *)(corner + token * INTER) = *shared_pointer<uint4>(scratch + token * PITCH + byte);
+                *(uint4 *)(corner + token * ROW_BYTES) = *shared_pointer<uint4>(scratch + token * PITCH + byte);
     }
 };
 
@@ -233,17 +253,25 @@ struct ExpertsEpilogue {
                       (part.column + first_column);
 #pragma unroll
             for (int column = 0; column < WarpgroupPart::COLUMNS; column += STRIP_COLUMNS)
-                if (column < part.columns)
+                if (column + (HIDDEN % STRIP_COLUMNS ? first_column : 0) < part.columns)
                     *(uint4 *)(to + column) =
                         *shared_pointer<uint4>(part.scratch + Subtile::offset_of(row, column + first_column));
         }
+    }
+
+    // The channels of h that an up tile yields.
+    static __forceinline__ int channels_of(const Tile &tile) {
+        if constexpr (JOINED && SHORT_INTER_BLOCK)
+            return max(tile.columns - PAIR_CHANNELS, 0);
+        else
+            return tile.columns / (TILE_N / PAIR_CHANNELS);
     }
 
     static __forceinline__ void write_tile(const Params &p, const Tile &tile, bool, ConsumerWarp warp,
                                            Accumulator &sum) {
         const SwiGlu part(p, tile, warp);
         const int role = uniform(tile.d_batch);
-        if (part.in_use()) {
+        if (part.in_use() || part.helps_partner(tile, role)) {
             if (role == GATE && !JOINED)
                 part.keep_gate(sum.values[0]);
             else if (role == UP)
@@ -253,7 +281,7 @@ struct ExpertsEpilogue {
         }
         __syncwarp(); // One lane releases the warp's part of h: [barrier], then [flag].
         if (role == UP && lane_index() == 0 && tile.rows > 0)
-            add_release(&counts_at(part.call, tile.row)->activated, tile.columns / (TILE_N / PAIR_CHANNELS));
+            add_release(&counts_at(part.call, tile.row)->activated, channels_of(tile));
         // Reconverge, or ptxas takes the main loop to be divergent, and keeps its state out of uniform registers.
         __syncwarp();
     }

@@ -14,6 +14,10 @@ constexpr bool JOINED = B_HAS_GAP;
 constexpr int PAIR_CHANNELS = JOINED ? TILE_N / 2 : TILE_N;
 static_assert(!JOINED || (!SWAPPED && PAIR_CHANNELS == 128));
 
+constexpr int HIDDEN_BLOCKS = MOE_SCALE_BLOCKS(HIDDEN), INTER_BLOCKS = MOE_SCALE_BLOCKS(INTER);
+// The last tile of the first linear may then have sums that belong to no channel, and hold anything.
+constexpr bool SHORT_INTER_BLOCK = INTER % 128 != 0;
+
 // Each consumer warpgroup has this much scratch: its part of a tile, as BF16.
 constexpr int WARPGROUP_SCRATCH_BYTES = 2 * TILE_M * TILE_N / WARPGROUPS;
 

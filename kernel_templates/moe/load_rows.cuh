@@ -13,6 +13,7 @@ template <bool STAGED>
 struct Segment {
     static constexpr int CHUNK_BYTES = 32 * sizeof(uint4), PER_ROW = ceil_div(HIDDEN, MOE_SEGMENT_BYTES);
     static constexpr int CHUNKS = ceil_div(PER_ROW > 1 ? MOE_SEGMENT_BYTES : HIDDEN, CHUNK_BYTES);
+    static constexpr int POOL_ROW_BYTES = 128 * HIDDEN_BLOCKS;
     const MoeCall &call;
     const u32 staging; // This lane's offset in shared memory.
     int row, column;   // The column is HIDDEN if the row is padding.
@@ -33,7 +34,8 @@ struct Segment {
         const char *buffer = of_rank<char>(call, source.rank(), 0);
         const i64 first = i64{source.token()} * HIDDEN + column;
         const uint4 *from = (const uint4 *)(buffer + call.layout.x + first) + lane_index();
-        scale = lane_has_scale() ? ((const u32 *)(buffer + call.layout.x_sf))[first / 128 + lane_index()] : 0;
+        const i64 padded_first = first + i64{source.token()} * (POOL_ROW_BYTES - HIDDEN);
+        scale = lane_has_scale() ? ((const u32 *)(buffer + call.layout.x_sf))[padded_first / 128 + lane_index()] : 0;
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk++)
             if constexpr (!STAGED)
@@ -45,12 +47,15 @@ struct Segment {
     __forceinline__ void store() const {
         if (column == HIDDEN)
             return;
-        uint4 *to = own<uint4>(call, call.layout.l1_acts + i64{row} * HIDDEN + column) + lane_index();
+        uint4 *to = own<uint4>(call, call.layout.l1_acts + i64{row} * POOL_ROW_BYTES + column) + lane_index();
         float true_scale = __uint_as_float(scale);
 #pragma unroll(STAGED ? 2 : CHUNKS)
         for (int chunk = 0; chunk < CHUNKS; chunk++) {
             uint4 values = STAGED ? *shared_pointer<uint4>(staging + chunk * CHUNK_BYTES) : held[STAGED ? 0 : chunk];
             if constexpr (MX_SCALES) {
+                // Old bytes past the token's end would bring their scales into its last block's.
+                if (STAGED && HIDDEN % 128 != 0 && !lane_has(chunk))
+                    values = {};
                 const u32 exponents = __shfl_sync(ALL_LANES, scale, 4 * chunk + lane_index() / 8);
                 const float shared = merge_scales(values, exponents >> lane_index() % 8 / 2 * 8 & 0xff);
                 const float gathered = __shfl_sync(ALL_LANES, shared, lane_index() % 4 * 8);

@@ -1,11 +1,12 @@
-// Quantizes tokens into the buffer, and copies their routing. A thread takes VALUES values.
+// Quantizes tokens into the buffer, and copies their routing. A thread takes VALUES values. Each block of 128 has
+// its full count of threads, and those past the end of a token hold zeros.
 // Constants: INPUT_TYPE, ID_BYTES, TOPK, HIDDEN, MX_SCALES, VALUES.
 #include "moe/params.h"
 #include "token/scale.cuh"
 
 static_assert(PARAM_BYTES == sizeof(LoadTokensParams));
 
-constexpr int ROW_THREADS = HIDDEN / VALUES, BLOCK_LANES = (MX_SCALES ? 32 : 128) / VALUES;
+constexpr int ROW_THREADS = 128 * MOE_SCALE_BLOCKS(HIDDEN) / VALUES, BLOCK_LANES = (MX_SCALES ? 32 : 128) / VALUES;
 
 inline void copy_routing(const LoadTokensParams &p, u32 token, int slot) {
     const char *id = p.ids + token * p.ids_stride + slot * ID_BYTES;
@@ -20,9 +21,10 @@ extern "C" __global__ void __launch_bounds__(TOKEN_MAX_THREADS)
     const u64 thread = u64{blockIdx.x} * blockDim.x + threadIdx.x;
     const u32 token = thread / ROW_THREADS, part = thread % ROW_THREADS;
     const bool live = token < p.tokens;
+    const bool has_values = HIDDEN % 128 == 0 || part * VALUES < HIDDEN;
     begin_kernel();
     Input input = {};
-    if (live)
+    if (live && has_values)
         input.load_aligned(p.x + token * p.x_stride + part * Input::BYTES);
     for (int slot = part; live && slot < TOPK; slot += ROW_THREADS)
         copy_routing(p, token, slot);
@@ -34,11 +36,13 @@ extern "C" __global__ void __launch_bounds__(TOKEN_MAX_THREADS)
     const auto scale = scale_block<TYPE_E4M3, MX_SCALES, BLOCK_LANES>(values);
     if (!live)
         return;
-    OutputRun<TYPE_E4M3, VALUES>(values).store_aligned(p.buffer + p.layout.x + thread * VALUES);
+    const u64 run = thread - u64{token} * (ROW_THREADS - HIDDEN / VALUES);
+    if (has_values)
+        OutputRun<TYPE_E4M3, VALUES>(values).store_aligned(p.buffer + p.layout.x + run * VALUES);
     if (part % BLOCK_LANES != 0)
         return;
     if constexpr (MX_SCALES)
-        store_global<1>(p.buffer + p.layout.x_sf + thread / BLOCK_LANES, scale.exponent());
+        store_global<1>(p.buffer + p.layout.x_sf + thread / BLOCK_LANES, has_values ? scale.exponent() : 0);
     else
         store_global(p.buffer + p.layout.x_sf + thread / BLOCK_LANES * 4, __float_as_uint(scale.value));
 }

@@ -16,6 +16,9 @@ enum {
     MOE_TABLE_BYTES = 1024    /* Shared memory in which warpgroups find each token's largest value. */
 };
 
+/* The blocks of 128 channels in a row, each with a scale. The last may be short, but has its full room in the pool. */
+#define MOE_SCALE_BLOCKS(channels) (((channels) + 127) / 128)
+
 /* As in dgjit/moe.h, which device code cannot include. */
 enum { NO_FAILURE, RANK_ABSENT, RANK_STALLED, BLOCKS_STALLED, SHAPES_DIFFER };
 

@@ -37,6 +37,7 @@ struct Claims {
 };
 
 struct ExpertsSchedule {
+    static_assert(STAGE_K == 128);
     using Params = ExpertsScheduleParams;
     static constexpr bool READS_MEMORY = true;
     const Params &p;
@@ -79,12 +80,15 @@ struct ExpertsSchedule {
         tile.rows = clamp(rows.rows - place.m * rows.step, 0, rows.step);
         tile.column = column + (role == UP && !JOINED ? INTER : 0);
         tile.columns = clamp((down ? HIDDEN : INTER) - column, 0, TILE_N);
-        if (JOINED && !down)
-            tile.columns = column < INTER ? TILE_N : 0;
+        // The gate's half counts as whole, as the up rows follow it in the stage.
+        if (JOINED && !down) {
+            const int up_rows = SHORT_INTER_BLOCK ? min(INTER - column, PAIR_CHANNELS) : PAIR_CHANNELS;
+            tile.columns = column < INTER ? PAIR_CHANNELS + up_rows : 0;
+        }
         tile.linear = down;
         tile.b_batch = rows.expert;
         tile.d_batch = role;
-        tile.k_count = (down ? INTER : HIDDEN) / STAGE_K;
+        tile.k_count = down ? INTER_BLOCKS : HIDDEN_BLOCKS;
         tile.exists = true;
         return tile;
     }

@@ -86,12 +86,13 @@ dg_status dg_moe_reset(dg_context *context, void *buffer, const dg_queue *queue)
 
 static dg_status expect_scales_of(const dg_tensor *weights, const dg_tensor *scales) {
     TRY(tensor_expect("weights", weights, DTYPE_BIT(DG_E2M1X2), 3));
-    if (weights->shape[2] % 64 != 0)
-        return FAIL(DG_UNSUPPORTED, "weights.shape[2] = %lld: must be a multiple of 64", (long long)weights->shape[2]);
+    if (weights->shape[2] % 16 != 0)
+        return FAIL(DG_UNSUPPORTED, "weights.shape[2] = %lld: must be a multiple of 16", (long long)weights->shape[2]);
     TRY(tensor_expect("out_scales", scales, DTYPE_BIT(DG_UE8M0X4), 3));
     TRY(tensor_expect_extent("out_scales", scales, 0, weights->shape[0], "G, from weights"));
     TRY(tensor_expect_extent("out_scales", scales, 1, weights->shape[1], "N, from weights"));
-    return tensor_expect_extent("out_scales", scales, 2, weights->shape[2] / 64, "K / 128");
+    return tensor_expect_extent("out_scales", scales, 2, MOE_SCALE_BLOCKS(2 * weights->shape[2]),
+                                "K / 128, rounded up");
 }
 
 static dg_status transform_weights(dg_context *context, const dg_moe_transform_weights_args *given,

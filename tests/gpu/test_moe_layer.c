@@ -21,6 +21,20 @@ static void widths_match_the_reference(void **state) {
     }
 }
 
+/* Those of gpt-oss and Qwen3 under tensor parallelism, and the least. Poison lies past each row and its scales. */
+static void widths_may_end_inside_a_block(void **state) {
+    static const struct {
+        int tokens, hidden, inter;
+    } layers[] = {{9, 2880, 2880}, {40, 2880, 1440}, {100, 2880, 720}, {700, 2880, 360},
+                  {20, 2880, 320}, {200, 2880, 192}, {60, 2880, 96},   {900, 96, 40}};
+    for (int i = 0; i < COUNT_OF(layers); i++) {
+        moe_layer layer;
+        make_layer(&layer, "%s tokens=%d experts=4 topk=2 hidden=%d inter=%d%s", (char *)*state, layers[i].tokens,
+                   layers[i].hidden, layers[i].inter, *state == fp4 && i == 2 ? " weights=checkpoint" : "");
+        run_on_one_rank(&layer);
+    }
+}
+
 static void extreme_counts_of_experts_and_slots(void **state) {
     (void)state;
     assert_call_right("moe_fp8 tokens=50 experts=1024 topk=32 hidden=128 inter=128", NULL);
@@ -28,10 +42,10 @@ static void extreme_counts_of_experts_and_slots(void **state) {
 }
 
 /* `expected_tokens` brings up the tiles of every batch size for the same tokens. */
-static void every_config_gives_the_same_bits(void **state) {
+static void assert_configs_agree(const char *name, int hidden, int inter) {
     gpu_rig *gpu = test_gpu();
     moe_layer layer;
-    make_layer(&layer, "%s tokens=1100 experts=6 topk=2 hidden=1408 inter=640", (char *)*state);
+    make_layer(&layer, "%s tokens=1100 experts=6 topk=2 hidden=%d inter=%d", name, hidden, inter);
     rank_team team;
     team_create(&team, &layer, 1, &layer.tokens);
     dg_mega_moe_args *args = &team.args[0];
@@ -70,6 +84,11 @@ static void every_config_gives_the_same_bits(void **state) {
     }
 }
 
+static void every_config_gives_the_same_bits(void **state) {
+    assert_configs_agree(*state, 1408, 640);
+    assert_configs_agree(*state, 416, 168);
+}
+
 /* The pool in use and the slots both pass 2^32 bytes. */
 static void the_last_of_very_many_tokens_are_right(void **state) {
     enum { LAST = 637 };
@@ -90,19 +109,18 @@ static void the_last_of_very_many_tokens_are_right(void **state) {
 }
 
 /* As between the exchanges of a deployment on several nodes. */
-static void local_layers_sum_to_the_whole(void **state) {
-    enum { NODES = 4 };
+static void assert_local_layers_sum_to_the_whole(const char *name, const char *sizes, int nodes) {
     gpu_rig *gpu = test_gpu();
     moe_layer layer;
-    make_layer(&layer, "%s tokens=90 experts=16 topk=6 hidden=768 inter=768", (char *)*state);
+    make_layer(&layer, "%s tokens=90 %s", name, sizes);
     const size_t count = y_bytes(&layer, layer.tokens) / 2;
     float *sum = gpu_alloc_host(gpu, count * sizeof(float));
     uint16_t *part = gpu_alloc_host(gpu, 2 * count), *y = gpu_alloc(gpu, 2 * count);
     moe_shape local = layer.problem.shape;
-    local.experts /= NODES;
+    local.experts /= nodes;
     void *buffer = moe_alloc_buffer(gpu, &local);
     moe_layer_load(&layer, &local, buffer, 0, layer.tokens);
-    for (int node = 0; node < NODES; node++) {
+    for (int node = 0; node < nodes; node++) {
         dg_mega_moe_args args = moe_layer_arguments(&layer, &local, node * local.experts, 0);
         args.buffers = &buffer;
         args.y = PACKED_TENSOR(y, DG_BF16, layer.tokens, local.hidden);
@@ -115,6 +133,23 @@ static void local_layers_sum_to_the_whole(void **state) {
     moe_layer_judge_values(&layer, sum, &verdict);
     if (verdict.wrong)
         fail_test("%s", verdict.reason);
+}
+
+static void local_layers_sum_to_the_whole(void **state) {
+    assert_local_layers_sum_to_the_whole(*state, "experts=16 topk=6 hidden=768 inter=768", 4);
+}
+
+/* 256 experts and 32 redundant ones, of which each GPU has 4 or 2. */
+static void redundant_experts_on_72_or_144_ranks(void **state) {
+    for (int ranks = 72; ranks <= 144; ranks *= 2) {
+        assert_local_layers_sum_to_the_whole(*state, "experts=288 topk=8 hidden=256 inter=256", ranks);
+        for (int masked = 0; masked < 2; masked++) {
+            char call[100];
+            snprintf(call, sizeof call, "%s_%s groups=%d rows=20 n=512 k=256", *state == fp4 ? "fp4" : "fp8",
+                     masked ? "masked" : "contiguous", 288 / ranks);
+            assert_call_right(call, NULL);
+        }
+    }
 }
 
 static void a_poisoned_token_spoils_only_itself(void **state) {
@@ -181,6 +216,8 @@ static void loading_tokens_writes_exact_bytes(void **state) {
     assert_call_right("moe_load_tokens tokens=133 topk=6 hidden=1408 weights=fp4", &with_gaps);
     assert_call_right("moe_load_tokens tokens=7 topk=32 hidden=128 weights=fp8 type=fp16 ids=int32", &with_gaps);
     assert_call_right("moe_load_tokens tokens=384 topk=1 hidden=768 weights=fp8 type=fp32", NULL);
+    assert_call_right("moe_load_tokens tokens=9 topk=4 hidden=2880 weights=fp4", &with_gaps);
+    assert_call_right("moe_load_tokens tokens=33 topk=32 hidden=160 weights=fp8", NULL);
 }
 
 #define for_both(test)                                                                                                 \
@@ -189,10 +226,12 @@ static void loading_tokens_writes_exact_bytes(void **state) {
     }
 
 static const struct CMUnitTest tests[] = {for_both(widths_match_the_reference),
+                                          for_both(widths_may_end_inside_a_block),
                                           cmocka_unit_test(extreme_counts_of_experts_and_slots),
                                           for_both(every_config_gives_the_same_bits),
                                           cmocka_unit_test(the_last_of_very_many_tokens_are_right),
                                           for_both(local_layers_sum_to_the_whole),
+                                          for_both(redundant_experts_on_72_or_144_ranks),
                                           for_both(a_poisoned_token_spoils_only_itself),
                                           for_both(fp16_results),
                                           cmocka_unit_test(the_debug_variable_clears_the_buffer),

@@ -31,6 +31,8 @@ static void two_ranks_equal_one(void **state) {
     assert_ranks_agree(&layer, 2, (int64_t[]){350, 350});
     make_layer(&layer, "moe_fp4 tokens=37 " SMALL_LAYER);
     assert_ranks_agree(&layer, 2, (int64_t[]){0, 37});
+    make_layer(&layer, "moe_fp4 tokens=37 experts=8 topk=3 hidden=4288 inter=360");
+    assert_ranks_agree(&layer, 2, (int64_t[]){20, 17});
 }
 
 static void four_ranks_equal_one(void **state) {

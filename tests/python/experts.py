@@ -43,18 +43,23 @@ class Layer:
         return y
 
     def expected(self, x, ids, weights, limit=None):
-        block = (1, 32 if self.is_fp4 else 128)
-        x = from_fp8(to_fp8(x, block, self.is_fp4), block)
-        h = swiglu(torch.einsum("th,tsih->tsi", x, self.exact[0][ids]).bfloat16(), limit) * weights[..., None]
-        h = from_fp8(to_fp8(h, (1, 32), power_of_two=True), (1, 32))
-        slots = torch.einsum("tsi,tshi->tsh", h, self.exact[1][ids]).bfloat16().double()
-        return (slots * (ids >= 0)[..., None]).sum(1)
+        return expected_y(self.exact, self.is_fp4, x, ids, weights, limit)
 
 
-def make_tokens(count):
+def expected_y(exact, is_fp4, x, ids, weights, limit=None):
+    """`exact` has both linears' weights as float64."""
+    block = (1, 32 if is_fp4 else 128)
+    x = from_fp8(to_fp8(x, block, is_fp4), block)
+    h = swiglu(torch.einsum("th,tsih->tsi", x, exact[0][ids]).bfloat16(), limit) * weights[..., None]
+    h = from_fp8(to_fp8(h, (1, 32), power_of_two=True), (1, 32))
+    slots = torch.einsum("tsi,tshi->tsh", h, exact[1][ids]).bfloat16().double()
+    return (slots * (ids >= 0)[..., None]).sum(1)
+
+
+def make_tokens(count, hidden=HIDDEN):
     """Some slots are empty."""
     ids = torch.randint(-1, EXPERTS, (count, TOPK), device=reference.DEVICE)
-    return randn(count, HIDDEN), ids, randn(count, TOPK, dtype=torch.float32).sigmoid()
+    return randn(count, hidden), ids, randn(count, TOPK, dtype=torch.float32).sigmoid()
 
 
 def is_allocated(address):

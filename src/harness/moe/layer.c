@@ -14,10 +14,16 @@ static dg_tensor allocate(gpu_rig *gpu, int dtype, int64_t experts, int64_t rows
     return PACKED_TENSOR(data, dtype, experts, rows, columns);
 }
 
-/* Scales differ by up to a factor of 4, around `typical`. */
-static void fill_scales(moe_layer *layer, const dg_tensor *scales, float typical) {
+/* Scales for rows of `k` values differ by up to a factor of 4, around `typical`. The rest of a row's last word is not
+ * written. */
+static void fill_scales(moe_layer *layer, const dg_tensor *scales, int64_t k, float typical) {
     const uint64_t seed = random_next(&layer->random);
-    gpu_fill(layer->gpu, scales,
+    const dg_tensor bytes = {scales->data,
+                             DG_UE8M0,
+                             3,
+                             {scales->shape[0], scales->shape[1], ceil_div(k, 32)},
+                             {4 * scales->stride[0], 4 * scales->stride[1], 1}};
+    gpu_fill(layer->gpu, scales->dtype == DG_UE8M0X4 && k % 128 != 0 ? &bytes : scales,
              scales->dtype == DG_FP32 ? (fill_values){FILL_UNIFORM, 1.2F * typical, 0.4F * typical, seed}
                                       : (fill_values){FILL_POWER_OF_TWO, 3, roundf(log2f(typical)) - 1, seed});
 }
@@ -29,23 +35,28 @@ static dg_status make_linear(moe_layer *layer, int linear, bool timed) {
     const int64_t n = moe_linear_n(shape, linear), k = moe_linear_k(shape, linear);
     const float deviation = shape->mx ? FP4_DEVIATION : E4M3_DEVIATION;
     dg_tensor *weights = &layer->plain_weights[linear], *scales = &layer->plain_scales[linear];
-    *weights = allocate(gpu, shape->mx ? DG_E2M1X2 : DG_E4M3, shape->experts, n, shape->mx ? k / 2 : k);
-    *scales = allocate(gpu, shape->mx ? DG_UE8M0X4 : DG_FP32, shape->experts, moe_scale_rows(shape, linear), k / 128);
+    /* Rows are as far apart as TMA needs, with poison between them. */
+    const int32_t type = shape->mx ? DG_E2M1X2 : DG_E4M3;
+    const int64_t row_bytes = moe_weight_row_bytes(shape, linear, type), blocks = MOE_SCALE_BLOCKS(k);
+    const dg_tensor whole_rows = *weights = allocate(gpu, type, shape->experts, n, round_up(row_bytes, 16));
+    weights->shape[2] = row_bytes;
+    *scales = allocate(gpu, shape->mx ? DG_UE8M0X4 : DG_FP32, shape->experts, moe_scale_rows(shape, linear), blocks);
+    if (timed) /* As dg_transform_scales leaves the rest of a word. */
+        gpu_set_bytes(gpu, scales->data, 0, (size_t)(4 * shape->experts * scales->stride[0]));
     gpu_fill(gpu, weights, (fill_values){FILL_NORMAL, deviation, 0, random_next(&layer->random)});
-    fill_scales(layer, scales, 1 / (deviation * sqrtf((float)k)));
+    fill_scales(layer, scales, k, 1 / (deviation * sqrtf((float)k)));
     layer->weights[linear] = *weights;
     layer->scales[linear] = *scales;
     if (layer->problem.weight_type != DG_E2M1X2_PACKED)
         return gpu_finish(gpu);
 
-    if (!timed)
-        layer->weights[linear] = allocate(gpu, DG_E2M1X2, shape->experts, n, k / 2);
+    layer->weights[linear] = timed ? whole_rows : allocate(gpu, DG_E2M1X2, shape->experts, n, whole_rows.shape[2]);
     layer->weights[linear].dtype = DG_E2M1X2_PACKED;
-    layer->scales[linear] = allocate(gpu, DG_UE8M0X4, shape->experts, n, k / 128);
+    layer->scales[linear] = allocate(gpu, DG_UE8M0X4, shape->experts, n, blocks);
     layer->scales[linear].stride[1] = 1;
     layer->scales[linear].stride[2] = n;
     TRY(gpu_finish(gpu));
-    const dg_moe_transform_weights_args args = {sizeof args,          0, *weights, *scales, layer->weights[linear],
+    const dg_moe_transform_weights_args args = {sizeof args,          0, whole_rows, *scales, layer->weights[linear],
                                                 layer->scales[linear]};
     return dg_moe_transform_weights(gpu_context(gpu), &args,
                                     &(dg_queue){.size = sizeof(dg_queue), .stream = gpu_stream(gpu)});
@@ -59,7 +70,7 @@ dg_status moe_layer_create(gpu_rig *gpu, const moe_problem *problem, int64_t tok
     TRY(make_linear(layer, 0, options->timed));
     TRY(make_linear(layer, 1, options->timed));
     const dg_tensor x = allocate(gpu, DG_E4M3, 1, tokens, shape->hidden);
-    const dg_tensor x_sf = allocate(gpu, shape->mx ? DG_UE8M0X4 : DG_FP32, 1, tokens, shape->hidden / 128);
+    const dg_tensor x_sf = allocate(gpu, shape->mx ? DG_UE8M0X4 : DG_FP32, 1, tokens, MOE_SCALE_BLOCKS(shape->hidden));
     layer->x = x.data;
     layer->x_sf = x_sf.data;
     layer->ids = gpu_alloc(gpu, pairs * sizeof(int64_t));
@@ -68,7 +79,7 @@ dg_status moe_layer_create(gpu_rig *gpu, const moe_problem *problem, int64_t tok
     layer->host_slot_weights = gpu_alloc_host(gpu, pairs * sizeof(float));
     TRY(gpu_finish(gpu));
     gpu_fill(gpu, &x, (fill_values){FILL_NORMAL, E4M3_DEVIATION, 0, random_next(&layer->random)});
-    fill_scales(layer, &x_sf, 1 / E4M3_DEVIATION);
+    fill_scales(layer, &x_sf, shape->hidden, 1 / E4M3_DEVIATION);
     gpu_fill_uniform(gpu, layer->slot_weights, DG_FP32, (int64_t)pairs, 0.05F, 1, random_next(&layer->random));
     gpu_download(gpu, layer->host_slot_weights, layer->slot_weights, pairs * sizeof(float));
     moe_layer_reroute(layer, options->timed ? ROUTING_DISTINCT : ROUTING_ROUGH);
@@ -128,7 +139,7 @@ void moe_layer_load(const moe_layer *layer, const moe_shape *shape, void *buffer
         const void *from;
         int64_t offset, row_bytes;
     } inputs[] = {{layer->x, layout.x, shape->hidden},
-                  {layer->x_sf, layout.x_sf, shape->hidden / 32},
+                  {layer->x_sf, layout.x_sf, 4 * MOE_SCALE_BLOCKS(shape->hidden)},
                   {layer->ids, layout.topk_idx, 8 * shape->topk},
                   {layer->slot_weights, layout.topk_weights, 4 * shape->topk}};
     for (int i = 0; count > 0 && i < COUNT_OF(inputs); i++)

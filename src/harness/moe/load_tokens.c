@@ -16,6 +16,7 @@ static void bench_cases(text *lines) {
 
 static void check_cases(text *lines) {
     text_printf(lines, "moe_load_tokens tokens=133 topk=6 hidden=1408 weights=fp4\n"
+                       "moe_load_tokens tokens=9 topk=4 hidden=2880 weights=fp4\n"
                        "moe_load_tokens tokens=7 topk=32 hidden=128 weights=fp8 type=fp16 ids=int32\n"
                        "moe_load_tokens tokens=384 topk=1 hidden=768 weights=fp8 type=fp32\n");
 }
@@ -75,13 +76,15 @@ static const void *arguments(op_trial *trial, int copy) {
 
 static void expect_token(const moe_shape *shape, const float *row, uint8_t *values, uint8_t *scales) {
     const int block = shape->mx ? 32 : 128;
+    memset(scales, 0, (size_t)(4 * MOE_SCALE_BLOCKS(shape->hidden)));
     for (int64_t first = 0; first < shape->hidden; first += block) {
-        const float scale = reference_scale(DG_E4M3, shape->mx, reference_amax(row + first, block));
+        const int count = (int)min64(shape->hidden - first, block);
+        const float scale = reference_scale(DG_E4M3, shape->mx, reference_amax(row + first, count));
         if (shape->mx)
             scales[first / 32] = (uint8_t)reference_ceil_ue8m0(scale);
         else
             memcpy(scales + first / 32, &scale, sizeof scale);
-        for (int64_t i = first; i < first + block; i++)
+        for (int64_t i = first; i < first + count; i++)
             values[i] = (uint8_t)reference_encode(DG_E4M3, row[i] * reference_inverse(shape->mx, scale));
     }
 }
@@ -96,7 +99,7 @@ static void verify(op_trial *trial, trial_verdict *verdict) {
     for (int64_t token = 0; row && token < problem_of(trial)->tokens; token++) {
         mirror_read_row(mirror_find(trial, "x"), 0, token, row);
         expect_token(shape, row, buffer->host + layout.x + token * shape->hidden,
-                     buffer->host + layout.x_sf + token * shape->hidden / 32);
+                     buffer->host + layout.x_sf + 4 * token * MOE_SCALE_BLOCKS(shape->hidden));
         mirror_read_row(weights, 0, token, (float *)(buffer->host + layout.topk_weights) + token * shape->topk);
         for (int64_t slot = 0; slot < shape->topk; slot++)
             ((int64_t *)(buffer->host + layout.topk_idx))[token * shape->topk + slot] = integer_at(ids, token, slot);

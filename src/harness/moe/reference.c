@@ -94,7 +94,7 @@ static double *multiply(const moe_layer *layer, int linear, const pair_list *lis
     gpu_upload(gpu, rows, inputs, input_bytes);
     gpu_upload(gpu, uploaded, pieces, piece_bytes);
     gpu_set_bytes(gpu, params.product, 0, outputs * sizeof(double));
-    gpu_launch(gpu, KERNEL_GEMM_REFERENCE, n / REFERENCE_TILE, 4, params.piece_count, &params);
+    gpu_launch(gpu, KERNEL_GEMM_REFERENCE, ceil_div(n, REFERENCE_TILE), 4, params.piece_count, &params);
     gpu_download(gpu, products, params.product, outputs * sizeof(double));
     return gpu_finish(gpu) == DG_OK ? products : NULL;
 }
@@ -103,23 +103,26 @@ static float *gather_tokens(const moe_layer *layer, const pair_list *list) {
     gpu_rig *gpu = layer->gpu;
     const moe_shape *shape = &layer->problem.shape;
     const size_t values = (size_t)(layer->tokens * shape->hidden);
-    uint8_t *x = gpu_alloc_host(gpu, values), *x_sf = gpu_alloc_host(gpu, values / 32);
+    const int64_t blocks = MOE_SCALE_BLOCKS(shape->hidden);
+    const size_t scale_bytes = (size_t)(4 * layer->tokens * blocks);
+    uint8_t *x = gpu_alloc_host(gpu, values), *x_sf = gpu_alloc_host(gpu, scale_bytes);
     float *rows = gpu_alloc_host(gpu, (size_t)(list->count * shape->hidden) * sizeof(float));
     gpu_download(gpu, x, layer->x, values);
-    gpu_download(gpu, x_sf, layer->x_sf, values / 32);
+    gpu_download(gpu, x_sf, layer->x_sf, scale_bytes);
     if (gpu_finish(gpu) != DG_OK)
         return NULL;
     for (int64_t i = 0; i < list->count * shape->hidden; i++) {
-        const int64_t at = list->pairs[i / shape->hidden] / shape->topk * shape->hidden + i % shape->hidden;
-        rows[i] = reference_decode(DG_E4M3, x[at]) *
+        const int64_t token = list->pairs[i / shape->hidden] / shape->topk, column = i % shape->hidden;
+        const int64_t at = token * 128 * blocks + column;
+        rows[i] = reference_decode(DG_E4M3, x[token * shape->hidden + column]) *
                   (shape->mx ? reference_decode(DG_UE8M0, x_sf[at / 32]) : ((float *)x_sf)[at / 128]);
     }
     return rows;
 }
 
-static void round_to_e4m3(float *block) {
-    const float scale = reference_scale(DG_E4M3, true, reference_amax(block, H_BLOCK));
-    for (int i = 0; i < H_BLOCK; i++)
+static void round_to_e4m3(float *block, int count) {
+    const float scale = reference_scale(DG_E4M3, true, reference_amax(block, count));
+    for (int i = 0; i < count; i++)
         block[i] = reference_decode(DG_E4M3, reference_encode(DG_E4M3, block[i] / scale)) * scale;
 }
 
@@ -144,14 +147,15 @@ static void activate(void *context, int index) {
     const double slack = LINEAR_TOLERANCE * sqrt(squares / (double)(2 * inter));
     for (int64_t start = 0; start < inter; start += H_BLOCK)
         for (int move = 0; move < COUNT_OF(moves); move++) {
+            const int count = (int)min64(inter - start, H_BLOCK);
             float block[H_BLOCK];
-            for (int64_t i = start; i < start + H_BLOCK; i++)
+            for (int64_t i = start; i < start + count; i++)
                 block[i - start] =
                     reference_swiglu((float)round_to(DG_BF16, gate[i] + moves[move][0] * slack),
                                      (float)round_to(DG_BF16, up[i] + moves[move][1] * copysign(slack, up[i])), limit,
                                      weight, moves[move][1] * SILU_TOLERANCE);
-            round_to_e4m3(block);
-            for (int64_t i = start; i < start + H_BLOCK; i++)
+            round_to_e4m3(block, count);
+            for (int64_t i = start; i < start + count; i++)
                 if (move == 0)
                     h[i] = block[i - start];
                 else

@@ -51,6 +51,7 @@ typedef struct {
     int subtiles, subtile_bytes, strip_columns; /* Of a warpgroup's results. No subtiles: they are not staged. */
     int terms_bytes;                            /* For the epilogue's scales and bias. */
     int scratch_bytes;                          /* Not 0: what an epilogue that stages no subtiles needs. */
+    int b_tile_grain; /* Not 0: a tile's rows of B may start at any multiple of this power of two. */
     bool can_split;
     bool b_scales_in_words; /* Whatever the call. */
     bool b_has_gap;         /* The two halves of a tile's rows of B may lie apart. */

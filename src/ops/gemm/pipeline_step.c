@@ -42,6 +42,7 @@ static void add_constants(plan_step *step, const gemm_policies *policies, const 
                                          {"B_SCALES_IN_WORDS", kernel->b_scales_in_words},
                                          {"LINEARS", policies->linears},
                                          {"B_HAS_GAP", kernel->b_has_gap},
+                                         {"B_TILE_GRAIN", kernel->b_tile_grain},
                                          {"HAS_GROUP_MAPS", gemm->kind == GEMM_ALONG_K},
                                          {"TILE_M", tile->m},
                                          {"TILE_N", tile->n},

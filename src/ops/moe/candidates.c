@@ -29,7 +29,7 @@ static int64_t rows_for(const moe_shape *shape, int64_t tokens) {
 
 gemm_problem moe_linear(const moe_problem *moe, int linear) {
     const moe_shape *shape = &moe->shape;
-    const int64_t n = moe_linear_n(shape, linear), k = moe_linear_k(shape, linear), row_bytes = shape->mx ? k / 2 : k;
+    const int64_t n = moe_linear_n(shape, linear), k = moe_linear_k(shape, linear);
     const int64_t pool = moe_lay_out(shape).pool_tokens, *strides = moe->scale_strides[linear];
     return (gemm_problem){.kind = GEMM_CONTIGUOUS,
                           .m = pool,
@@ -43,8 +43,8 @@ gemm_problem moe_linear(const moe_problem *moe, int linear) {
                           .out = DG_BF16,
                           .alpha = 1,
                           .alignment = MOE_BLOCK_ROWS,
-                          .a = {.outer = k},
-                          .b = {row_bytes, n * row_bytes},
+                          .a = {.outer = moe_pool_row_bytes(k)},
+                          .b = {moe->weight_strides[linear][1], moe->weight_strides[linear][0]},
                           .a_scale = {.row = 1, .k = pool},
                           .b_scale = {.batch = strides[0], .row = strides[1], .k = strides[2]}};
 }
@@ -54,6 +54,12 @@ gemm_kernel moe_kernel_for(const moe_problem *moe, const gemm_tile *tile) {
     gemm_kernel kernel = gemm_kernel_for(&first, tile);
     kernel.b_has_gap = !tile->swapped && tile->n == 256; /* See JOINED in moe/experts.cuh. */
     kernel.b_scales_in_words = true;
+    /* Up tiles start at row I. If that is inside a block of scales, a stage has a scale for each smaller run of rows.
+     */
+    if (!moe->shape.mx && moe->shape.inter % GEMM_SCALE_BLOCK != 0) {
+        kernel.b_tile_grain = (int)common_power_of_two(moe->shape.inter, GEMM_SCALE_BLOCK);
+        kernel.scale_bytes = 4 * (int)round_up(tile->m + tile->n / kernel.b_tile_grain, 4);
+    }
     kernel.scratch_bytes = 2 * tile->m * tile->n + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES + 4 * MOE_MAILBOX_SLOTS;
     return kernel;
 }

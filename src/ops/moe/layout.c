@@ -14,8 +14,7 @@ _Static_assert((int)MOE_MAX_RANKS == DG_MOE_MAX_RANKS && (int)RANK_ABSENT == DG_
                "the templates number failures as the API does");
 
 enum {
-    PROTOCOL_VERSION = 1, /* Grows when ranks of two library versions could no longer work together. */
-    SCALE_BLOCK = 128,
+    PROTOCOL_VERSION = 1,       /* Grows when ranks of two library versions could no longer work together. */
     PADDING_FOR_AN_EXPERT = 191 /* Enough for any token tile. */
 };
 
@@ -38,7 +37,8 @@ MoeLayout moe_lay_out(const moe_shape *shape) {
     const int64_t tokens = shape->max_tokens, pairs = tokens * shape->topk;
     const int64_t pool = round_up(shape->ranks * pairs + PADDING_FOR_AN_EXPERT * (shape->experts / shape->ranks),
                                   DG_MOE_TOKEN_ALIGNMENT);
-    const int64_t x_scale_bytes = shape->hidden / SCALE_BLOCK * 4, h_scale_bytes = shape->inter / SCALE_BLOCK * 4;
+    const int64_t x_scale_bytes = MOE_SCALE_BLOCKS(shape->hidden) * 4,
+                  h_scale_bytes = MOE_SCALE_BLOCKS(shape->inter) * 4;
     MoeLayout layout = {.pool_tokens = (int)pool, .max_tokens = (int)tokens};
     long long *end = &layout.end;
     reserve(end, 1, sizeof(MoeHeader));
@@ -51,9 +51,9 @@ MoeLayout moe_lay_out(const moe_shape *shape) {
     layout.x_sf = reserve(end, tokens, x_scale_bytes);
     layout.topk_idx = reserve(end, pairs, sizeof(int64_t));
     layout.topk_weights = reserve(end, pairs, sizeof(float));
-    layout.l1_acts = reserve(end, pool, shape->hidden);
+    layout.l1_acts = reserve(end, pool, moe_pool_row_bytes(shape->hidden));
     layout.l1_acts_sf = reserve(end, pool, x_scale_bytes);
-    layout.l2_acts = reserve(end, pool, shape->inter);
+    layout.l2_acts = reserve(end, pool, moe_pool_row_bytes(shape->inter));
     layout.l2_acts_sf = reserve(end, pool, h_scale_bytes);
     layout.slots = reserve(end, pairs, 2 * shape->hidden);
     return layout;
@@ -71,8 +71,8 @@ static dg_status check_shape(const moe_shape *shape, const char *prefix, const c
                    {"experts", shape->experts, 1, MOE_MAX_EXPERTS},
                    {"max_tokens", shape->max_tokens, 1, MOE_MAX_TOKENS},
                    {"topk", shape->topk, 1, MOE_MAX_TOPK},
-                   {"hidden", shape->hidden, SCALE_BLOCK, MOE_MAX_WIDTH},
-                   {inter_name, shape->inter, SCALE_BLOCK, MOE_MAX_WIDTH}};
+                   {"hidden", shape->hidden, MOE_HIDDEN_MULTIPLE, MOE_MAX_WIDTH},
+                   {inter_name, shape->inter, MOE_INTER_MULTIPLE, MOE_MAX_WIDTH}};
     for (int i = 0; i < COUNT_OF(members); i++) {
         if (members[i].value < members[i].unit || members[i].value > members[i].max)
             return FAIL(size_refusal(members[i].value), "%s%s = %" PRId64 ": must be from %" PRId64 " to %" PRId64,
@@ -141,8 +141,13 @@ static dg_moe_view by_rows(long long offset, int32_t dtype, int64_t rows, int64_
     return (dg_moe_view){(uint64_t)offset, dtype, .shape = {rows, columns}, .stride = {columns, 1}};
 }
 
+static dg_moe_view pool_values(long long offset, int64_t pool, int64_t channels) {
+    return (dg_moe_view){(uint64_t)offset, DG_E4M3, .shape = {pool, channels},
+                         .stride = {moe_pool_row_bytes(channels), 1}};
+}
+
 static dg_moe_view pool_scales(long long offset, int64_t pool, int64_t channels) {
-    return (dg_moe_view){(uint64_t)offset, DG_FP32, .shape = {pool, channels / SCALE_BLOCK}, .stride = {1, pool}};
+    return (dg_moe_view){(uint64_t)offset, DG_FP32, .shape = {pool, MOE_SCALE_BLOCKS(channels)}, .stride = {1, pool}};
 }
 
 static dg_status describe_layout(const dg_moe_shape *given, dg_moe_layout *layout) {
@@ -153,18 +158,18 @@ static dg_status describe_layout(const dg_moe_shape *given, dg_moe_layout *layou
     TRY(sized_struct_read(&format, layout, &named));
     const MoeLayout at = moe_lay_out(&shape);
     const int64_t tokens = shape.max_tokens, pool = at.pool_tokens;
-    *layout =
-        (dg_moe_layout){.size = layout->size,
-                        .bytes = (uint64_t)at.end,
-                        .pool_tokens = pool,
-                        .x = by_rows(at.x, DG_E4M3, tokens, shape.hidden),
-                        .x_sf = by_rows(at.x_sf, shape.mx ? DG_UE8M0X4 : DG_FP32, tokens, shape.hidden / SCALE_BLOCK),
-                        .topk_idx = by_rows(at.topk_idx, DG_INT64, tokens, shape.topk),
-                        .topk_weights = by_rows(at.topk_weights, DG_FP32, tokens, shape.topk),
-                        .l1_acts = by_rows(at.l1_acts, DG_E4M3, pool, shape.hidden),
-                        .l1_acts_sf = pool_scales(at.l1_acts_sf, pool, shape.hidden),
-                        .l2_acts = by_rows(at.l2_acts, DG_E4M3, pool, shape.inter),
-                        .l2_acts_sf = pool_scales(at.l2_acts_sf, pool, shape.inter)};
+    *layout = (dg_moe_layout){
+        .size = layout->size,
+        .bytes = (uint64_t)at.end,
+        .pool_tokens = pool,
+        .x = by_rows(at.x, DG_E4M3, tokens, shape.hidden),
+        .x_sf = by_rows(at.x_sf, shape.mx ? DG_UE8M0X4 : DG_FP32, tokens, MOE_SCALE_BLOCKS(shape.hidden)),
+        .topk_idx = by_rows(at.topk_idx, DG_INT64, tokens, shape.topk),
+        .topk_weights = by_rows(at.topk_weights, DG_FP32, tokens, shape.topk),
+        .l1_acts = pool_values(at.l1_acts, pool, shape.hidden),
+        .l1_acts_sf = pool_scales(at.l1_acts_sf, pool, shape.hidden),
+        .l2_acts = pool_values(at.l2_acts, pool, shape.inter),
+        .l2_acts_sf = pool_scales(at.l2_acts_sf, pool, shape.inter)};
     return DG_OK;
 }
 

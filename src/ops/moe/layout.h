@@ -7,6 +7,15 @@
 
 enum { MOE_MAX_EXPERTS = MOE_ROUTE_THREADS, MOE_MAX_TOPK = 32, MOE_MAX_TOKENS = 1 << 20, MOE_MAX_WIDTH = 1 << 16 };
 
+/* A token is whole groups of MXFP4. Up rows start at a multiple of 8, the fewest that wgmma lets have their own scale.
+ */
+enum { MOE_HIDDEN_MULTIPLE = 32, MOE_INTER_MULTIPLE = 8 };
+
+/* From one row of the pool to the next. */
+static inline int64_t moe_pool_row_bytes(int64_t channels) {
+    return 128 * MOE_SCALE_BLOCKS(channels);
+}
+
 /* dg_moe_shape, as a problem holds it. */
 typedef struct {
     int64_t ranks, experts, max_tokens, topk, hidden, inter;

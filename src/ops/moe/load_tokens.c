@@ -46,7 +46,7 @@ static void make_plan(const op_problem *any, const device_info *device, const op
     if (load->tokens == 0)
         return;
     plan_step *step = add_token_step(plan, moe_load_tokens_op.name, "moe/load_tokens.cuh", config,
-                                     load->tokens * load->shape.hidden / VALUES);
+                                     load->tokens * moe_pool_row_bytes(load->shape.hidden) / VALUES);
     step_add_constant(step, "INPUT_TYPE", load->input_type);
     step_add_constant(step, "ID_BYTES", dtype_bytes(load->id_type));
     step_add_constant(step, "TOPK", load->shape.topk);

@@ -49,7 +49,10 @@ static void derive(moe_problem *moe) {
     moe->y_stride = moe->shape.hidden;
     for (int linear = 0; linear < 2; linear++) {
         const int64_t rows = moe_scale_rows(&moe->shape, linear);
-        const int64_t blocks = moe_linear_k(&moe->shape, linear) / GEMM_SCALE_BLOCK;
+        const int64_t blocks = MOE_SCALE_BLOCKS(moe_linear_k(&moe->shape, linear));
+        const int64_t row_bytes = round_up(moe_weight_row_bytes(&moe->shape, linear, moe->weight_type), VECTOR_BYTES);
+        moe->weight_strides[linear][0] = moe_linear_n(&moe->shape, linear) * row_bytes;
+        moe->weight_strides[linear][1] = row_bytes;
         int64_t *strides = moe->scale_strides[linear];
         strides[0] = rows * blocks;
         strides[1] = moe->shape.mx ? 1 : blocks;
@@ -112,25 +115,24 @@ static dg_status expect_matrices(int slot, const dg_tensor *tensor, uint32_t dty
 
 static dg_status read_linear(int linear, const dg_tensor *weights, const dg_tensor *scales, moe_problem *moe) {
     static const char *const meanings[2][2][2][3] = {
-        {{{"E / R", "2 I", "H"}, {"E / R", "2 I / 128", "H / 128"}},
-         {{"E / R", "2 I", "H / 2"}, {"E / R", "2 I", "H / 128"}}},
-        {{{"E / R", "H", "I"}, {"E / R", "H / 128", "I / 128"}}, {{"E / R", "H", "I / 2"}, {"E / R", "H", "I / 128"}}}};
+        {{{"E / R", "2 I", "H"}, {"E / R", "2 I / 128, rounded up", "H / 128, rounded up"}},
+         {{"E / R", "2 I", "H / 2"}, {"E / R", "2 I", "H / 128, rounded up"}}},
+        {{{"E / R", "H", "I"}, {"E / R", "H / 128, rounded up", "I / 128, rounded up"}},
+         {{"E / R", "H", "I / 2, rounded up to 16 if packed"}, {"E / R", "H", "I / 128, rounded up"}}}};
     const moe_shape *shape = &moe->shape;
     const int slot = MOE_L1_WEIGHTS + 2 * linear;
     const int64_t experts = shape->experts / shape->ranks, n = moe_linear_n(shape, linear);
-    const int64_t k = moe_linear_k(shape, linear), row_bytes = shape->mx ? k / 2 : k;
+    const int64_t k = moe_linear_k(shape, linear), row_bytes = moe_weight_row_bytes(shape, linear, weights->dtype);
     const uint32_t either_order = DTYPE_BIT(DG_E2M1X2) | DTYPE_BIT(DG_E2M1X2_PACKED);
     const uint32_t types = linear == 1 ? DTYPE_BIT(moe->weight_type) : shape->mx ? either_order : DTYPE_BIT(DG_E4M3);
     TRY(expect_matrices(slot, weights, types, (int64_t[]){experts, n, row_bytes}, meanings[linear][shape->mx][0]));
     moe->weight_type = weights->dtype;
-    const int64_t packed[] = {n * row_bytes, row_bytes, 1};
-    for (int dim = 0; dim < 3; dim++)
-        if (tensor_stride(weights, dim, packed[dim]) != packed[dim])
-            return FAIL(DG_UNSUPPORTED, "%s.stride[%d] = %" PRId64 ": must be %" PRId64 ", with no gaps",
-                        address_names[slot], dim, weights->stride[dim], packed[dim]);
+    TRY(tensor_expect_strides(address_names[slot], weights, 2, VECTOR_BYTES));
+    moe->weight_strides[linear][0] = tensor_stride(weights, 0, n * weights->stride[1]);
+    moe->weight_strides[linear][1] = weights->stride[1];
 
     TRY(expect_matrices(slot + 1, scales, DTYPE_BIT(shape->mx ? DG_UE8M0X4 : DG_FP32),
-                        (int64_t[]){experts, moe_scale_rows(shape, linear), k / GEMM_SCALE_BLOCK},
+                        (int64_t[]){experts, moe_scale_rows(shape, linear), MOE_SCALE_BLOCKS(k)},
                         meanings[linear][shape->mx][1]));
     for (int dim = 0; dim < 3; dim++)
         moe->scale_strides[linear][dim] = tensor_stride(scales, dim, 0);

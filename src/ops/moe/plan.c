@@ -64,6 +64,30 @@ static gemm_source linear_source(const moe_problem *moe, int linear) {
          [GEMM_B_SCALE] = {MOE_L1_SCALES + 2 * linear}}};
 }
 
+/* Where the box starts in which a linear's rows end, if that is in a short block of 128. Otherwise 0. */
+static int tail_row(const moe_shape *shape, int linear, int box_rows) {
+    const int64_t first = linear == 0 ? shape->inter : 0, rows = moe_linear_n(shape, linear) - first;
+    return rows % GEMM_SCALE_BLOCK != 0 && rows % box_rows != 0 ? (int)(first + rows / box_rows * box_rows) : 0;
+}
+
+/* Appends the parameters with which TMA loads one linear's weights. */
+static void add_weights(plan_step *step, const moe_problem *moe, int linear, const gemm_config *config, int gap) {
+    const gemm_kernel kernel = moe_kernel_for(moe, &config->tile);
+    gemm_source source = linear_source(moe, linear);
+    /* A short last group is loaded whole. Its other codes meet the zeros that TMA puts past A's K. */
+    if (moe->weight_type == DG_E2M1X2_PACKED)
+        source.gemm.k = 2 * moe_weight_row_bytes(&moe->shape, linear, moe->weight_type);
+    TmaParams weights = gemm_tma_params(&source.gemm, GEMM_B, config, &kernel);
+    weights.gap = gap;
+    weights.tail_row = tail_row(&moe->shape, linear, (int)weights.box_rows.value);
+    /* Gate and up are a whole box each, however few their rows. */
+    if (kernel.b_has_gap && linear == 0) {
+        weights.box_rows = gemm_divisor(config->tile.n / 2);
+        weights.tail_row = 0;
+    }
+    gemm_bind_tma(step, STEP_APPEND_PARAMS(step, weights), &weights, &source, GEMM_B);
+}
+
 static void add_experts(op_plan *plan, const moe_problem *moe, const gemm_config *config) {
     static const gemm_policies policies = {.name = "moe",
                                            .schedule = {"ExpertsSchedule", "moe/schedule.cuh"},
@@ -87,10 +111,7 @@ static void add_experts(op_plan *plan, const moe_problem *moe, const gemm_config
                              .staging_offset = table_offset + MOE_TABLE_BYTES,
                              .eager_rows = eager_rows(config, pairs_across)};
     for (int i = 0; i < LINEARS; i++) {
-        TmaParams weights = gemm_tma_params(&linears[i].gemm, GEMM_B, config, &kernel);
-        weights.gap = gaps[i];
-        weights.tail_row = 0; /* Up tiles start at row I, wherever that is in a box. */
-        gemm_bind_tma(step, STEP_APPEND_PARAMS(step, weights), &weights, &linears[i], GEMM_B);
+        add_weights(step, moe, i, config, gaps[i]);
         loader.pools[i] = gemm_tma_params(&linears[i].gemm, GEMM_A, config, &kernel);
     }
     size_t at = STEP_APPEND_PARAMS(step, loader);

@@ -1,6 +1,7 @@
 /* The problems of the Mega MoE operators. */
 #pragma once
 
+#include "base/arith.h"
 #include "ops/moe/layout.h"
 
 /* Address slots of a layer's call. Each linear's scales follow its weights. */
@@ -12,8 +13,9 @@ typedef struct {
     int64_t weight_type, output_type, fast_math;
     double limit;
     int64_t own_tokens, rank, first_expert, timeout_ms;
-    int64_t y_stride;            /* In elements, as are the next. */
-    int64_t scale_strides[2][3]; /* For each linear: of the expert, the row and the K block. */
+    int64_t y_stride;             /* In elements, as are the next. */
+    int64_t weight_strides[2][2]; /* For each linear: of the expert and the row. */
+    int64_t scale_strides[2][3];  /* The same, and of the K block. */
     /* From this rank's buffer to each one's, in bytes. Like strides, they stay the same from call to call. */
     int64_t distances[MOE_MAX_RANKS];
 } moe_problem;
@@ -46,9 +48,15 @@ static inline int64_t moe_linear_k(const moe_shape *shape, int linear) {
     return linear == 0 ? shape->hidden : shape->inter;
 }
 
+/* The bytes of one of those rows. The packed order spreads a group of 32 codes over all its 16 bytes. */
+static inline int64_t moe_weight_row_bytes(const moe_shape *shape, int linear, int64_t weight_type) {
+    const int64_t k = moe_linear_k(shape, linear);
+    return weight_type == DG_E2M1X2_PACKED ? round_up(k, 32) / 2 : shape->mx ? k / 2 : k;
+}
+
 /* Their scales have a row for each of theirs in MXFP4, and otherwise for each 128. */
 static inline int64_t moe_scale_rows(const moe_shape *shape, int linear) {
-    return moe_linear_n(shape, linear) / (shape->mx ? 1 : 128);
+    return ceil_div(moe_linear_n(shape, linear), shape->mx ? 1 : 128);
 }
 
 extern const op_definition moe_fp8_op, moe_fp4_op, moe_load_tokens_op;

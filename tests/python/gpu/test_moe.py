@@ -5,11 +5,12 @@ import time
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import deep_gemm
 import dgjit
-from experts import EXPERTS, HIDDEN, TOLERANCE, TOPK, WIDTH, Layer, is_allocated, make_tokens
-from reference import E4M3, assert_close, assert_same, ints
+from experts import EXPERTS, HIDDEN, TOLERANCE, TOPK, WIDTH, Layer, expected_y, is_allocated, make_tokens
+from reference import E4M3, assert_close, assert_same, from_fp4, from_fp8, ints, randn, to_fp4, to_fp8, ue8m0x4
 
 
 @pytest.mark.parametrize("mma_type", ["fp8xfp4", "fp8xfp8"])
@@ -22,6 +23,30 @@ def test_a_layer(mma_type, limit):
     # Not by the tolerance: in a single token, one large h that rounds the other way can exceed it.
     assert_same(layer(*(part[:1] for part in tokens), activation_clamp=limit), y[:1])
     layer.buffer.check()
+
+
+def with_aligned_rows(codes):
+    """The same values, with NaN, or the largest codes, between the rows."""
+    width = codes.shape[-1]
+    return pad(codes.view(torch.uint8), (0, -width % 16), value=255).view(codes.dtype)[..., :width]
+
+
+@pytest.mark.parametrize(("form", "width"), [("e4m3", 360), ("checkpoint", 360), ("packed", 96)])
+def test_widths_that_end_inside_a_block(form, width):
+    hidden, is_fp4 = 320, form != "e4m3"
+    drawn = randn(EXPERTS, 2 * width, hidden) / hidden**0.5, randn(EXPERTS, hidden, width) / width**0.5
+    pairs = [to_fp4(weights) if is_fp4 else to_fp8(weights, (128, 128)) for weights in drawn]
+    exact = [from_fp4(pair) if is_fp4 else from_fp8(pair, (128, 128)) for pair in pairs]
+    if form == "packed":
+        linears = [dgjit.pack_fp4(*pair) for pair in pairs]
+    else:
+        linears = [(with_aligned_rows(codes), ue8m0x4(scales) if is_fp4 else scales) for codes, scales in pairs]
+    sizes = {"experts": EXPERTS, "max_tokens": 133, "topk": TOPK, "hidden": hidden, "intermediate": width}
+    buffer = dgjit.MoeBuffer(None, **sizes, weight_format="e2m1" if is_fp4 else "e4m3")
+    tokens = make_tokens(133, hidden)
+    buffer.load_tokens(*tokens)
+    assert_close(dgjit.mega_moe(buffer, *linears, 133), expected_y(exact, is_fp4, *tokens), TOLERANCE)
+    buffer.check()
 
 
 def test_the_buffers_views():
