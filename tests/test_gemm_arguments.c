@@ -155,8 +155,6 @@ static void mxfp4_weights(void **state) {
     UNSERVED("b_scale.shape ends with [264, 4]: must be [264, 13]", args.b_scale.dtype = DG_UE8M0);
     REFUSED("b_scale.data", args.b_scale.data = somewhere + 2);
     UNSERVED(", 13]: must be [", args.a_scale = TENSOR(DG_FP32, M, SCALE_GROUPS));
-    UNSERVED("a_scale.dtype = 6 (UE8M0)", args = fp8_args(M, N, FP4_K),
-             args.a_scale = TENSOR(DG_UE8M0, M, SCALE_GROUPS));
 }
 
 static void scale_blocks_are_inferred_or_stated(void **state) {
@@ -172,7 +170,7 @@ static void scale_blocks_are_inferred_or_stated(void **state) {
             args.b_block = (dg_scale_block){128, 128});
     REFUSED("a_scale.shape ends with [40, 4]: must be [40, 1] for blocks of 1 x K", args.a_block = row);
     REFUSED("b_scale.shape ends with [3, 4]: must be [1, 1] for blocks of N x K", args.b_block = whole);
-    UNSERVED("b_block = {64, 64}", args.b_block = (dg_scale_block){64, 64});
+    UNSERVED("b_block = {16, 16}", args.b_block = (dg_scale_block){16, 16});
     REFUSED("a_block = {0, 128}", args.a_block.k = 128);
     REFUSED("b_block = {-2, 128}", args.b_block = (dg_scale_block){-2, 128});
     REFUSED("a_block = {1, -1}: must be zeros", args.a.dtype = args.b.dtype = DG_FP16,
@@ -185,6 +183,39 @@ static void scale_blocks_are_inferred_or_stated(void **state) {
     BECOMES("fp8_dense m=1 n=128 k=128 a_scale=tensor", args.a_block = whole);
     good = fp8_args(M, 128, 128);
     BECOMES("fp8_dense m=40 n=128 k=128", args.a_scale = TENSOR(DG_FP32, 1, 1));
+}
+
+static void fine_e4m3_scales(void **state) {
+    (void)state;
+#define FINE(formats) "quant_dense weights=" formats " m=40 n=264 k=400"
+    const dg_function function = DG_FN_GEMM;
+    const dg_tensor a64 = TENSOR(DG_FP32, M, 7), a32 = TENSOR(DG_FP32, M, 13), a_bytes = TENSOR(DG_UE8M0, M, 13);
+    const dg_tensor b64 = TENSOR(DG_FP32, 5, 7), b32 = TENSOR(DG_FP32, 9, 13), b_bytes = TENSOR(DG_UE8M0, N, 13);
+    dg_gemm_args args, good = fp8_args(M, N, K);
+    BECOMES(FINE("e4m3_block64 acts=e4m3"), args.a_scale = a64, args.b_scale = b64);
+    BECOMES(FINE("e4m3_block32 acts=e4m3"), args.a_scale = transposed(a32), args.b_scale = b32);
+    BECOMES(FINE("mxfp8 acts=e4m3"), args.a_scale = a_bytes, args.b_scale = b_bytes);
+    BECOMES(FINE("mxfp8 acts=e4m3"), args.a_scale = transposed(TENSOR(DG_UE8M0X4, M, K_BLOCKS)),
+            args.b_scale = transposed(TENSOR(DG_UE8M0X4, N, K_BLOCKS)));
+    BECOMES(FINE("mxfp8 acts=e4m3 a_scale=block"), args.b_scale = b_bytes);
+    BECOMES(FINE("mxfp8 acts=e4m3 a_scale=block32"), args.a_scale = a32, args.b_scale = b_bytes);
+    BECOMES(FINE("e4m3_block64 acts=e4m3 a_scale=token"), args.a_scale = TENSOR(DG_FP32, M, 1), args.b_scale = b64);
+    BECOMES(FINE("e4m3_block32 acts=e4m3 a_scale=tensor"), args.a_scale = TENSOR(DG_FP32, 1, 1), args.b_scale = b32);
+    BECOMES(FINE("e4m3_block acts=e4m3 a_scale=block64"), args.a_scale = a64);
+    BECOMES(FINE("e4m3_channel acts=e4m3 a_scale=ue8m0"), args.a_scale = a_bytes, args.b_scale = TENSOR(DG_FP32, N, 1));
+    /* No kernel merges A's scales first. */
+    ACCEPTED(1, args.a_scale = a_bytes);
+
+    UNSERVED("b_scale.shape ends with [264, 4]", args.a_scale = a32, args.b_scale = TENSOR(DG_FP32, N, K_BLOCKS));
+    UNSERVED("b_scale.shape ends with [264, 13]", args.b_scale = TENSOR(DG_FP32, N, 13));
+    REFUSED("[5, 7] for blocks of 64 x 64", args.b_scale = b32, args.b_block = (dg_scale_block){64, 64});
+    UNSERVED("a_scale.shape ends with [1, 4]", args = fp8_args(M, N, 128), args.a_scale = TENSOR(DG_FP32, 1, 4));
+
+    const device_info device = h100();
+    op_call call = parsed_call(FINE("mxfp8 acts=bf16 a_scale=token"));
+    assert_fails(op_check(&call, &device), DG_UNSUPPORTED, "a_scale is given: BF16");
+    call = parsed_call(FINE("int4 acts=e4m3 a_scale=block32"));
+    assert_fails(op_check(&call, &device), DG_UNSUPPORTED, "a_scale is given: E4M3");
 }
 
 static void fp16_and_the_epilogue(void **state) {
@@ -271,6 +302,8 @@ static void packed_weights(void **state) {
     UNSERVED("a is E4M3: these weights were packed for 16-bit", args.flags = 0);
     BECOMES("quant_dense weights=int4 acts=e4m3 m=40 n=264 k=416",
             args.weights = packed(DG_UINT4X2, DG_BF16, 1, 128, DG_WEIGHTS_FOR_E4M3));
+    BECOMES("quant_dense weights=mxfp8 acts=e4m3 m=40 n=264 k=416", args.weights = packed(DG_E4M3, DG_UE8M0, 1, 32, 0),
+            args.a_scale = TENSOR(DG_UE8M0, M, 13));
     BECOMES("fp4_dense m=40 n=264 k=416 a_scale=token",
             args.weights = packed(DG_E2M1X2, DG_UE8M0, 1, 32, DG_WEIGHTS_FOR_E4M3));
     BECOMES("fp8_dense m=40 n=264 k=416 b_scale=channel a_scale=token",
@@ -480,6 +513,7 @@ int main(void) {
         cmocka_unit_test(masked_groups),
         cmocka_unit_test(groups_along_k),
         cmocka_unit_test(scale_blocks_are_inferred_or_stated),
+        cmocka_unit_test(fine_e4m3_scales),
         cmocka_unit_test(fp16_and_the_epilogue),
         cmocka_unit_test(plain_weights_with_16_bit_activations),
         cmocka_unit_test(packed_weights),

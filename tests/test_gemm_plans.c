@@ -286,7 +286,11 @@ static void sixteen_kernels_serve_a_shape_at_every_row_count(void **state) {
 
 static void sixteen_kernels_serve_every_dense_shape(void **state) {
     (void)state;
-    static const char *const operators[] = {"fp8_dense", "bf16_dense", "quant_dense weights=mxfp4 acts=bf16",
+    static const char *const operators[] = {"fp8_dense",
+                                            "bf16_dense",
+                                            "quant_dense weights=e4m3_block64 acts=e4m3",
+                                            "quant_dense weights=mxfp8 acts=e4m3",
+                                            "quant_dense weights=mxfp4 acts=bf16",
                                             "quant_dense weights=int4 acts=e4m3"};
     sample each = {.device = h100(), .random = 7};
     for (int op = 0; op < COUNT_OF(operators); op++) {

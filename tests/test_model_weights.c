@@ -25,6 +25,8 @@ static void each_tool_names_its_formats(void **state) {
     (void)state;
     /* The quantization, and the one call of the first linear layer around its sizes. */
     static const char *const cases[][3] = {
+        {"'quant_algo': 'MXFP8'", "quant_dense weights=mxfp8 acts=e4m3", ""},
+        {"'quant_method': 'fp8', 'weight_block_size': [64, 64]", "quant_dense weights=e4m3_block64 acts=e4m3", ""},
         {"'quant_method': 'fbgemm_fp8'", "fp8_dense", " b_scale=channel a_scale=token"},
         {"'quant_method': 'fp8', 'activation_scheme': 'static'", "fp8_dense", " b_scale=tensor a_scale=tensor"},
         {SCHEME(FP8_BY("channel"), "{" FP8_BY("token") "}"), "fp8_dense", " b_scale=channel a_scale=token"},
@@ -230,14 +232,13 @@ static void formats_that_no_operator_takes_are_named(void **state) {
         {"'quant_method': 'a\\nb'", "attention: weights are quantized by 'a?b'"},
         {"'quant_method': 'gptq', 'bits': 8", "weights are INT8"},
         {"'quant_method': 'gptq', 'group_size': 16", "INT4 in groups of 16"},
-        {"'quant_algo': 'MXFP8'", "weights are MXFP8"},
         {SCHEME(INT4_IN(128), "{" FP8_BY("token") "}"), "INT4 in groups of 128 for FP8 activations"},
         {SCHEME(INT4_IN(128), "{'type': 'int', 'num_bits': 8}"), "INT4 for INT8 activations"},
         {SCHEME(FP8_BY("attn_head"), "null"), "FP8 with the strategy 'attn_head'"},
         {SCHEME(FP4_IN(64), "null"), "FP4 in groups of 64"},
         {"'quant_method': 'fp8', 'weight_block_size': [128]", "do not have two sizes"},
         {"'quant_method': 'fp8', 'weight_block_size': [1, 65535]", "blocks of 1x65535"},
-        {"'quant_method': 'fp8', 'weight_block_size': [32, 32]", "FP8 in blocks of 32x32"},
+        {"'quant_method': 'fp8', 'weight_block_size': [16, 16]", "FP8 in blocks of 16x16"},
         {FP8_BLOCKS ", 'fmt': 'e5m2'", "FP8 as e5m2"}};
     for (int i = 0; i < COUNT_OF(cases); i++) {
         const char *calls = quantized(TWO_LAYERS, cases[i][0]);

@@ -47,6 +47,10 @@ typedef struct dg_gemm_args {
     dg_weights weights; /* From dg_pack_weights, in place of `b`, `b_scale` and `b_block`. Not for batches. */
 } dg_gemm_args;
 
+/* With two E4M3 operands, here and for groups of rows, `a_scale` may also be FP32 for blocks of 1 x 64 or 1 x 32, and
+ * `b_scale` for 64 x 64 or 32 x 32. Either may be MXFP8's: UE8M0 [rows, ceil(K / 32)] or UE8M0X4
+ * [rows, ceil(K / 128)]. */
+
 /* A BF16 or FP16 A also takes a plain E4M3 `b`, here and for groups of rows. Its `b_scale` is FP32 for blocks of
  * 128 x 128, 64 x 64 or 32 x 32, [N, 1] or [1, 1], or UE8M0X4 [N, ceil(K / 128)]. 4-bit weights must be packed. */
 

@@ -3,10 +3,13 @@
 #include "gemm/stages.cuh"
 
 // COUNT words of a tile's rows, one for each GRAIN rows, for one stage after another. Copies by lanes serve any strides
-// and alignment, which TMA does not. SWAP_PAIRS exchanges the places of rows 2i and 2i + 1.
-template <int COUNT, int GRAIN = 1, int ROWS_PER_SCALE = 1, bool SWAP_PAIRS = false>
+// and alignment, which TMA does not. SWAP_PAIRS exchanges the places of rows 2i and 2i + 1. A stage may have several
+// COLUMNS, which lie one after another, each in whole quads.
+template <int COUNT, int GRAIN = 1, int ROWS_PER_SCALE = 1, bool SWAP_PAIRS = false, int COLUMNS = 1>
 struct ScaleColumn {
-    static_assert(COUNT <= 32 || ROWS_PER_SCALE == 1);
+    // Neighbouring lanes take the columns of one row.
+    static constexpr int LANE_WORDS = 32 / COLUMNS, COLUMN_BYTES = ceil_div(COUNT, 4) * 16;
+    static_assert(COUNT <= LANE_WORDS || ROWS_PER_SCALE == 1);
     static constexpr bool MAY_GO_IN_BULK = !SWAP_PAIRS && ROWS_PER_SCALE == 1 && COUNT > 32;
     const ScaleView &view;
     const float *next;
@@ -15,36 +18,42 @@ struct ScaleColumn {
     int lane_rows;
 
     __forceinline__ ScaleColumn(const ScaleView &view, int first_row, int rows, int batch, int k_block)
-        : view(view), next(view.data + batch * view.batch_stride + k_block * view.k_stride) {
+        : view(view), next(view.data + batch * view.batch_stride + k_block * COLUMNS * view.k_stride) {
         if constexpr (MAY_GO_IN_BULK) {
             const bool adjacent = view.row_stride == 1 && (u64(next + first_row) | 4 * view.k_stride) % 16 == 0;
             bulk_rows = uniform(adjacent ? rows & -4 : 0);
         }
-        const int lane_row = lane_index() * GRAIN;
+        const int lane_row = lane_index() / COLUMNS * GRAIN;
         next += u32(first_row + (bulk_rows > 0 ? 0 : lane_row)) / ROWS_PER_SCALE * view.row_stride;
         lane_rows = rows - bulk_rows - lane_row;
     }
 
-    __forceinline__ u32 bulk_bytes() const { return 4 * bulk_rows; }
+    __forceinline__ u32 bulk_bytes() const { return 4 * COLUMNS * bulk_rows; }
 
-    // Copies to `offset` in the stage's scales. The caller then calls commit_scales, with bulk_bytes().
-    __forceinline__ void load_next(const Stage &stage, u32 offset) {
+    // Copies to `offset` in the stage's scales. The caller then calls commit_scales, with bulk_bytes(). Columns after
+    // `last` do not exist, and get that one's values.
+    __forceinline__ void load_next(const Stage &stage, u32 offset, int last = 0) {
         const u32 to = shared_address(stage.scales_offset() + offset);
+        const int lane_word = lane_index() / COLUMNS, lane_column = lane_index() % COLUMNS;
+        const u32 lane_to = to + lane_column * COLUMN_BYTES;
+        const auto column = [&](int index) { return COLUMNS == 1 ? next : next + min(index, last) * view.k_stride; };
         jitter();
         if (MAY_GO_IN_BULK && bulk_rows > 0) {
             if (elect_one()) {
                 StageRing::fence_plain_reads();
-                copy_bytes(to, next, bulk_bytes(), stage.full());
+#pragma unroll
+                for (int i = 0; i < COLUMNS; i++)
+                    copy_bytes(to + i * COLUMN_BYTES, column(i), 4 * bulk_rows, stage.full());
             }
             if (lane_rows > 0)
-                copy_word(to + 4 * (bulk_rows + lane_index()), next + bulk_rows + lane_index());
+                copy_word(lane_to + 4 * (bulk_rows + lane_word), column(lane_column) + bulk_rows + lane_word);
         } else {
 #pragma unroll
-            for (int i = 0; i < COUNT; i += 32)
+            for (int i = 0; i < COUNT; i += LANE_WORDS)
                 if (i * GRAIN < lane_rows)
-                    copy_word(to + 4 * (i + (lane_index() ^ SWAP_PAIRS)), next + i * view.row_stride);
+                    copy_word(lane_to + 4 * (i + (lane_word ^ SWAP_PAIRS)), column(lane_column) + i * view.row_stride);
         }
-        next += view.k_stride;
+        next += COLUMNS * view.k_stride;
     }
 };
 
@@ -56,6 +65,51 @@ __forceinline__ void commit_scales(const Stage &stage, u32 bulk_bytes) {
     StageRing::commit_words(stage.slot);
     if (COMMITS == WORD_AND_BULK_COMMITS && elect_one())
         StageRing::commit_bytes(stage.slot, bulk_bytes);
+}
+
+// A lane's scales for one product of 64 x WIDTH: those of its two rows of X, and of its two of Y in each fragment.
+template <int WIDTH>
+struct ProductScales {
+    static constexpr int FRAGMENTS = WIDTH / 8;
+    float2 x, y[FRAGMENTS];
+
+    // From a column with a scale for each GRAIN rows of Y. A GRAIN of 0: there are none.
+    template <int GRAIN>
+    __forceinline__ void read_y(const float *column, ConsumerWarp warp, int y_pass) {
+#pragma unroll
+        for (int i = 0, fragment = y_pass * FRAGMENTS; i < FRAGMENTS; i++, fragment++)
+            if constexpr (GRAIN == 0)
+                y[i] = {1, 1};
+            else if constexpr (GRAIN == 1)
+                y[i] = *(const float2 *)(column + warp.lane_y(fragment));
+            else
+                y[i].x = y[i].y = column[fragment * 8 / GRAIN];
+    }
+
+    // Products are numbered along Y, then along X. The compiler sees which scales are the same, and multiplies each
+    // pair once.
+    __forceinline__ void add_scaled(Accumulator &sum, int product, const float *part) const {
+        float *to = sum.values[product / Y_PASSES] + product % Y_PASSES * 4 * FRAGMENTS;
+#pragma unroll
+        for (int i = 0; i < 4 * FRAGMENTS; i++)
+            to[i] += part[i] * ((i % 4 < 2 ? x.x : x.y) * (i % 2 == 0 ? y[i / 4].x : y[i / 4].y));
+    }
+};
+
+// Starts one product of E4M3 operands, from zero, over STEPS x 32 of the stage's K from `first_step` on.
+template <int WIDTH, int STEPS>
+__forceinline__ void issue_e4m3(float *part, const Stage &stage, ConsumerWarp warp, int product, int first_step = 0) {
+#pragma unroll
+    for (int step = first_step; step < first_step + STEPS; step++)
+        Wgmma<WIDTH>::issue(part, stage.descriptor(X_OFFSET + step * 32, warp.warpgroup_x(product / Y_PASSES)),
+                            stage.descriptor(Y_OFFSET + step * 32, product % Y_PASSES * WIDTH), step > first_step);
+}
+
+// If `more` stages follow. Here the wait overlaps the additions, which it would not at the loop's head.
+__forceinline__ void release_and_await_next(StageReader &stages, const Stage &stage, bool more) {
+    stages.release(stage);
+    if (__builtin_expect(more && !stages.next_is_full, false))
+        stages.peek();
 }
 
 // Waits for a product, with PENDING later ones still running, and has `add` scale it into the FP32 sums. `read` loads

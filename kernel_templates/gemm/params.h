@@ -7,7 +7,7 @@
 enum { GEMM_CONTROL_BYTES = 896, GEMM_MAX_STAGES = 24 };
 
 /* The loops of gemm/math_fp8.cuh, for MATH_LOOP. In gemm/math_dequantize.cuh, a pair is of chunks. */
-enum { LOOP_PLAIN, LOOP_IN_PAIRS, LOOP_SCALES_AHEAD };
+enum { LOOP_PLAIN, LOOP_IN_PAIRS, LOOP_SCALES_AHEAD, LOOP_WHOLE_STAGE /* Of gemm/math_fp8_groups.cuh. */ };
 
 enum { ROWS_BY_RUNS, ROWS_BY_PREFIX_SUMS, ROWS_BY_OFFSETS, ROWS_MASKED };
 
@@ -123,6 +123,18 @@ typedef struct {
     ScaleView a, b;
     int b_gap; /* As in TmaParams. */
 } Fp8ScaleParams;
+
+typedef struct {
+    ScaleView view;
+    int in_bytes; /* UE8M0 scales that do not lie in aligned words. Their strides count bytes. */
+    int unused;
+} GroupScaleView;
+
+typedef struct {
+    GroupScaleView a, b;
+    int k;
+    int unused;
+} Fp8GroupParams;
 
 typedef struct {
     ScaleView a, b;

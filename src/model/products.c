@@ -21,11 +21,20 @@ static uint32_t kind_of_tokens(const scale_option *tokens) {
                                            : TOKENS_IN_BLOCKS;
 }
 
+/* Engines give tokens fine scales only for weights that have them, and for the same K. */
+static bool engines_pair(const product *of) {
+    if (of->format->math != MATH_FP8_GROUPS)
+        return true;
+    const bool same_k = block_k(of->a.scale_block) == block_k(of->b.scale_block);
+    return has_fine_scales(&of->b) &&
+           (scaled_in_epilogue(&of->a) || (same_k && (of->b.scale_type == DG_FP32 || of->a.scale_type != DG_FP32)));
+}
+
 static void add_with_tokens(product_list *list, product base, const scale_option *tokens, uint32_t wanted) {
     base.a.scale_type = lowest_type(tokens->types);
     base.a.scale_block = tokens->block;
     base.kinds &= tokens->kinds;
-    if (list->count < MAX_PRODUCTS && kind_of_tokens(tokens) & wanted)
+    if (list->count < MAX_PRODUCTS && kind_of_tokens(tokens) & wanted && engines_pair(&base))
         list->items[list->count++] = base;
 }
 
@@ -69,8 +78,11 @@ const op_definition *product_operator(const product *of, gemm_kind kind) {
 
 void product_append_keys(const product *of, const op_definition *op, int64_t out, text *line) {
     op_problem wanted = {0};
-    *(gemm_problem *)&wanted =
-        (gemm_problem){.a_format = of->a, .b_format = of->b, .weights = gemm_weights_value(&of->b), .out = out};
+    *(gemm_problem *)&wanted = (gemm_problem){.a_format = of->a,
+                                              .b_format = of->b,
+                                              .weights = gemm_weights_value(&of->b),
+                                              .a_scales = gemm_a_scales_value(&of->a, &of->b),
+                                              .out = out};
     for (const op_field *field = op->fields; field->name; field++) {
         const int64_t value = *field_integer(&wanted, field);
         if (field->kind == FIELD_FLAG && value)

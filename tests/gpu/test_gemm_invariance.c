@@ -225,6 +225,7 @@ INVARIANCE_TEST(fp8_rows_with_an_epilogue,
 INVARIANCE_TEST(fp16_rows_with_an_epilogue, "bf16_masked type=fp16 out=fp16 alpha=0.03 bias=fp32 activation=gelu", 0)
 INVARIANCE_TEST(rows_with_dequantized_weights, "quant_masked weights=mxfp4 acts=bf16 out=fp32", 0)
 INVARIANCE_TEST(rows_with_int4_and_e4m3, "quant_masked weights=int4 acts=e4m3 out=fp32", 0)
+INVARIANCE_TEST(rows_with_fine_scales, "quant_masked weights=mxfp8 acts=e4m3 out=fp32", 0)
 INVARIANCE_TEST(fp4_rows_to_fp32, "fp4_masked out=fp32", 0)
 INVARIANCE_TEST(fp4_rows_with_scales_far_apart, "fp4_masked out=fp32 a_scale=ue8m0", 20)
 
@@ -253,6 +254,7 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(fp16_rows_with_an_epilogue),
     cmocka_unit_test(rows_with_dequantized_weights),
     cmocka_unit_test(rows_with_int4_and_e4m3),
+    cmocka_unit_test(rows_with_fine_scales),
     cmocka_unit_test(fp4_rows_to_fp32),
     cmocka_unit_test(fp4_rows_with_scales_far_apart),
     cmocka_unit_test(without_the_flag_a_split_changes_bits),

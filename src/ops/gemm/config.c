@@ -55,7 +55,9 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
     const bool only_rounds = !gemm->has_c && !gemm_is_affine(gemm) && gemm->activation == DG_ACTIVATION_IDENTITY;
     const bool scales_along_y = tile->swapped ? scaled_in_loop(&gemm->a_format) : gemm_b_has_row_blocks(gemm);
     int registers = kernel.x_passes * kernel.y_rows / 2 + OTHER_REGISTERS + (only_rounds ? 0 : EPILOGUE_REGISTERS);
-    if (math->promotes)
+    if (math->product_registers)
+        registers += math->product_registers(gemm, tile, kernel.mma_width);
+    else if (math->promotes)
         registers +=
             kernel.mma_width / 2 * (tile->loop == LOOP_IN_PAIRS ? 2 : 1) + (scales_along_y ? kernel.mma_width / 4 : 0);
     else if (math->b_in_registers)

@@ -3,6 +3,7 @@
 #include "ops/gemm/cost.h"
 
 #include "base/arith.h"
+#include "ops/gemm/fp8_groups.h"
 #include "ops/tensor.h"
 
 #include <math.h>
@@ -62,6 +63,20 @@ typedef struct {
     double busy, least;
 } math_step;
 
+/* The tensor cores and the FP32 units work side by side, and part of the quicker one's time shows. A tile whose
+ * warpgroups have one product at a time also waits for each. */
+static math_step fp8_groups_step(const gemm_problem *gemm, const gemm_tile *tile, double area) {
+    const int groups = gemm_fp8_group_count(gemm);
+    const bool scales_each_sum = gemm_b_has_row_blocks(gemm) && scaled_in_loop(&gemm->a_format);
+    const double multiplying = FP8_PER_AREA * area;
+    const double adding =
+        groups * ((scales_each_sum ? GROUP_ROW_SCALES_PER_AREA : GROUP_PER_AREA) * area + GROUP * tile->m / 64);
+    const double exposed = tile->loop == LOOP_PLAIN ? GROUP_EXPOSED_ALONE : GROUP_EXPOSED;
+    const double waits = tile->loop == LOOP_PLAIN ? groups : 1;
+    return (math_step){fmax(multiplying, adding) + exposed * fmin(multiplying, adding),
+                       waits * GROUP_WAIT + adding / tile->warpgroups};
+}
+
 /* Everything that differs between the main loops. */
 static math_step step_of(const gemm_problem *gemm, const gemm_tile *tile, double area) {
     switch (gemm_format_of(gemm)->math) {
@@ -72,6 +87,8 @@ static math_step step_of(const gemm_problem *gemm, const gemm_tile *tile, double
             return (math_step){
                 (FP8_PER_AREA + (tile->m > 128 ? SHARED_ROW_SCALES_PER_AREA : ROW_SCALES_PER_AREA)) * area, LEAST_STEP};
         return (math_step){FP8_PER_AREA * area + (tile->n % 32 ? FINE_B_GRAIN : 0), LEAST_STEP};
+    case MATH_FP8_GROUPS:
+        return fp8_groups_step(gemm, tile, area);
     case MATH_DEQUANTIZE: {
         const double decoding = gemm_format_of(gemm)->in_panels ? DECODING_PER_PANEL : E4M3_DECODING_PER_PANEL;
         return (math_step){DEQUANTIZE_PER_AREA * area + decoding * tile->n / 64, LEAST_DEQUANTIZE_STEP};

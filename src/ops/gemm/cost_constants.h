@@ -33,6 +33,15 @@ CONSTANT(FP8_PER_AREA, 0.186, 0.1444)
 CONSTANT(FINE_B_GRAIN, 0.0293, 0.02376)
 CONSTANT(ROW_SCALES_PER_AREA, 0.114, 0.0597)
 CONSTANT(SHARED_ROW_SCALES_PER_AREA, 0.06, 0.03766)
+/* Adding one group of fine scales: an FFMA for each sum, an FMUL too if both operands have scales by rows, and what
+ * each 64 rows of A need besides. Then the share that is not hidden, with and without a second product, and a wait. */
+CONSTANT(GROUP_PER_AREA, 0.041, 0.041)
+CONSTANT(GROUP_ROW_SCALES_PER_AREA, 0.085, 0.085)
+CONSTANT(GROUP, 0.008, 0.008)
+CONSTANT(GROUP_EXPOSED, 0.2, 0.2)
+CONSTANT(GROUP_EXPOSED_ALONE, 0.45, 0.45)
+CONSTANT(GROUP_WAIT, 0.1, 0.1)
+/* The loops that convert B. */
 CONSTANT(FP4_PER_AREA, 0.189, 0.1132)
 CONSTANT(CONVERSION_PER_WARPGROUP, 0.141, 0.1519)
 CONSTANT(TWO_PASSES, 1.75, 1.75)

@@ -76,8 +76,10 @@ static dg_status read_scales(const operands *in) {
     TRY(read_scale(in, GEMM_A_SCALE));
     if (!in->weights)
         TRY(read_scale(in, GEMM_B_SCALE));
-    if (gemm_format_of(gemm)->dense == &quant_dense_op)
+    if (gemm_format_of(gemm)->dense == &quant_dense_op) {
         gemm->weights = gemm_weights_value(&gemm->b_format);
+        gemm->a_scales = gemm_a_scales_value(&gemm->a_format, &gemm->b_format);
+    }
     return DG_OK;
 }
 

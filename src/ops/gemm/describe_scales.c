@@ -25,13 +25,15 @@ static bool is_stated(const given_scales *given) {
     return given->stated.rows != 0 || given->stated.k != 0;
 }
 
-static bool serves_kind(const given_scales *given, const scale_option *option) {
-    return option->kinds >> given->gemm->kind & 1;
+/* A's scales are read first. Fine ones do not go with the 1 x 128 of a weight gradient's B. */
+static bool serves_call(const given_scales *given, const scale_option *option) {
+    return option->kinds >> given->gemm->kind & 1 &&
+           !(option->block == SCALE_1X128 && has_fine_scales(&given->gemm->a_format));
 }
 
 static bool is_candidate(const given_scales *given, const scale_option *option) {
     const dg_scale_block block = gemm_public_block(option->block);
-    return serves_kind(given, option) && option->types & DTYPE_BIT(given->scales->dtype) &&
+    return serves_call(given, option) && option->types & DTYPE_BIT(given->scales->dtype) &&
            (!is_stated(given) || (given->stated.rows == block.rows && given->stated.k == block.k));
 }
 
@@ -95,7 +97,7 @@ scale_strides gemm_scale_strides(const dg_tensor *scales, bool batched) {
 dg_status gemm_read_scales(gemm_problem *gemm, int slot, const char *name, const dg_tensor *scales,
                            dg_scale_block stated, bool batched) {
     const bool is_a = slot == GEMM_A_SCALE;
-    const gemm_format *pair = gemm_format_of(gemm);
+    const gemm_format *pair = gemm_finest_format(gemm_format_of(gemm));
     operand_format *format = is_a ? &gemm->a_format : &gemm->b_format;
     const given_scales given = {gemm,
                                 name,
@@ -106,7 +108,7 @@ dg_status gemm_read_scales(gemm_problem *gemm, int slot, const char *name, const
                                 is_a ? pair->a_scales : pair->b_scales};
     uint32_t types = 0;
     for (const scale_option *option = given.options; option->types; option++)
-        types |= serves_kind(&given, option) ? option->types : 0;
+        types |= serves_call(&given, option) ? option->types : 0;
     if (types == 0 && tensor_present(scales))
         return FAIL(DG_INVALID, "%s is given (%s): must be left out, as %s has no scales", name,
                     dtype_name(scales->dtype), dtype_name(format->type));
@@ -124,7 +126,7 @@ dg_status gemm_read_scales(gemm_problem *gemm, int slot, const char *name, const
     for (const scale_option *option = given.options; option->types; option++) {
         int64_t shape[2];
         shape_for(&given, option, shape);
-        if (repeats_block)
+        if (repeats_block && block_k(option->block) >= block_k(SCALE_1X128))
             shape[0] = 1;
         if (!is_candidate(&given, option) || shape[0] != given.shape[0] || shape[1] != given.shape[1])
             continue;

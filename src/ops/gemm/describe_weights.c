@@ -59,9 +59,6 @@ dg_status gemm_read_weights(gemm_problem *gemm, const dg_weights *weights, const
     gemm->reordered = (format->flags & DG_WEIGHTS_REORDERED) != 0;
     gemm->b = (matrix_strides){layout.row_bytes / element, matrix_bytes / element};
     gemm->b_scale = (scale_strides){layout.scale_row_stride, layout.scale_column_stride, matrix_bytes / WORD_BYTES};
-    if (format->scales != DG_NONE && !gemm_b_scale_option(gemm))
-        return FAIL(DG_UNSUPPORTED, "a is %s: weights with scales for blocks of {%d, %d} need 16-bit activations",
-                    dtype_name(a->dtype), format->block.rows, format->block.k);
     return DG_OK;
 }
 

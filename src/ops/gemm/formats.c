@@ -22,11 +22,16 @@ enum {
 
 // clang-format off
 #define ROW_OR_TENSOR {SCALE_ROW, FP32, WHOLE_K}, {SCALE_TENSOR, FP32, WHOLE_K}
+#define FP8_TOKENS {SCALE_1X128, FP32, SCALED}, ROW_OR_TENSOR
+#define FP8_WEIGHTS {SCALE_128X128, FP32, WHOLE_K}, {SCALE_1X128, FP32, UNGROUPED | KIND(GEMM_ALONG_K)}, ROW_OR_TENSOR
 
 static const scale_option unscaled[] = {{0}};
-static const scale_option fp8_tokens[] = {{SCALE_1X128, FP32, SCALED}, ROW_OR_TENSOR, {0}};
-static const scale_option fp8_weights[] = {
-    {SCALE_128X128, FP32, WHOLE_K}, {SCALE_1X128, FP32, UNGROUPED | KIND(GEMM_ALONG_K)}, ROW_OR_TENSOR, {0}};
+static const scale_option fp8_tokens[] = {FP8_TOKENS, {0}};
+static const scale_option fp8_weights[] = {FP8_WEIGHTS, {0}};
+static const scale_option fp8_groups_tokens[] = {
+    FP8_TOKENS, {SCALE_1X64, FP32, LINEAR}, {SCALE_1X32, FP32, LINEAR}, {SCALE_1X32, UE8M0, LINEAR}, {0}};
+static const scale_option fp8_groups_weights[] = {
+    FP8_WEIGHTS, {SCALE_64X64, FP32, LINEAR}, {SCALE_32X32, FP32, LINEAR}, {SCALE_1X32, UE8M0, LINEAR}, {0}};
 static const scale_option mxfp4_tokens[] = {{SCALE_1X128, FP32, WHOLE_K}, {SCALE_1X32, UE8M0, WHOLE_K}, ROW_OR_TENSOR, {0}};
 static const scale_option mxfp4_weights[] = {{SCALE_1X32, FP32 | UE8M0, WHOLE_K}, {0}};
 
@@ -47,6 +52,7 @@ static const scale_option int4_fp8_weights[] = {{SCALE_1X128, HALF_TYPES, LINEAR
 const gemm_format gemm_formats[] = {
     {"fp8", E4M3, E4M3, fp8_tokens, fp8_weights, SCALED, 16, MATH_FP8,
      &fp8_dense_op, &fp8_contiguous_op, &fp8_masked_op},
+    {"fp8_groups", E4M3, E4M3, fp8_groups_tokens, fp8_groups_weights, LINEAR, 16, MATH_FP8_GROUPS, QUANT_OPERATORS},
     {"fp4", E4M3, E2M1, mxfp4_tokens, mxfp4_weights, LINEAR, 32, MATH_MXFP4,
      &fp4_dense_op, &fp4_contiguous_op, &fp4_masked_op},
     {"bf16", DTYPE_BIT(DG_BF16), DTYPE_BIT(DG_BF16), unscaled, unscaled, EVERY_KIND, 8, MATH_16_BIT,
@@ -78,6 +84,16 @@ const field_choice gemm_weights[] = {
     {"int4_g64_fp16", WEIGHTS(DG_UINT4X2, DG_FP16, SCALE_1X64)},
     {"int4_g32_fp16", WEIGHTS(DG_UINT4X2, DG_FP16, SCALE_1X32)},
     {0}};
+
+const field_choice gemm_a_scales[] = {
+    {"usual", 0},
+    {"token", WEIGHTS(DG_E4M3, DG_FP32, SCALE_ROW)},
+    {"tensor", WEIGHTS(DG_E4M3, DG_FP32, SCALE_TENSOR)},
+    {"block", WEIGHTS(DG_E4M3, DG_FP32, SCALE_1X128)},
+    {"block64", WEIGHTS(DG_E4M3, DG_FP32, SCALE_1X64)},
+    {"block32", WEIGHTS(DG_E4M3, DG_FP32, SCALE_1X32)},
+    {"ue8m0", WEIGHTS(DG_E4M3, DG_UE8M0, SCALE_1X32)},
+    {0}};
 // clang-format on
 
 int64_t gemm_weights_value(const operand_format *format) {
@@ -86,6 +102,25 @@ int64_t gemm_weights_value(const operand_format *format) {
 
 operand_format gemm_weights_format(int64_t value) {
     return (operand_format){value & 0xFF, value >> 8 & 0xFF, value >> 16};
+}
+
+/* Fine E4M3 weights usually meet scales of their own type and K. */
+static int64_t usual_a_scales(const operand_format *b) {
+    if (b->type == DG_E4M3 && has_fine_scales(b))
+        return WEIGHTS(DG_E4M3, scale_value_type(b), SCALE_BLOCK(1, block_k(b->scale_block)));
+    return WEIGHTS(DG_E4M3, DG_FP32, SCALE_ROW);
+}
+
+int64_t gemm_a_scales_value(const operand_format *a, const operand_format *b) {
+    const int64_t value = gemm_weights_value(a);
+    return a->type != DG_E4M3 || value == usual_a_scales(b) ? 0 : value;
+}
+
+operand_format gemm_a_scales_format(int64_t value, const operand_format *b) {
+    operand_format a = gemm_weights_format(value ? value : usual_a_scales(b));
+    if (a.scale_type == DG_UE8M0)
+        a.scale_type = DG_UE8M0X4;
+    return a;
 }
 
 const gemm_format *gemm_format_for(int64_t a_type, int64_t b_type) {

@@ -45,6 +45,11 @@ static inline bool scaled_in_loop(const operand_format *format) {
     return format->scale_type != DG_NONE && !scaled_in_epilogue(format);
 }
 
+/* Whether a scale covers only 32 or 64 of K. */
+static inline bool has_fine_scales(const operand_format *format) {
+    return format->scale_type != DG_NONE && block_k(format->scale_block) < block_k(SCALE_1X128);
+}
+
 /* The type of one scale, however many an element of their tensor holds. */
 static inline int64_t scale_value_type(const operand_format *format) {
     return format->scale_type == DG_UE8M0X4 ? DG_UE8M0 : format->scale_type;
@@ -59,7 +64,7 @@ int64_t scale_rows_of(const operand_format *format, int64_t rows);
 int64_t scale_columns_of(const operand_format *format, int64_t k);
 
 /* The main loops. maths.h has what a planner must know of each. */
-typedef enum { MATH_16_BIT, MATH_FP8, MATH_MXFP4, MATH_DEQUANTIZE, MATH_INT4_FP8 } math_kind;
+typedef enum { MATH_16_BIT, MATH_FP8, MATH_FP8_GROUPS, MATH_MXFP4, MATH_DEQUANTIZE, MATH_INT4_FP8 } math_kind;
 
 /* Scales that an operand may have. */
 typedef struct {
@@ -86,6 +91,11 @@ typedef struct {
 /* Ends with a null name. */
 extern const gemm_format gemm_formats[];
 
+/* Two E4M3 operands have a second row, for when either has fine scales. It lists the scales of both rows. */
+static inline const gemm_format *gemm_finest_format(const gemm_format *format) {
+    return format && format->math == MATH_FP8 ? format + 1 : format;
+}
+
 /* Null if the pair is not served. */
 const gemm_format *gemm_format_for(int64_t a_type, int64_t b_type);
 /* The option that has the operand's scales. Null if none has. */
@@ -96,3 +106,7 @@ const scale_option *scale_option_for(const scale_option *options, const operand_
 extern const field_choice gemm_weights[];
 int64_t gemm_weights_value(const operand_format *format);
 operand_format gemm_weights_format(int64_t value);
+/* Those of the quant_ operators' field `a_scale`, whose values are of the same kind. 0 is the usual one for B. */
+extern const field_choice gemm_a_scales[];
+int64_t gemm_a_scales_value(const operand_format *a, const operand_format *b);
+operand_format gemm_a_scales_format(int64_t value, const operand_format *b);

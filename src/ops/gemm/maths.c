@@ -1,6 +1,7 @@
 #include "ops/gemm/maths.h"
 
 #include "base/arith.h"
+#include "ops/gemm/fp8_groups.h"
 #include "ops/tensor.h"
 
 static int no_scale_bytes(const gemm_problem *gemm, const gemm_tile *tile) {
@@ -102,7 +103,8 @@ static const gemm_math maths[] = {
 };
 
 const gemm_math *gemm_math_of(const gemm_problem *gemm) {
-    return &maths[gemm_format_of(gemm)->math];
+    const math_kind kind = gemm_format_of(gemm)->math;
+    return kind == MATH_FP8_GROUPS ? &gemm_fp8_groups_math : &maths[kind];
 }
 
 int gemm_scale_k(const gemm_problem *gemm, int slot) {

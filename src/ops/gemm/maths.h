@@ -28,6 +28,8 @@ typedef struct {
     void (*append_params)(plan_step *step, const gemm_source *source, int b_gap);
     /* Optional: adds the policies and constants that only this loop has. */
     void (*add_to_source)(plan_step *step, const gemm_problem *gemm);
+    /* Optional: the registers of the products that run at once and their scales, where `promotes` does not tell. */
+    int (*product_registers)(const gemm_problem *gemm, const gemm_tile *tile, int mma_width);
 } gemm_math;
 
 const gemm_math *gemm_math_of(const gemm_problem *gemm);

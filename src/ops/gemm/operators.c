@@ -43,7 +43,8 @@ static const field_choice layouts[] = {
     CHOICE("a_scale", a_format.scale_block, "A has FP32 for each 1 x 128, UE8M0 for each 1 x 32, or FP32 for each token, or all", fp4_a_scales, SCALE_1X128)
 #define QUANT \
     FIELD("weights", weights, "format of B", .kind = FIELD_CHOICE, .choices = gemm_weights, .required = true), \
-    FIELD("acts", a_format.type, "type of A; e4m3 has a scale for each token", .kind = FIELD_CHOICE, .choices = acts, .required = true)
+    FIELD("acts", a_format.type, "type of A", .kind = FIELD_CHOICE, .choices = acts, .required = true), \
+    CHOICE("a_scale", a_scales, "of an e4m3 A; usually as E4M3 weights' 32 or 64 of K, or else for each token", gemm_a_scales, 0)
 #define PACKING \
     FLAG("zero_point", b_format.has_zero_point, "INT4 has a zero point beside each scale", 0), \
     FLAG("reordered", reordered, "4-bit weights hold an order of K, as with GPTQ's activation order", 0)
@@ -156,10 +157,12 @@ static void derive_named_formats(gemm_problem *gemm) {
     operand_format *b = &gemm->b_format;
     const int64_t has_zero_point = b->has_zero_point;
     const bool fp8 = gemm->a_format.type == DG_E4M3;
-    if (fp8)
-        gemm->a_format = (operand_format){DG_E4M3, DG_FP32, SCALE_ROW};
     *b = gemm_weights_format(gemm->weights);
     b->has_zero_point = has_zero_point;
+    if (fp8) {
+        gemm->a_format = gemm_a_scales_format(gemm->a_scales, b);
+        gemm->a_scales = gemm_a_scales_value(&gemm->a_format, b);
+    }
     if (fp8 && b->type == DG_E2M1X2)
         b->type = DG_E2M1X2_PACKED;
     if (b->scale_type == DG_UE8M0 && b->type != DG_E2M1X2)

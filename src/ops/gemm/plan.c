@@ -221,7 +221,7 @@ void gemm_plan(const op_problem *problem, const device_info *device, const op_co
             SLOT_WORKSPACE,
             plan_reserve_workspace(plan, (uint64_t)(config->partials * gemm->m * gemm->n) * sizeof(float))};
     add_group_steps(plan, device, &launch);
-    if (gemm->a_format.scale_block == SCALE_1X32)
+    if (gemm_format_of(gemm)->math == MATH_MXFP4 && gemm->a_format.scale_block == SCALE_1X32)
         gemm_add_merge_scales_step(plan, &launch.source);
     add_main_step(plan, &launch);
     if (config->partials > 1)

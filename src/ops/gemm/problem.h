@@ -45,9 +45,10 @@ typedef struct {
     int64_t m, n, k, batches;
     int64_t group_rows; /* Row groups: the expected rows in each. */
     operand_format a_format, b_format;
-    int64_t weights; /* For the quant_ operators: b_format as one of gemm_weights. */
-    int64_t out;     /* The dtype of C and D. */
-    int64_t has_c;   /* Flag. */
+    int64_t weights;  /* For the quant_ operators: b_format as one of gemm_weights. */
+    int64_t a_scales; /* And an E4M3 a_format as one of gemm_a_scales. */
+    int64_t out;      /* The dtype of C and D. */
+    int64_t has_c;    /* Flag. */
     double alpha;
     int64_t bias_type;        /* DG_NONE: there is none. */
     int64_t activation;       /* A DG_ACTIVATION_ value. */
@@ -71,7 +72,8 @@ static inline const gemm_problem *as_gemm(const op_problem *problem) {
 
 /* Null only for operands that `describe` or `check` refuses. */
 static inline const gemm_format *gemm_format_of(const gemm_problem *gemm) {
-    return gemm_format_for(gemm->a_format.type, gemm->b_format.type);
+    const gemm_format *format = gemm_format_for(gemm->a_format.type, gemm->b_format.type);
+    return has_fine_scales(&gemm->a_format) || has_fine_scales(&gemm->b_format) ? gemm_finest_format(format) : format;
 }
 
 /* `slot` is GEMM_A or GEMM_B, or that of their scales. */

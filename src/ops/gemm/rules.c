@@ -48,6 +48,10 @@ static dg_status check_counts(const gemm_problem *gemm) {
 static dg_status check_weights(const gemm_problem *gemm) {
     if (gemm->weights && !gemm_b_scale_option(gemm))
         return FAIL(DG_UNSUPPORTED, "acts = %s: these weights need bf16 or fp16", dtype_name(gemm->a_format.type));
+    if (gemm->a_scales &&
+        (gemm->a_format.type != DG_E4M3 || !scale_option_for(gemm_format_of(gemm)->a_scales, &gemm->a_format)))
+        return FAIL(DG_UNSUPPORTED, "a_scale is given: %s activations take no such scales with these weights",
+                    dtype_name(gemm->a_format.type));
     if (gemm->b_format.has_zero_point && !gemm_takes_zero_points(gemm))
         return FAIL(DG_UNSUPPORTED, "zero_point = 1: these weights have no zero points");
     if (gemm->reordered && !gemm_format_of(gemm)->in_panels)

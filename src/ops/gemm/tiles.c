@@ -1,6 +1,7 @@
 #include "ops/gemm/tiles.h"
 
 #include "base/arith.h"
+#include "ops/gemm/fp8_groups.h"
 
 typedef struct {
     const tile_option *entries;
@@ -32,6 +33,31 @@ static const tile_option row_scales_tiles[] = {
 static const tile_option row_groups_tiles[] = {
     {NARROW(8), 0, 4}, {NARROW(16), 2, 16}, {NARROW(32), 8, 32}, {SHORT(128), 16, 64},
     {TALL(128), 32, 0}, {TALL(192), 64, 0}, {TALL(256), 32, 0}};
+
+/* With fine scales, two products run at once wherever the registers allow. */
+#define WHOLE_STAGE(m) {m, 64, .warpgroups = 1, .swapped = 1, .loop = LOOP_WHOLE_STAGE}
+#define UNSWAPPED(m, n, how) {m, n, .warpgroups = (m) > 64 ? 2 : 1, .loop = LOOP_##how}
+
+static const tile_option fine_uniform_tiles[] = {
+    {WHOLE_STAGE(8), 0, 8}, {WHOLE_STAGE(16), 8, 32}, {WHOLE_STAGE(32), 16, 64},
+    {SHORT(32), 16, 1024}, {SHORT(64), 16, 2048}, {SHORT(96), 32, 2048}, {SHORT(128), 32, 2048},
+    {UNSWAPPED(128, 64, IN_PAIRS), 64, 0}, {UNSWAPPED(128, 96, IN_PAIRS), 64, 0}, {UNSWAPPED(128, 128, IN_PAIRS), 64, 0},
+    {UNSWAPPED(128, 160, IN_PAIRS), 64, 0}, {UNSWAPPED(128, 192, PLAIN), 64, 0},
+    {UNSWAPPED(128, 224, PLAIN), 64, 0}, {UNSWAPPED(128, 256, PLAIN), 64, 0}};
+
+static const tile_option fine_row_groups_tiles[] = {
+    {WHOLE_STAGE(8), 0, 4}, {WHOLE_STAGE(16), 2, 16}, {WHOLE_STAGE(32), 8, 32}, {SHORT(128), 16, 64},
+    {UNSWAPPED(128, 128, IN_PAIRS), 32, 0}, {UNSWAPPED(128, 192, PLAIN), 64, 0}, {UNSWAPPED(128, 256, PLAIN), 32, 0}};
+
+static const tile_option mxfp8_uniform_tiles[] = {
+    {WHOLE_STAGE(8), 0, 8}, {WHOLE_STAGE(16), 8, 32}, {WHOLE_STAGE(32), 16, 64},
+    {SHORT(32), 16, 1024}, {SHORT(64), 16, 2048}, {UNSWAPPED(64, 128, PLAIN), 32, 2048},
+    {UNSWAPPED(128, 64, IN_PAIRS), 64, 0}, {UNSWAPPED(128, 96, IN_PAIRS), 64, 0}, {UNSWAPPED(128, 128, PLAIN), 64, 0},
+    {UNSWAPPED(256, 64, IN_PAIRS), 256, 0}, {UNSWAPPED(256, 96, PLAIN), 256, 0}};
+
+static const tile_option mxfp8_row_groups_tiles[] = {
+    {WHOLE_STAGE(8), 0, 4}, {WHOLE_STAGE(16), 2, 16}, {WHOLE_STAGE(32), 8, 32},
+    {SHORT(64), 16, 64}, {UNSWAPPED(64, 128, PLAIN), 16, 64}, {UNSWAPPED(128, 128, PLAIN), 32, 0}};
 
 /* Weights that are converted in registers always take wgmma's 64-row side. Two passes of a warpgroup share
  * the tokens, their scales and the barriers. */
@@ -82,6 +108,10 @@ static bool suits(const gemm_problem *gemm, const gemm_tile *tile) {
     /* Swapped FP32 results are not staged, and the addresses of many rows of C and D do not fit the registers. */
     if (tile->swapped && tile->m > 96 && gemm->out == DG_FP32 && gemm->has_c)
         return false;
+    /* With fine scales, the widest tile has no registers for four groups, or for FP32 results. */
+    if (gemm_format_of(gemm)->math == MATH_FP8_GROUPS && tile->n == 256 &&
+        (gemm_fp8_group_count(gemm) > 2 || gemm->out == DG_FP32))
+        return false;
     /* 16-bit results are staged 16 columns at a time. */
     return gemm->out == DG_FP32 || tile->n % 16 == 0;
 }
@@ -93,6 +123,10 @@ static tile_list tiles_of(const gemm_problem *gemm) {
         return gemm_groups_rows(gemm) ? LIST(dequantize_row_groups_tiles) : LIST(dequantize_uniform_tiles);
     if (gemm_format_of(gemm)->math == MATH_INT4_FP8)
         return gemm_groups_rows(gemm) ? LIST(int4_fp8_row_groups_tiles) : LIST(int4_fp8_uniform_tiles);
+    if (gemm_format_of(gemm)->math == MATH_FP8_GROUPS && gemm_b_has_row_blocks(gemm))
+        return gemm_groups_rows(gemm) ? LIST(mxfp8_row_groups_tiles) : LIST(mxfp8_uniform_tiles);
+    if (gemm_format_of(gemm)->math == MATH_FP8_GROUPS)
+        return gemm_groups_rows(gemm) ? LIST(fine_row_groups_tiles) : LIST(fine_uniform_tiles);
     if (gemm_b_has_row_blocks(gemm))
         return LIST(row_scales_tiles);
     return gemm_groups_rows(gemm) ? LIST(row_groups_tiles) : LIST(uniform_tiles);
