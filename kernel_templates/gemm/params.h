@@ -54,8 +54,9 @@ typedef struct {
     int cluster_n, cluster_m, split;
     int stages;
     int ring_offset, scratch_offset; /* In shared memory. They are equal if scratch reuses the ring's. */
-    /* The next kernel may start once all but so many of the block's stages have landed. 0: as soon as it can. */
-    int late_stages;
+    /* The next kernel may start once B's last load has been issued, and not at once. Its prefetches would compete with
+     * those loads, but now fill the gap that follows them. */
+    int next_starts_late;
     int unused;
 } PipelineParams;
 

@@ -26,7 +26,7 @@ static void budget_registers(const gemm_tile *tile, int needed, gemm_kernel *ker
     for (;; kernel->blocks_per_sm--) {
         const int even_share = SM_REGISTERS / (kernel->threads * kernel->blocks_per_sm) / 8 * 8;
         const int uneven_share = (even_share * (tile->warpgroups + 1) - PRODUCER_REGISTERS) / tile->warpgroups / 8 * 8;
-        if (needed <= even_share && (kernel->blocks_per_sm > 1 || tile->warpgroups > 3))
+        if (needed <= even_share && kernel->blocks_per_sm > 1)
             return;
         /* ptxas wants a single wgmma to fit the even share. */
         if ((needed <= uneven_share && kernel->mma_width / 2 + OTHER_REGISTERS <= even_share) ||

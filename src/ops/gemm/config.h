@@ -86,6 +86,11 @@ static inline int gemm_cluster_size(const gemm_config *config) {
     return config->cluster_m * config->cluster_n * config->split;
 }
 
+/* As in PipelineParams. A block whose ring holds its whole tile requests all of B at once anyway. */
+static inline bool gemm_next_starts_late(const gemm_problem *gemm, const gemm_config *config) {
+    return gemm->kind != GEMM_BATCH_REDUCE && gemm_k_blocks(gemm) > (int64_t)config->split * config->stages;
+}
+
 /* The sums that meet for each element of a tile. */
 static inline int gemm_tile_parts(const gemm_config *config) {
     return config->split * gemm_k_warpgroups(&config->tile);

@@ -61,6 +61,7 @@ static double miss_share(double fill) {
 /* One K block of a tile: its time on the tensor cores and in conversion, and the least that it takes alone. */
 typedef struct {
     double busy, least;
+    double decoding; /* Adds to `least` for each block on the SM: warps that decode wait for the same units. */
 } math_step;
 
 /* The tensor cores and the FP32 units work side by side, and part of the quicker one's time shows. A tile whose
@@ -77,6 +78,22 @@ static math_step fp8_groups_step(const gemm_problem *gemm, const gemm_tile *tile
                        waits * GROUP_WAIT + adding / tile->warpgroups};
 }
 
+/* For weights that are decoded in registers. A second pass shares some of the first's work. Warpgroups that take turns
+ * share the latency. */
+static math_step decoding_step(const gemm_problem *gemm, const gemm_tile *tile, double area) {
+    const double panels = tile->n / 64.0 * (tile->n > 64 * tile->warpgroups ? SECOND_PASS : 1);
+    const int turns = gemm_k_warpgroups(tile);
+    if (gemm->a_format.type == DG_E4M3)
+        return (math_step){INT4_FP8_PER_AREA * area + INT4_FP8_PER_PANEL * panels,
+                           (INT4_FP8_LATENCY + INT4_FP8_LATENCY_PER_AREA * area * 64 / tile->n) / turns,
+                           INT4_FP8_DECODING * panels};
+    const double decoding = panels * (gemm->b_format.type == DG_E4M3     ? E4M3_DECODING
+                                      : gemm->b_format.type == DG_E2M1X2 ? E2M1_DECODING
+                                                                         : INT4_DECODING);
+    return (math_step){DEQUANTIZE_PER_AREA * area + EXPOSED_DECODING * decoding,
+                       (DEQUANTIZE_LATENCY + DEQUANTIZE_LATENCY_PER_AREA * area * 64 / tile->n) / turns, decoding};
+}
+
 /* Everything that differs between the main loops. */
 static math_step step_of(const gemm_problem *gemm, const gemm_tile *tile, double area) {
     switch (gemm_format_of(gemm)->math) {
@@ -89,12 +106,9 @@ static math_step step_of(const gemm_problem *gemm, const gemm_tile *tile, double
         return (math_step){FP8_PER_AREA * area + (tile->n % 32 ? FINE_B_GRAIN : 0), LEAST_STEP};
     case MATH_FP8_GROUPS:
         return fp8_groups_step(gemm, tile, area);
-    case MATH_DEQUANTIZE: {
-        const double decoding = gemm_format_of(gemm)->in_panels ? DECODING_PER_PANEL : E4M3_DECODING_PER_PANEL;
-        return (math_step){DEQUANTIZE_PER_AREA * area + decoding * tile->n / 64, LEAST_DEQUANTIZE_STEP};
-    }
+    case MATH_DEQUANTIZE:
     case MATH_INT4_FP8:
-        return (math_step){INT4_FP8_PER_AREA * area + INT4_FP8_PER_PANEL * tile->n / 64, LEAST_INT4_FP8_STEP};
+        return decoding_step(gemm, tile, area);
     case MATH_MXFP4: {
         const bool unpacked = gemm->b_format.type == DG_E2M1X2 || gemm->b_scale.row > 1;
         const double passes = tile->n <= 128 ? 1 : unpacked ? TWO_UNPACKED_PASSES : TWO_PASSES;
@@ -189,7 +203,8 @@ static double other_limits(const launch *run, double bytes_from_l2) {
     const double area = multiplied_rows(run) * config->tile.n;
     const double stage_bytes = run->loaded_rows * run->a_row + config->tile.n * run->b_row;
     const math_step step = step_of(run->gemm, &config->tile, area / AREA);
-    return fourth_power(steps * fmax(run->per_sm * (STEP + step.busy), rounds * step.least)) +
+    return fourth_power(steps *
+                        fmax(run->per_sm * (STEP + step.busy), rounds * step.least + run->per_sm * step.decoding)) +
            fourth_power(steps * run->per_sm * stage_bytes / SM_INTAKE) +
            fourth_power(steps * rounds * LOAD_LATENCY / config->stages) + fourth_power(bytes_from_l2 / L2_RATE) +
            fourth_power(run->steps * area * 2 * run->a_row / POWER_LIMITED_RATE);
@@ -232,14 +247,15 @@ static double sum_of_partials(const launch *run) {
 static double results(const launch *run) {
     const gemm_config *config = run->config;
     const double area = config->tile.m * config->tile.n / AREA * run->per_sm;
+    const double turns = gemm_k_warpgroups(&config->tile) > 1 ? TURNS + TURNS_PER_AREA * area : 0;
     if (config->split > 1)
-        return SPLIT + SPLIT_PER_AREA * area;
+        return SPLIT + SPLIT_PER_AREA * area + turns;
     const bool waits = config->scratch == SCRATCH_ONE_SUBTILE;
     const double narrow = config->tile.n % 64 ? NARROW_STORE_PER_AREA : 0;
     const double store = run->gemm->out == DG_FP32
                              ? FP32_STORE_PER_AREA + (waits ? WAITING_FP32_STORE_PER_AREA : 0)
                              : BF16_STORE_PER_AREA + (waits ? WAITING_BF16_STORE_PER_AREA : 0) + narrow;
-    return LAST_STORE_PER_AREA * area + (store * area + NEXT_TILE) * (double)(run->load->waves - 1);
+    return turns + LAST_STORE_PER_AREA * area + (store * area + NEXT_TILE) * (double)(run->load->waves - 1);
 }
 
 static double start(const launch *run) {
@@ -253,8 +269,8 @@ static double start(const launch *run) {
     }
     const bool end_together = run->load->waves == 1 || gemm_groups_rows(run->gemm);
     const double prologue = end_together ? EXPOSED_PROLOGUE : PARTLY_EXPOSED_PROLOGUE;
-    return launching + (run->leaves_room ? 0 : prologue) + (config->cluster_m > 1 ? MULTICAST_OF_B : 0) +
-           (config->cluster_n > 1 ? MULTICAST_OF_A : 0);
+    return launching + (run->leaves_room ? 0 : prologue) + (run->leaves_room && cluster_size > 2 ? CROWDED_SPLIT : 0) +
+           (config->cluster_m > 1 ? MULTICAST_OF_B : 0) + (config->cluster_n > 1 ? MULTICAST_OF_A : 0);
 }
 
 /* A prefetch saves the most where reading B, which takes `b_time`, is the limit. The kernel before is taken to be like
@@ -267,8 +283,10 @@ static void estimate_prefetch(const launch *run, double b_time, gemm_estimate *e
     const double b_share = fourth_power(b_time) / (fourth_power(estimate->memory[1]) + estimate->other_limits);
     estimate->prefetch_saving =
         (asked / run->m_tiles + PREFETCH_LATENCY) * (PREFETCH_LEAST_WEIGHT + b_share) / (PREFETCH_LEAST_WEIGHT + 1);
-    estimate->prefetch_delay = PREFETCH_DELAY * asked;
-    if (run->leaves_room)
+    estimate->prefetch_delay = (gemm_format_of(run->gemm)->in_panels ? PANEL_PREFETCH_DELAY : PREFETCH_DELAY) * asked;
+    if (run->leaves_room && gemm_next_starts_late(run->gemm, config))
+        estimate->prefetch_window = LATE_PREFETCH_WINDOW;
+    else if (run->leaves_room)
         estimate->prefetch_window = EARLY_PREFETCH_WINDOW / (1 + b_time / EARLY_PREFETCH_HALVING);
 }
 

@@ -4,7 +4,6 @@
 #include "ops/gemm/activations.h"
 #include "ops/tensor.h"
 #include "weights/panels.h"
-#include <stdlib.h>
 
 enum { MN_MAJOR_BOX_ROWS = 64, RAGGED_BOX_ROWS = 64 };
 
@@ -204,8 +203,8 @@ void gemm_append_panels(plan_step *step, const gemm_source *source, const TmaPar
 
 PipelineParams gemm_pipeline_params(const gemm_config *config, const gemm_kernel *kernel) {
     const gemm_shared_layout shared = gemm_lay_out_shared(kernel, config);
-    return (PipelineParams){config->cluster_n,  config->cluster_m,     config->split,   config->stages,
-                            shared.ring_offset, shared.scratch_offset, !getenv("EARLY")};
+    return (PipelineParams){config->cluster_n, config->cluster_m,  config->split,
+                            config->stages,    shared.ring_offset, shared.scratch_offset};
 }
 
 OutputParams gemm_output_params(const gemm_problem *gemm) {

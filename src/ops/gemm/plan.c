@@ -151,7 +151,8 @@ static void append_schedule(plan_step *step, const main_launch *launch) {
 static void add_main_step(op_plan *plan, const main_launch *launch) {
     const gemm_problem *gemm = &launch->source.gemm;
     const gemm_policies policies = policies_for(gemm);
-    const PipelineParams pipeline = gemm_pipeline_params(launch->config, &launch->kernel);
+    PipelineParams pipeline = gemm_pipeline_params(launch->config, &launch->kernel);
+    pipeline.next_starts_late = gemm_next_starts_late(gemm, launch->config);
     plan_step *step = gemm_begin_step(plan, &policies, gemm, launch->config, &launch->kernel);
     append_operand(step, launch, GEMM_B);
     append_operand(step, launch, GEMM_A);

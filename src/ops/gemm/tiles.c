@@ -74,27 +74,32 @@ static const tile_option fp4_row_groups_tiles[] = {
     {B_IN_REGISTERS(96, 128), 32, 64}, {B_IN_REGISTERS(128, 128), 64, 128}, {B_IN_REGISTERS(192, 128), 64, 0},
     {B_IN_REGISTERS(32, 256), 8, 32}, {B_IN_REGISTERS(64, 256), 16, 64}, {B_IN_REGISTERS(96, 256), 32, 64}};
 
+/* Two warpgroups for 64 columns take turns along K. Decoding ahead pays where few warps hide latency. */
 #define AHEAD(m, n, groups) {m, n, .warpgroups = (groups), .swapped = 1, .loop = LOOP_SCALES_AHEAD}
-#define PLAIN(m, n, groups) {m, n, .warpgroups = (groups), .swapped = 1}
+#define IN_TURNS(m) {m, 64, .warpgroups = 2, .swapped = 1}
+
 static const tile_option dequantize_uniform_tiles[] = {
-    {AHEAD(8, 64, 1), 0, 8}, {AHEAD(8, 64, 2), 0, 8}, {AHEAD(8, 64, 3), 0, 8}, {AHEAD(8, 64, 4), 0, 8}, {AHEAD(8, 128, 2), 0, 8}, {AHEAD(8, 128, 4), 0, 8}, {AHEAD(8, 256, 2), 0, 8},
-    {AHEAD(16, 64, 1), 8, 16}, {AHEAD(16, 64, 2), 8, 16}, {AHEAD(16, 64, 3), 8, 16}, {AHEAD(16, 64, 4), 8, 16}, {AHEAD(16, 128, 2), 8, 16}, {AHEAD(16, 128, 4), 8, 16},
-    {AHEAD(32, 64, 1), 16, 128}, {AHEAD(32, 64, 2), 16, 64}, {AHEAD(32, 128, 2), 16, 128}, {AHEAD(64, 64, 1), 32, 512}, {AHEAD(64, 128, 2), 32, 0},
-    {AHEAD(128, 64, 1), 64, 512}, {PLAIN(128, 128, 2), 64, 0}, {PLAIN(128, 256, 2), 64, 0}};
+    {AHEAD(8, 64, 1), 0, 8}, {AHEAD(8, 64, 2), 0, 8}, {AHEAD(8, 128, 2), 0, 8},
+    {AHEAD(16, 64, 1), 8, 16}, {AHEAD(16, 64, 2), 8, 16}, {AHEAD(16, 128, 2), 8, 16},
+    {AHEAD(32, 64, 1), 16, 128}, {AHEAD(32, 64, 2), 16, 64}, {AHEAD(32, 128, 2), 16, 128},
+    {AHEAD(64, 64, 1), 32, 512}, {AHEAD(64, 64, 2), 32, 128}, {AHEAD(64, 128, 2), 32, 0}, {B_IN_REGISTERS(64, 256), 32, 512},
+    {AHEAD(128, 64, 1), 64, 512}, {B_IN_REGISTERS(128, 128), 64, 0}, {B_IN_REGISTERS(128, 256), 64, 0}};
 
 static const tile_option dequantize_row_groups_tiles[] = {
-    {AHEAD(8, 128, 2), 0, 4}, {AHEAD(8, 192, 3), 0, 4}, {AHEAD(8, 256, 4), 0, 4}, {AHEAD(8, 256, 2), 0, 4}, {AHEAD(16, 128, 2), 2, 16}, {PLAIN(32, 128, 2), 8, 32}, {PLAIN(64, 128, 2), 16, 64},
-    {PLAIN(96, 128, 2), 32, 0}, {PLAIN(96, 256, 2), 32, 128}, {PLAIN(128, 256, 2), 64, 0}};
+    {AHEAD(8, 64, 1), 0, 4}, {AHEAD(8, 128, 2), 0, 4}, {AHEAD(16, 128, 2), 2, 16}, {B_IN_REGISTERS(32, 128), 8, 32}, {B_IN_REGISTERS(64, 128), 16, 64},
+    {B_IN_REGISTERS(32, 256), 8, 32}, {B_IN_REGISTERS(64, 256), 16, 64},
+    {B_IN_REGISTERS(96, 128), 32, 0}, {B_IN_REGISTERS(96, 256), 32, 128}, {B_IN_REGISTERS(128, 256), 64, 0}};
 
 static const tile_option int4_fp8_uniform_tiles[] = {
-    {PLAIN(8, 64, 1), 0, 8}, {PLAIN(8, 64, 2), 0, 8}, {PLAIN(8, 64, 3), 0, 8}, {PLAIN(8, 64, 4), 0, 8}, {PLAIN(8, 128, 2), 0, 8}, {PLAIN(8, 128, 4), 0, 8},
-    {PLAIN(16, 64, 1), 8, 16}, {PLAIN(16, 64, 2), 8, 16}, {PLAIN(16, 64, 3), 8, 16}, {PLAIN(16, 128, 2), 8, 16},
-    {PLAIN(32, 64, 1), 16, 128}, {PLAIN(32, 128, 2), 16, 128}, {PLAIN(64, 64, 1), 32, 512}, {PLAIN(64, 128, 2), 32, 0},
-    {PLAIN(128, 64, 1), 64, 512}, {PLAIN(128, 64, 2), 64, 128}, {PLAIN(128, 128, 2), 64, 0}, {PLAIN(256, 128, 2), 128, 0}};
+    {B_IN_REGISTERS(8, 64), 0, 8}, {IN_TURNS(8), 0, 8}, {B_IN_REGISTERS(8, 128), 0, 8},
+    {B_IN_REGISTERS(16, 64), 8, 16}, {IN_TURNS(16), 8, 16}, {B_IN_REGISTERS(16, 128), 8, 16},
+    {B_IN_REGISTERS(32, 64), 16, 128}, {IN_TURNS(32), 16, 64}, {B_IN_REGISTERS(32, 128), 16, 128},
+    {B_IN_REGISTERS(64, 64), 32, 512}, {IN_TURNS(64), 32, 128}, {B_IN_REGISTERS(64, 128), 32, 0},
+    {B_IN_REGISTERS(128, 64), 64, 512}, {IN_TURNS(128), 64, 128}, {B_IN_REGISTERS(128, 128), 64, 0}, {B_IN_REGISTERS(256, 128), 128, 0}};
 
 static const tile_option int4_fp8_row_groups_tiles[] = {
-    {PLAIN(8, 128, 2), 0, 4}, {PLAIN(8, 192, 3), 0, 4}, {PLAIN(8, 256, 4), 0, 4}, {PLAIN(16, 128, 2), 2, 16}, {PLAIN(32, 128, 2), 8, 32}, {PLAIN(64, 128, 2), 16, 64},
-    {PLAIN(96, 128, 2), 32, 0}, {PLAIN(96, 256, 2), 32, 64}, {PLAIN(192, 128, 2), 64, 0}, {PLAIN(256, 128, 2), 128, 0}};
+    {B_IN_REGISTERS(8, 64), 0, 4}, {B_IN_REGISTERS(8, 128), 0, 4}, {B_IN_REGISTERS(16, 128), 2, 16}, {B_IN_REGISTERS(32, 128), 8, 32}, {B_IN_REGISTERS(64, 128), 16, 64},
+    {B_IN_REGISTERS(96, 128), 32, 128}, {B_IN_REGISTERS(96, 256), 32, 64}, {B_IN_REGISTERS(192, 128), 64, 0}, {B_IN_REGISTERS(256, 128), 128, 0}};
 // clang-format on
 
 _Static_assert(sizeof uniform_tiles / sizeof uniform_tiles[0] <= GEMM_MAX_TILES, "one shape needs few kernels");
