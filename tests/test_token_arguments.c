@@ -93,7 +93,7 @@ static void quantize(void **state) {
     ACCEPTED(1, args.block = DG_BLOCK_1X32, args.output = TENSOR(DG_E2M1X2, 5, 150), args.scales.dtype = DG_UE8M0X4);
     ACCEPTED(0, args.input.shape[0] = args.output.shape[0] = args.scales.shape[0] = 0, args.input.data = NULL);
     assert_fails(OUTCOME(args.flags = DG_SWIGLU_CLAMP), DG_UNSUPPORTED, "flags = 0x2");
-    REFUSED("block = 4", args.block = 4);
+    REFUSED("block = 7", args.block = 7);
     REFUSED("input.ndim = 1", args.input.ndim = 1);
     UNSERVED("input.dtype = 4", args.input.dtype = DG_E4M3);
     REFUSED("output.shape[1] = 300: must be 150", args.output.dtype = DG_E2M1X2);
@@ -112,6 +112,70 @@ static void quantize(void **state) {
              args.output = TENSOR(DG_E4M3, 1 << 30, 256), args.scales = TENSOR(DG_FP32, 1 << 30, 2));
 }
 
+static void scales_for_whole_rows(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_QUANTIZE;
+    dg_quantize_args args, good = {.size = sizeof good,
+                                   .input = TENSOR(DG_BF16, 2, 5, 87),
+                                   .output = TENSOR(DG_E4M3, 2, 5, 87),
+                                   .scales = TENSOR(DG_FP32, 2, 5, 1),
+                                   .block = DG_BLOCK_TOKEN};
+    ACCEPTED(1, args.scale_ub = 1200);
+    ACCEPTED(1, args.block = DG_BLOCK_1X64, args.scales = TENSOR(DG_FP32, 2, 5, 2));
+    ACCEPTED(1, args.size = offsetof(dg_quantize_args, static_scale), args.scale_ub = -1);
+    REFUSED("scale_ub = -1", args.scale_ub = -1);
+    REFUSED("scale_ub = nan", args.scale_ub = NAN);
+    REFUSED("reserved = 1", args.reserved2 = 1);
+    UNSERVED("scale_ub = 9: needs a scale for each token", args.block = DG_BLOCK_1X128, args.scale_ub = 9);
+    REFUSED("scales.shape[2] = 2: must be 1", args.scales = TENSOR(DG_FP32, 2, 5, 2));
+    REFUSED("a row of 0 values", args.input.shape[2] = args.output.shape[2] = 0);
+    UNSERVED("output.dtype = E2M1x2", args.input.shape[2] = 86, args.output = TENSOR(DG_E2M1X2, 2, 5, 43));
+    REFUSED("static_scale is given", args.static_scale = TENSOR(DG_FP32, 1, 1));
+    REFUSED("static_scale", args.block = DG_BLOCK_STATIC);
+
+    good.block = DG_BLOCK_STATIC;
+    good.static_scale = TENSOR(DG_FP32, 2, 1, 1);
+    ACCEPTED(1, args.static_scale.stride[0] = 0);
+    ACCEPTED(1, args.static_scale = TENSOR(DG_FP32, 1, 1), args.scales = (dg_tensor){0});
+    REFUSED("static_scale.shape[0] = 3: must be 2", args.static_scale.shape[0] = 3);
+    REFUSED("static_scale.shape[0] = 5: must be 1", args.static_scale = TENSOR(DG_FP32, 5, 1));
+    REFUSED("static_scale.data is null", args.static_scale.data = NULL);
+    UNSERVED("static_scale.dtype", args.static_scale.dtype = DG_BF16);
+    UNSERVED("scales.dtype = UE8M0: must be FP32", args.scales.dtype = DG_UE8M0);
+    REFUSED("power_of_two", args.flags = DG_QUANTIZE_POWER_OF_TWO);
+}
+
+static void rms_norm(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_RMS_NORM;
+    const dg_tensor none = {0}, rows = TENSOR(DG_BF16, 5, 300);
+    const dg_rms_norm_args good = {.size = sizeof good,
+                                   .input = rows,
+                                   .weight = TENSOR(DG_BF16, 300),
+                                   .residual = rows,
+                                   .normalized = rows,
+                                   .output = TENSOR(DG_E4M3, 5, 300),
+                                   .scales = TENSOR(DG_FP32, 5, 3)};
+    dg_rms_norm_args args;
+    ACCEPTED(1, args.residual = args.normalized = none, args.flags = DG_RMS_NORM_GEMMA);
+    ACCEPTED(1, args.output = args.scales = none, args.residual.stride[0] = 301);
+    REFUSED("neither normalized nor output", args.normalized = args.output = args.scales = none);
+    REFUSED("scales is given: needs output", args.output = none);
+    REFUSED("epsilon = -1", args.epsilon = -1);
+    REFUSED("epsilon = nan", args.epsilon = NAN);
+    UNSERVED("input.dtype = 1", args.input.dtype = DG_FP32);
+    UNSERVED("weight.dtype = 3", args.weight.dtype = DG_FP16);
+    UNSERVED("residual.dtype = 1", args.residual.dtype = DG_FP32);
+    UNSERVED("output.dtype = 5", args.output.dtype = DG_E2M1X2);
+    UNSERVED("block = 2", args.block = DG_BLOCK_128X1);
+    REFUSED("weight.shape[0] = 299", args.weight.shape[0] = 299);
+    UNSERVED("weight.stride[0] = 2", args.weight.stride[0] = 2);
+    REFUSED("normalized.shape[0] = 4", args.normalized.shape[0] = 4);
+    REFUSED("residual.stride[0] = 0", args.residual.stride[0] = 0);
+    UNSERVED("k = 32769", args.input = args.normalized = TENSOR(DG_BF16, 5, 32769),
+             args.weight = TENSOR(DG_BF16, 32769), args.residual = args.output = args.scales = none);
+}
+
 static void swiglu_quantize(void **state) {
     (void)state;
     const dg_function function = DG_FN_SWIGLU_QUANTIZE;
@@ -128,6 +192,7 @@ static void swiglu_quantize(void **state) {
     REFUSED("limit = -1", args.flags = DG_SWIGLU_CLAMP, args.limit = -1);
     REFUSED("limit = nan", args.flags = DG_SWIGLU_CLAMP, args.limit = NAN);
     UNSERVED("block = 3", args.block = DG_BLOCK_128X128);
+    ACCEPTED(1, args.size = offsetof(dg_swiglu_quantize_args, static_scale), args.scale_ub = -1);
     REFUSED("rows = 3", args.rows = 3);
     REFUSED("input.shape[2] = 255", args.input.shape[2] = 255);
     REFUSED("input.ndim = 3", args.rows = DG_ROWS_PREFIX_SUMS);
@@ -177,9 +242,14 @@ static void pack_fp4(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(gate),     cmocka_unit_test(kv_store),        cmocka_unit_test(page_bytes),
-        cmocka_unit_test(quantize), cmocka_unit_test(swiglu_quantize), cmocka_unit_test(transform_scales),
-        cmocka_unit_test(pack_fp4)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(gate),
+                                       cmocka_unit_test(kv_store),
+                                       cmocka_unit_test(page_bytes),
+                                       cmocka_unit_test(quantize),
+                                       cmocka_unit_test(swiglu_quantize),
+                                       cmocka_unit_test(transform_scales),
+                                       cmocka_unit_test(pack_fp4),
+                                       cmocka_unit_test(scales_for_whole_rows),
+                                       cmocka_unit_test(rms_norm)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -24,6 +24,13 @@ static const struct {
     {"quantize k=1000 block=128x1 groups=3", 1024},
     {"swiglu_quantize inter=2048 rows=prefix_sums groups=256", 2048},
     {"swiglu_quantize inter=2048 rows=masked groups=65535", 0},
+    {"quantize k=1076 block=static", 1076},
+    {"quantize k=7 block=token groups=3", 7},
+    {"quantize k=1076 block=token", 1076},
+    {"quantize k=65536 block=token", 65536},
+    {"swiglu_quantize inter=14336 block=token rows=prefix_sums groups=8", 14336},
+    {"rms_norm k=88", 128},
+    {"rms_norm k=32768 residual=1", 32768},
     {"transform_scales blocks=57 out=ue8m0x4", 57},
 };
 
@@ -37,7 +44,7 @@ static void expect_a_legal_launch(const op_plan *plan) {
     const plan_step *step = &plan->steps[0];
     assert_int_equal(plan->step_count, 1);
     assert_int_equal(plan->workspace_bytes, 0);
-    assert_in_range(step->threads, 32, TOKEN_MAX_THREADS);
+    assert_in_range(step->threads, 32, TEAM_MAX_THREADS);
     assert_int_equal(step->threads % 32, 0);
     assert_in_range(step->grid[0], 1, INT32_MAX);
     assert_in_range(step->grid[1], 1, 65535);
@@ -72,6 +79,28 @@ static void a_few_kernels_serve_every_token_count(void **state) {
     }
 }
 
+/* The launch decides the order of a row's sum, and so the result's bits. */
+static void rms_norm_sums_in_one_order(void **state) {
+    (void)state;
+    static const char *const others[] = {"tokens=5000", "tokens=1 residual=1 block=1x32", "tokens=9 block=token"};
+    const device_info device = h100();
+    static op_plan plan;
+    for (int k = 1; k <= 32768; k += 1 + k / 3) {
+        op_config expected, config;
+        char line[200];
+        snprintf(line, sizeof line, "rms_norm k=%d tokens=1 out=none normalized=1", k);
+        op_call call = parsed_call(line);
+        assert_ok(op_make_plan(&call, &device, NULL, &expected, &plan));
+        assert_true(expected.values[CONFIG_THREADS] * expected.values[CONFIG_VALUES] >= k);
+        for (int i = 0; i < COUNT_OF(others); i++) {
+            snprintf(line, sizeof line, "rms_norm k=%d %s", k, others[i]);
+            call = parsed_call(line);
+            assert_ok(op_make_plan(&call, &device, NULL, &config, &plan));
+            assert_memory_equal(&config, &expected, sizeof config);
+        }
+    }
+}
+
 static void no_tokens_need_no_launch(void **state) {
     (void)state;
     const device_info device = h100();
@@ -99,8 +128,8 @@ static void every_gpu_with_fp8_is_served(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(a_few_kernels_serve_every_token_count),
-                                       cmocka_unit_test(no_tokens_need_no_launch),
-                                       cmocka_unit_test(every_gpu_with_fp8_is_served)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_few_kernels_serve_every_token_count), cmocka_unit_test(rms_norm_sums_in_one_order),
+        cmocka_unit_test(no_tokens_need_no_launch), cmocka_unit_test(every_gpu_with_fp8_is_served)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -12,6 +12,12 @@ enum { TOKEN_ROWS_DENSE, TOKEN_ROWS_MASKED, TOKEN_ROWS_PREFIX_SUMS };
 
 enum { TOKEN_MAX_THREADS = 256 };
 
+/* The most threads that hold a row together, and the consecutive values that each loads at once. See team.cuh. */
+enum { TEAM_MAX_THREADS = 1024, TEAM_RUN_VALUES = 8 };
+
+/* Where the scales of a quantized row come from. */
+enum { SCALING_NONE, SCALING_BLOCKS, SCALING_TOKEN, SCALING_STATIC };
+
 typedef struct {
     const char *logits, *bias;
     char *weights, *ids;
@@ -42,7 +48,19 @@ typedef struct {
     long long input_strides[2], output_strides[2], weight_strides[2], layout_stride;
     unsigned rows, columns, row_blocks, layout_groups, alignment;
     float limit;
+    const char *static_scale;
+    long long static_scale_stride;
+    unsigned team_size;
+    float scale_ub;
 } quantize_params;
+
+typedef struct {
+    quantize_params quantize;
+    const char *weight;
+    char *residual, *normalized;
+    long long residual_strides[2], normalized_strides[2];
+    float inverse_columns, epsilon, weight_offset;
+} rms_norm_params;
 
 enum { TILE_SIDE = 128, TILE_THREADS = 256 };
 

@@ -1,7 +1,8 @@
 // Quantizes blocks of one row, with or without SwiGLU before. A thread holds VALUES values, and blockIdx.y is the
 // group. Constants: INPUT_TYPE, OUTPUT_TYPE, SCALE_TYPE, POWER_OF_TWO, E2M1_TO_EVEN, BLOCK_VALUES, VALUES, SWIGLU,
-// WEIGHTED, ROWS.
+// WEIGHTED, ROWS, STATIC_SCALE. With a static scale, a block is just one thread's values.
 #include "common/activation.cuh"
+#include "token/row_layout.cuh"
 #include "token/scale.cuh"
 
 static_assert(sizeof(quantize_params) == PARAM_BYTES);
@@ -9,27 +10,6 @@ static_assert(sizeof(quantize_params) == PARAM_BYTES);
 constexpr int BLOCK_LANES = BLOCK_VALUES / VALUES;
 using Input = InputRun<INPUT_TYPE, VALUES>;
 using Output = OutputRun<OUTPUT_TYPE, VALUES, E2M1_TO_EVEN>;
-
-inline int load_layout(const quantize_params &p, u32 group) {
-    return static_cast<int>(load_global(p.layout + group * p.layout_stride));
-}
-
-// Whether a row belongs to a group and is not padding, by binary search for the first group that ends after it. Ends
-// that are out of order can change the answer, but no address.
-inline bool is_in_a_group(const quantize_params &p, int row) {
-    u32 low = 0, high = p.layout_groups, previous_end = 0;
-    while (low < high) {
-        const u32 middle = (low + high) / 2;
-        const int end = load_layout(p, middle);
-        if (end > row) {
-            high = middle;
-        } else {
-            low = middle + 1;
-            previous_end = max(end, 0);
-        }
-    }
-    return low < p.layout_groups && row - row % p.alignment >= previous_end;
-}
 
 // One thread's part of a block.
 struct Part {
@@ -48,9 +28,7 @@ struct Part {
 inline void load_values(const quantize_params &p, const Part &part, int available, float (&values)[VALUES]) {
     Input first;
     if constexpr (SWIGLU) {
-        const char *const weight_address =
-            p.row_weights + blockIdx.y * p.weight_strides[0] + part.row * p.weight_strides[1];
-        const float weight = WEIGHTED && available > 0 ? __uint_as_float(load_global(weight_address)) : 1.0F;
+        const float weight = load_row_weight(p, part.row, WEIGHTED && available > 0);
         Input second;
         load_together(first, part.input, second, part.up(p), available);
 #pragma unroll
@@ -64,17 +42,32 @@ inline void load_values(const quantize_params &p, const Part &part, int availabl
     }
 }
 
-// Loads, scales and stores a thread's part. Whole warps call it, for the shuffles; lanes that are not `live` touch no
-// memory.
-inline void quantize_part(const quantize_params &p, const Part &part, bool live) {
-    const int available = live ? static_cast<int>(p.columns - part.column) : 0;
-    float values[VALUES];
-    load_values(p, part, available, values);
-    const auto scale = scale_block<OUTPUT_TYPE, POWER_OF_TWO, BLOCK_LANES>(values);
+inline void store_values(const quantize_params &p, const Part &part, int available, const float (&values)[VALUES]) {
     char *const row = p.output + blockIdx.y * p.output_strides[0] + part.row * p.output_strides[1];
     Output(values).store(row + part.column / VALUES * Output::BYTES, available);
-    if (live && threadIdx.x % BLOCK_LANES == 0)
-        store_scale<SCALE_TYPE>(p.scales, blockIdx.y, part.row, part.block, p.row_blocks, scale);
+}
+
+// Loads, scales and stores a thread's part. Whole warps call it, for the shuffles; lanes that are not `live` touch no
+// memory. `group` picks the static scale.
+inline void quantize_part(const quantize_params &p, const Part &part, bool live, u32 group) {
+    const int available = live ? static_cast<int>(p.columns - part.column) : 0;
+    const float given_scale = STATIC_SCALE && live ? load_static_scale(p, group) : 1.0F;
+    float values[VALUES];
+    load_values(p, part, available, values);
+    if constexpr (STATIC_SCALE) {
+        const float inverse = __frcp_rn(given_scale);
+#pragma unroll
+        for (float &value : values)
+            value *= inverse;
+        store_values(p, part, available, values);
+        if (live && part.block == 0)
+            copy_static_scale(p, part.row, given_scale);
+    } else {
+        const auto scale = scale_block<OUTPUT_TYPE, POWER_OF_TWO, BLOCK_LANES>(values);
+        store_values(p, part, available, values);
+        if (live && threadIdx.x % BLOCK_LANES == 0)
+            store_scale<SCALE_TYPE>(p.scales, blockIdx.y, part.row, part.block, p.row_blocks, scale);
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(TOKEN_MAX_THREADS) KERNEL_NAME(const __grid_constant__ quantize_params p) {
@@ -83,9 +76,9 @@ extern "C" __global__ void __launch_bounds__(TOKEN_MAX_THREADS) KERNEL_NAME(cons
     if constexpr (ROWS == TOKEN_ROWS_MASKED) {
         // A grid-stride loop over the rows in use. The grid is small, since most rows are usually unused.
         begin_kernel();
-        const u32 end = min(static_cast<u32>(max(load_layout(p, blockIdx.y), 0)), p.rows) * p.row_blocks;
+        const u32 end = masked_row_count(p) * p.row_blocks;
         for (; __any_sync(ALL_LANES, flat_block < end); flat_block += gridDim.x * cta_blocks)
-            quantize_part(p, Part(p, flat_block), flat_block < end);
+            quantize_part(p, Part(p, flat_block), flat_block < end, blockIdx.y);
     } else {
         const Part part(p, flat_block);
         bool live = part.row < p.rows;
@@ -93,13 +86,16 @@ extern "C" __global__ void __launch_bounds__(TOKEN_MAX_THREADS) KERNEL_NAME(cons
             prefetch_line(part.input);
             if constexpr (SWIGLU)
                 prefetch_line(part.up(p));
+            if (STATIC_SCALE && flat_block == 0)
+                prefetch_line(p.static_scale + blockIdx.y * p.static_scale_stride);
         }
         begin_kernel();
+        u32 group = blockIdx.y;
         if constexpr (ROWS == TOKEN_ROWS_PREFIX_SUMS) {
-            live = live && is_in_a_group(p, part.row);
+            live = live && find_group(p, part.row, group);
             if (!__any_sync(ALL_LANES, live))
                 return;
         }
-        quantize_part(p, part, live);
+        quantize_part(p, part, live, group);
     }
 }

@@ -105,7 +105,7 @@ inline u32 e2m1_code(float value) {
     return value < -0.25F ? code | 8 : code;
 }
 
-// COUNT values, an even number, converted to E4M3, E2M1X2 or BF16. Only E2M1X2 has a choice at ties.
+// COUNT values, an even number, converted to E4M3, E2M1X2, BF16 or FP16. Only E2M1X2 has a choice at ties.
 template <int TYPE, int COUNT, bool TO_EVEN = false>
 struct OutputRun {
     static constexpr int BITS = TYPE == TYPE_E2M1X2 ? 4 : 8 * type_bytes(TYPE);
@@ -116,9 +116,8 @@ struct OutputRun {
 #pragma unroll
         for (int i = 0; i < COUNT; i += 2) {
             const u32 pair = TYPE == TYPE_E4M3 ? pack_e4m3(values[i], values[i + 1])
-                             : TYPE == TYPE_BF16
-                                 ? pack_bf16(values[i], values[i + 1])
-                                 : e2m1_code<TO_EVEN>(values[i]) | e2m1_code<TO_EVEN>(values[i + 1]) << 4;
+                             : BITS == 16      ? pack_pair<TYPE>(values[i], values[i + 1])
+                                               : e2m1_code<TO_EVEN>(values[i]) | e2m1_code<TO_EVEN>(values[i + 1]) << 4;
             const int word = i * BITS / 32, shift = i * BITS % 32;
             words[word] = shift == 0 ? pair : words[word] | pair << shift;
         }

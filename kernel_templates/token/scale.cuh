@@ -97,3 +97,13 @@ inline void store_scale(const scale_view &view, u32 group, u32 row, u32 block, u
                 store_global<1>(to + i, 0U);
     }
 }
+
+inline float load_static_scale(const quantize_params &p, u32 group) {
+    return __uint_as_float(load_global(p.static_scale + group * p.static_scale_stride));
+}
+
+// Gives a row its static scale, if the caller wants one for each row.
+inline void copy_static_scale(const quantize_params &p, u32 row, float scale) {
+    if (p.scales.data)
+        store_global(scale_address<TYPE_FP32>(p.scales, blockIdx.y, row, 0), __float_as_uint(scale));
+}

@@ -16,6 +16,10 @@ static const char *const calls[] = {
     "swiglu_quantize tokens=37 inter=136 out=e2m1 block=1x32 scales=ue8m0x4",
     "swiglu_quantize tokens=21 inter=136 rows=masked groups=6 row_weights=1",
     "swiglu_quantize tokens=133 inter=136 rows=prefix_sums groups=4 alignment=16",
+    "quantize tokens=37 k=1076 block=token",
+    "quantize tokens=37 k=300 block=static",
+    "swiglu_quantize tokens=65 inter=600 block=token rows=masked groups=8",
+    "rms_norm tokens=300 k=1076 block=token type=fp16",
     "transform_scales tokens=133 blocks=11 out=ue8m0x4 repeat=128",
 };
 
@@ -48,6 +52,8 @@ static void offsets_past_32_bits(void **state) {
     expect_right_when_spread_out("moe_gate tokens=9 experts=33 topk=32 score=sqrtsoftplus", false);
     expect_right_when_spread_out("kv_store_mla tokens=9 page=4", false);
     expect_right_when_spread_out("quantize tokens=9 k=300", true);
+    expect_right_when_spread_out("quantize tokens=9 k=300 block=token", true);
+    expect_right_when_spread_out("rms_norm tokens=9 k=300 out=none normalized=1", false);
     expect_right_when_spread_out("quantize tokens=129 k=140 block=128x1", false);
     expect_right_when_spread_out("swiglu_quantize tokens=20 inter=136 rows=masked groups=5 row_weights=1", false);
     expect_right_when_spread_out("transform_scales tokens=8 blocks=11 groups=3", false);

@@ -1,6 +1,6 @@
-"""Block quantizers and scale layouts. docs/quantize.md has the arithmetic and limits."""
+"""Quantizers, RMSNorm and scale layouts. docs/quantize.md has the arithmetic and limits."""
 
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
@@ -11,15 +11,17 @@ from ._framework import backend
 from ._options import DEFAULT, Options
 from ._renaming import renames
 
-Block = Literal["1x128", "1x32", "128x1", "128x128"]
+Block = Literal["1x128", "1x64", "1x32", "128x1", "128x128", "token", "static"]
 ValueFormat = Literal["e4m3", "e2m1"]
 ScaleFormat = Literal["fp32", "ue8m0", "ue8m0x4"]
 Rows = Literal["dense", "masked", "prefix_sums"]
 Inexact = Literal["report", "nan", "round_up"]
+Outputs = tuple[Tensor, Tensor | None]
 
 _INEXACT_FLAGS = {"report": 0, "round_up": DG.TRANSFORM_SCALES_ROUND_UP, "nan": DG.TRANSFORM_SCALES_NO_REPORT}
-# The library's code, then the rows and columns that share a scale.
-_BLOCKS = {word: (code, *map(int, word.split("x"))) for word, code in words_for("DG_BLOCK_").items()}
+_BLOCKS = words_for("DG_BLOCK_")
+# The rows and columns that share a scale, for the blocks that are less than a row wide.
+_BLOCK_SHAPES = {word: tuple(map(int, word.split("x"))) for word in _BLOCKS if "x" in word}
 # The type, and how many one element holds.
 _VALUE_FORMATS = {"e4m3": (torch.float8_e4m3fn, 1), "e2m1": (torch.uint8, 2)}
 _SCALE_FORMATS = {"fp32": (torch.float32, 1), "ue8m0": (torch.uint8, 1), "ue8m0x4": (torch.int32, 4)}
@@ -53,17 +55,36 @@ def _new_scales(input: Tensor, rows: int, blocks: int, scale_format: ScaleFormat
 
 def _new_outputs(
     input: Tensor, halves: int, block: Block, format: ValueFormat, scale_format: ScaleFormat, column_major: bool | None
-) -> tuple[Tensor, Tensor]:
+) -> Outputs:
     rows, columns = _matrix_shape(input)
     columns //= halves
-    _, block_rows, block_columns = _BLOCKS[block]
     dtype, in_element = choose("format", format, _VALUE_FORMATS)
+    output = input.new_empty(size=(*input.shape[:-1], columns // in_element), dtype=dtype)
+    if block == "static":
+        if scale_format != "fp32":
+            raise UnsupportedError(f"scale_format = {scale_format!r}: must be 'fp32' with a static scale")
+        return output, None
+    if block == "token":
+        return output, _new_scales(input, rows, 1, scale_format, column_major is not False)
+    height, width = _BLOCK_SHAPES[block]
     if column_major is None:
-        column_major = block == "1x128"
-    return (
-        input.new_empty(size=(*input.shape[:-1], columns // in_element), dtype=dtype),
-        _new_scales(input, _ceil_div(rows, block_rows), _ceil_div(columns, block_columns), scale_format, column_major),
-    )
+        column_major = block in ("1x128", "1x64")
+    return output, _new_scales(input, _ceil_div(rows, height), _ceil_div(columns, width), scale_format, column_major)
+
+
+def _as_matrices(static_scale: Tensor | None) -> Tensor | None:
+    """Checkpoints have [], [1] or [G], where the library takes [1, 1] or [G, 1, 1]."""
+    if static_scale is None or static_scale.ndim > 1:
+        return static_scale
+    return static_scale.view(1, 1) if static_scale.numel() == 1 else static_scale[:, None, None]
+
+
+def _for_gemm(output: Tensor, scales: Tensor | None, static_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Where no scales were written, a GEMM takes the static one, with the output's leading dimension."""
+    if scales is not None:
+        return output, scales
+    given = cast("Tensor", static_scale)  # The library refuses a call with neither.
+    return output, given.expand(output.shape[0], 1, 1) if output.ndim > given.ndim else given
 
 
 def quantize(
@@ -74,20 +95,27 @@ def quantize(
     scale_format: ScaleFormat = "fp32",
     power_of_two: bool = False,
     ties_to_even: bool = False,
+    static_scale: Tensor | None = None,
+    scale_ub: float = 0.0,
     column_major: bool | None = None,
-    out: tuple[Tensor, Tensor] | None = None,
+    out: Outputs | None = None,
     options: Options = DEFAULT,
 ) -> tuple[Tensor, Tensor]:
     """Returns (output, scales) for input [M, K] or [G, M, K], with a scale for each block.
 
     MXFP4 is block="1x32", format="e2m1", scale_format="ue8m0". Scales are `column_major`, as the GEMMs read them
-    fastest, by default only for "1x128". Given `out`, its types and strides decide. E2M1 rounds ties toward zero,
-    or with `ties_to_even` as E4M3 always does.
+    fastest, by default for "1x128", "1x64" and "token". Given `out`, its types and strides decide. E2M1 rounds ties
+    toward zero, or with `ties_to_even` as E4M3 always does.
+
+    With block="token", a row's largest magnitude counts as at most `scale_ub`, unless that is 0. With "static",
+    `static_scale` has one FP32 value or one for each group. It comes back as the scales, in the GEMMs' shape, unless
+    `out` has an [M, 1] to copy it to in place of None.
     """
-    code = choose("block", block, _BLOCKS)[0]
+    code, static_scale = choose("block", block, _BLOCKS), _as_matrices(static_scale)
     output, scales = out or _new_outputs(input, 1, block, format, scale_format, column_major)
-    backend().quantize(options.code, input, output, scales, code, _rounding_flags(power_of_two, ties_to_even))
-    return output, scales
+    flags = _rounding_flags(power_of_two, ties_to_even)
+    backend().quantize(options.code, input, output, scales, code, flags, static_scale, scale_ub)
+    return _for_gemm(output, scales, static_scale)
 
 
 def swiglu_quantize(
@@ -103,25 +131,82 @@ def swiglu_quantize(
     scale_format: ScaleFormat = "fp32",
     power_of_two: bool = False,
     ties_to_even: bool = False,
+    static_scale: Tensor | None = None,
+    scale_ub: float = 0.0,
     column_major: bool | None = None,
-    out: tuple[Tensor, Tensor] | None = None,
+    out: Outputs | None = None,
     options: Options = DEFAULT,
 ) -> tuple[Tensor, Tensor]:
     """As `quantize`, of silu(min(gate, limit)) * clamp(up, -limit, limit) * row_weights, for rows of gate then up.
 
     With `rows` "masked" or "prefix_sums", `layout` and `alignment` (0: 128) are as in `grouped_gemm`, and rows outside
-    the groups are neither read nor written, so without `out` they are zeroed first.
+    the groups are neither read nor written, so without `out` they are zeroed first. With "prefix_sums", a static
+    scale for each group comes back as one for each row, which the GEMMs take.
     """
-    code, rows_code = choose("block", block, _BLOCKS)[0], choose("rows", rows, _ROWS)
+    code, rows_code = choose("block", block, _BLOCKS), choose("rows", rows, _ROWS)
+    static_scale = _as_matrices(static_scale)
     output, scales = out or _new_outputs(input, 2, block, format, scale_format, column_major)
     if not out and rows != "dense":
         output.zero_()
-        scales.zero_()
+        if scales is not None:
+            scales.zero_()
+    if scales is None and static_scale is not None and static_scale.ndim > input.ndim:
+        scales = input.new_zeros((input.shape[0], 1), dtype=torch.float32)
     flags = _rounding_flags(power_of_two, ties_to_even) + (0 if limit is None else DG.SWIGLU_CLAMP)
     backend().swiglu_quantize(
-        options.code, input, output, scales, row_weights, layout, code, rows_code, alignment, limit or 0.0, flags
+        *(options.code, input, output, scales, row_weights, layout, code, rows_code, alignment, limit or 0.0, flags),
+        *(static_scale, scale_ub),
     )
-    return output, scales
+    return _for_gemm(output, scales, static_scale)
+
+
+def rms_norm(
+    input: Tensor,
+    weight: Tensor,
+    *,
+    residual: Tensor | None = None,
+    epsilon: float = 1e-6,
+    gemma: bool = False,
+    normalized: Tensor | None = None,
+    options: Options = DEFAULT,
+) -> Tensor:
+    """Returns x / sqrt(mean(x^2) + epsilon) * weight over each row of a 16-bit [M, K] or [G, M, K].
+
+    x is the input or, given `residual`, that tensor after the input is added to it in place. `gemma` multiplies by
+    1 + weight. `normalized` takes the result, and may be the input.
+    """
+    if normalized is None:
+        normalized = input.new_empty(size=input.shape)
+    flags = DG.RMS_NORM_GEMMA if gemma else 0
+    backend().rms_norm(options.code, input, weight, residual, normalized, None, None, None, 0, 0.0, epsilon, flags)
+    return normalized
+
+
+def rms_norm_quantize(
+    input: Tensor,
+    weight: Tensor,
+    *,
+    residual: Tensor | None = None,
+    epsilon: float = 1e-6,
+    gemma: bool = False,
+    normalized: Tensor | None = None,
+    block: Block = "1x128",
+    scale_format: ScaleFormat = "fp32",
+    power_of_two: bool = False,
+    static_scale: Tensor | None = None,
+    scale_ub: float = 0.0,
+    column_major: bool | None = None,
+    out: Outputs | None = None,
+    options: Options = DEFAULT,
+) -> tuple[Tensor, Tensor]:
+    """The bits of `quantize` to E4M3 after `rms_norm`, in one kernel. It writes `normalized` only if that is given."""
+    code, static_scale = choose("block", block, _BLOCKS), _as_matrices(static_scale)
+    output, scales = out or _new_outputs(input, 1, block, "e4m3", scale_format, column_major)
+    flags = _rounding_flags(power_of_two, False) + (DG.RMS_NORM_GEMMA if gemma else 0)
+    backend().rms_norm(
+        options.code, input, weight, residual, normalized, output, scales, static_scale, code, scale_ub, epsilon, flags
+    )
+    return _for_gemm(output, scales, static_scale)
 
 
 def transform_scales(

@@ -139,6 +139,20 @@ void mirror_compare(const mirror *output, trial_verdict *verdict) {
     }
 }
 
+void token_download_outputs(op_trial *trial) {
+    const token_state *state = trial->state;
+    for (int i = 0; i < state->mirror_count; i++)
+        if (state->mirrors[i].seen)
+            mirror_download(trial, &state->mirrors[i]);
+}
+
+void token_compare_outputs(const op_trial *trial, trial_verdict *verdict) {
+    const token_state *state = trial->state;
+    for (int i = 0; i < state->mirror_count; i++)
+        if (state->mirrors[i].seen)
+            mirror_compare(&state->mirrors[i], verdict);
+}
+
 void mirror_fill_normal_as(op_trial *trial, const mirror *input, int dtype, float deviation) {
     token_state *state = trial->state;
     if (input->bytes)

@@ -23,7 +23,7 @@ typedef struct {
     uint8_t *seen; /* An output as mirror_download last found it. */
 } mirror;
 
-enum { TOKEN_MAX_TENSORS = 7 };
+enum { TOKEN_MAX_TENSORS = 8 };
 
 /* trial.state of every per-token workload. */
 typedef struct {
@@ -36,6 +36,7 @@ typedef struct {
         dg_kv_store_args store;
         dg_quantize_args quantize;
         dg_swiglu_quantize_args swiglu;
+        dg_rms_norm_args norm;
         dg_transform_scales_args transform;
         dg_moe_load_tokens_args load;
         dg_pack_fp4_args pack;
@@ -82,6 +83,10 @@ void mirror_upload(op_trial *trial, const mirror *input);
 void mirror_download(op_trial *trial, const mirror *output);
 /* Every byte of `seen` must equal that of `host`, gaps included. */
 void mirror_compare(const mirror *output, trial_verdict *verdict);
+
+/* The same two, for each of the trial's outputs. */
+void token_download_outputs(op_trial *trial);
+void token_compare_outputs(const op_trial *trial, trial_verdict *verdict);
 
 /* Both fill the whole input with normal values, on the GPU. The first uses its own type and a deviation of 1. */
 void mirror_fill_normal(op_trial *trial, const mirror *input);

@@ -22,7 +22,7 @@ typedef struct {
     int64_t group, row, block;
 } block_scale_strides;
 
-/* Serves quantize and swiglu_quantize. */
+/* Serves quantize, swiglu_quantize and rms_norm. */
 typedef struct {
     int64_t tokens, columns; /* Of the output, in one group. */
     int64_t groups;          /* The leading dimension or, with prefix sums, the layout's length. */
@@ -31,7 +31,16 @@ typedef struct {
     double limit;
     int64_t input_strides[2], output_strides[2], weight_strides[2], layout_stride;
     block_scale_strides scale_strides;
+    int64_t per_group, row_scales, static_scale_stride; /* For a static scale. */
+    double scale_ub;                                    /* 0: none. */
 } quantize_problem;
+
+typedef struct {
+    quantize_problem quantize; /* Its output_type is DG_NONE if nothing is quantized. */
+    int64_t residual, normalized, gemma;
+    double epsilon;
+    int64_t residual_strides[2], normalized_strides[2];
+} rms_norm_problem;
 
 typedef struct {
     int64_t tokens, blocks, groups, repeat, input_type, output_type, inexact;
@@ -44,6 +53,6 @@ typedef struct {
 } pack_fp4_problem;
 
 extern const op_definition moe_gate_op, kv_store_mla_op, kv_store_indexer_op, quantize_op, swiglu_quantize_op,
-    transform_scales_op, pack_fp4_op;
+    rms_norm_op, transform_scales_op, pack_fp4_op;
 extern const op_function moe_gate_function, kv_store_function, quantize_function, swiglu_quantize_function,
-    transform_scales_function, pack_fp4_function;
+    rms_norm_function, transform_scales_function, pack_fp4_function;

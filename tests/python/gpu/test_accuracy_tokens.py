@@ -13,6 +13,8 @@ from tails import KINDS, RANDOM_KINDS, draw, rows_of
 # Each has the rows and columns of a block, the values' format, and whether scales are powers of two.
 FORMATS = {
     "e4m3_1x128": ((1, 128), "e4m3", False),
+    "e4m3_1x64": ((1, 64), "e4m3", False),
+    "e4m3_token": ((1, 1024), "e4m3", False),
     "e4m3_1x32": ((1, 32), "e4m3", True),
     "e4m3_128x1": ((128, 1), "e4m3", False),
     "e4m3_128x128": ((128, 128), "e4m3", False),
@@ -29,7 +31,8 @@ def values_to_round(kind, rows, columns):
 
 def options_for(name):
     block, value_format, power_of_two = FORMATS[name]
-    return {"block": "{}x{}".format(*block), "format": value_format, "power_of_two": power_of_two}
+    word = "token" if name == "e4m3_token" else "{}x{}".format(*block)
+    return {"block": word, "format": value_format, "power_of_two": power_of_two}
 
 
 def judge_blocks(name, kind, pair, exact, block, value_format, power_of_two):
@@ -50,12 +53,29 @@ def test_quantize(name, kind):
 
 @pytest.mark.parametrize("kind", RANDOM_KINDS)
 @pytest.mark.parametrize("limit", [None, 10])
-@pytest.mark.parametrize("name", ["e4m3_1x128", "mxfp4"])
+@pytest.mark.parametrize("name", ["e4m3_1x128", "e4m3_token", "mxfp4"])
 def test_swiglu_quantize(name, limit, kind):
     x, weights = draw(kind, 64, 2048).bfloat16(), draw("positive", 64)
     pair = dgjit.swiglu_quantize(x, row_weights=weights, limit=limit, **options_for(name))
     exact = swiglu(x, limit) * weights[:, None]
     judge_blocks(f"swiglu_quantize {name} limit={limit}", kind, pair, exact, *FORMATS[name])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_static_scale(kind):
+    x = values_to_round(kind, 130, 1024)
+    scale = x.float().abs().max() / 600
+    values, _ = dgjit.quantize(x, block="static", static_scale=scale)
+    scale = scale.double()
+    exact = x.double().clamp(-448 * scale, 448 * scale)
+    assert_within("quantize e4m3_static", kind, values.double() * scale, exact, quantization(exact, scale, "e4m3"))
+
+
+@pytest.mark.parametrize("kind", RANDOM_KINDS)
+def test_rms_norm(kind):
+    x, weight = draw(kind, 64, 7168).bfloat16(), draw("student", 7168).bfloat16()
+    exact = x.double() * (x.double().square().mean(1, keepdim=True) + 1e-6).rsqrt() * weight.double()
+    assert_within("rms_norm", kind, dgjit.rms_norm(x, weight), exact, (BF16_ROUNDING + 2**-19) * exact.abs())
 
 
 def stored_page(x, cache_format):
