@@ -72,6 +72,7 @@ static const pin functions[] = {
     FUNCTION(dg_moe_group_destroy, void, dg_moe_group *, all_gather, void *),
     OPERATOR(dg_quantize, dg_quantize_args),
     OPERATOR(dg_swiglu_quantize, dg_swiglu_quantize_args),
+    OPERATOR(dg_rms_norm, dg_rms_norm_args),
     OPERATOR(dg_transform_scales, dg_transform_scales_args),
     OPERATOR(dg_pack_fp4, dg_pack_fp4_args),
     FUNCTION(dg_packed_format, int32_t, const dg_pack_weights_args *, dg_weights_format *, uint64_t *),
@@ -105,6 +106,8 @@ static const pin constants[] = {
     CONSTANT(DG_FN_SWIGLU_QUANTIZE, 19), CONSTANT(DG_FN_TRANSFORM_SCALES, 20), CONSTANT(DG_FN_PACK_FP4, 21),
     CONSTANT(DG_BLOCK_1X128, 0), CONSTANT(DG_BLOCK_1X32, 1), CONSTANT(DG_BLOCK_128X1, 2),
     CONSTANT(DG_BLOCK_128X128, 3), CONSTANT(DG_QUANTIZE_POWER_OF_TWO, 1), CONSTANT(DG_SWIGLU_CLAMP, 2),
+    CONSTANT(DG_BLOCK_1X64, 4), CONSTANT(DG_BLOCK_TOKEN, 5), CONSTANT(DG_BLOCK_STATIC, 6),
+    CONSTANT(DG_FN_RMS_NORM, 23), CONSTANT(DG_RMS_NORM_GEMMA, 8),
     CONSTANT(DG_ROWS_DENSE, 0), CONSTANT(DG_ROWS_MASKED, 1), CONSTANT(DG_ROWS_PREFIX_SUMS, 2),
     CONSTANT(DG_QUANTIZE_TIES_TO_EVEN, 4), CONSTANT(DG_WHOLE, -1), CONSTANT(DG_GEMM_ALPHA, 4),
     CONSTANT(DG_ACTIVATION_IDENTITY, 0), CONSTANT(DG_ACTIVATION_RELU, 1), CONSTANT(DG_ACTIVATION_RELU2, 2),
@@ -249,12 +252,17 @@ static void structs_keep_their_layouts_and_have_no_padding(void **state) {
         AT(248, dg_tensor, out_scales));
     STRUCT(dg_moe_failure, 16, AT(0, int32_t, kind), AT(4, int32_t, reporter), AT(8, int32_t, culprit),
         AT(12, uint32_t, call));
-    STRUCT(dg_quantize_args, 256, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),
-        AT(88, dg_tensor, output), AT(168, dg_tensor, scales), AT(248, int32_t, block), AT(252, int32_t, reserved));
-    STRUCT(dg_swiglu_quantize_args, 424, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),
+    STRUCT(dg_quantize_args, 344, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),
+        AT(88, dg_tensor, output), AT(168, dg_tensor, scales), AT(248, int32_t, block), AT(252, int32_t, reserved),
+        AT(256, dg_tensor, static_scale), AT(336, float, scale_ub), AT(340, int32_t, reserved2));
+    STRUCT(dg_swiglu_quantize_args, 512, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),
         AT(88, dg_tensor, output), AT(168, dg_tensor, scales), AT(248, dg_tensor, row_weights),
         AT(328, dg_tensor, layout), AT(408, int32_t, block), AT(412, int32_t, rows), AT(416, int32_t, alignment),
-        AT(420, float, limit));
+        AT(420, float, limit), AT(424, dg_tensor, static_scale), AT(504, float, scale_ub), AT(508, int32_t, reserved));
+    STRUCT(dg_rms_norm_args, 584, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),
+        AT(88, dg_tensor, weight), AT(168, dg_tensor, residual), AT(248, dg_tensor, normalized),
+        AT(328, dg_tensor, output), AT(408, dg_tensor, scales), AT(488, dg_tensor, static_scale),
+        AT(568, int32_t, block), AT(572, float, scale_ub), AT(576, float, epsilon), AT(580, int32_t, reserved));
     STRUCT(dg_transform_scales_args, 176, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),
         AT(88, dg_tensor, output), AT(168, int32_t, repeat), AT(172, int32_t, reserved));
     STRUCT(dg_pack_fp4_args, 168, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),

@@ -63,13 +63,19 @@ FUNCTION(kv_store, DG_FN_KV_STORE, TENSOR(input, ROWS_FIRST), TENSOR(indices, 0)
 
 #define ARGS dg_quantize_args
 FUNCTION(quantize, DG_FN_QUANTIZE, TENSOR(input, ROWS_OF_MATRIX), VALUES(output, WRITTEN), SCALES(scales, WRITTEN),
-         INTEGER(block), INTEGER(flags));
+         INTEGER(block), INTEGER(flags), TENSOR(static_scale, 0), REAL(scale_ub));
 #undef ARGS
 
 #define ARGS dg_swiglu_quantize_args
 FUNCTION(swiglu_quantize, DG_FN_SWIGLU_QUANTIZE, TENSOR(input, ROWS_OF_MATRIX), VALUES(output, WRITTEN),
          SCALES(scales, WRITTEN), TENSOR(row_weights, CALL_SHAPED), TENSOR(layout, 0), INTEGER(block), INTEGER(rows),
-         INTEGER(alignment), REAL(limit), INTEGER(flags));
+         INTEGER(alignment), REAL(limit), INTEGER(flags), TENSOR(static_scale, 0), REAL(scale_ub));
+#undef ARGS
+
+#define ARGS dg_rms_norm_args
+FUNCTION(rms_norm, DG_FN_RMS_NORM, TENSOR(input, ROWS_OF_MATRIX), TENSOR(weight, 0), TENSOR(residual, WRITTEN),
+         TENSOR(normalized, WRITTEN), VALUES(output, WRITTEN), SCALES(scales, WRITTEN), TENSOR(static_scale, 0),
+         INTEGER(block), REAL(scale_ub), REAL(epsilon), INTEGER(flags));
 #undef ARGS
 
 #define ARGS dg_transform_scales_args
@@ -121,6 +127,6 @@ FUNCTION(mega_moe, DG_FN_MEGA_MOE, {"buffer", offsetof(ARGS, buffers), MEMBER_GP
 
 const function *const all_functions[] = {
     &gemm, &batched_gemm, &batch_reduce_gemm, &grouped_gemm, &moe_gate, &kv_store, &quantize, &swiglu_quantize,
-    &transform_scales, &pack_fp4, &mqa_logits, &paged_mqa_logits, &topk_logits, &hc_prenorm_gemm,
+    &rms_norm, &transform_scales, &pack_fp4, &mqa_logits, &paged_mqa_logits, &topk_logits, &hc_prenorm_gemm,
     &moe_load_tokens, &mega_moe, NULL};
 // clang-format on

@@ -43,5 +43,6 @@ def every_operator(x, fp8, fp4, bf16, fp32, q, total, cache, slots, ends, zeros)
         *(dense, grouped, heads, narrow, weights, ids, logits, paged),
         *dgjit.hc_prenorm_gemm(x, fp32),
         dgjit.topk_logits(paged, 4),
+        dgjit.rms_norm(x, x[0], residual=x * 2),
         dgjit.batch_reduce_gemm(bf16, bf16),
     )

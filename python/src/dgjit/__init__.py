@@ -21,7 +21,7 @@ from ._jit import Kernel, TensorMap, cache_kernel
 from ._kv_store import kv_page_bytes, kv_store
 from ._moe import MOE_TOKEN_ALIGNMENT, MoeBuffer, mega_moe
 from ._options import Options
-from ._quantize import pack_fp4, quantize, swiglu_quantize, transform_scales
+from ._quantize import pack_fp4, quantize, rms_norm, rms_norm_quantize, swiglu_quantize, transform_scales
 from ._sglang import fused_store_cache, moe_fused_gate
 from ._warmup import WarmupResult, warmup
 
@@ -58,6 +58,8 @@ __all__ = [
     "pack_fp4",
     "paged_mqa_logits",
     "quantize",
+    "rms_norm",
+    "rms_norm_quantize",
     "swiglu_quantize",
     "topk_logits",
     "transform_scales",

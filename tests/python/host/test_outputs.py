@@ -53,6 +53,13 @@ WRITERS = {
     ),
     "quantize": (lambda x, *out: dgjit.quantize(x, out=out), lambda: [bf16(3, 128)], lambda: fp8(3, 128)),
     "swiglu_quantize": (lambda x, *out: dgjit.swiglu_quantize(x, out=out), lambda: [bf16(3, 256)], lambda: fp8(3, 128)),
+    "rms_norm": (
+        lambda x, w, scale, r, y, q: dgjit.rms_norm_quantize(
+            x, w, residual=r, normalized=y, block="static", static_scale=scale, out=(q, None)
+        ),
+        lambda: [bf16(3, 128), bf16(128), f32(1)],
+        lambda: [bf16(3, 128), bf16(3, 128), fp8(3, 128)[0]],
+    ),
     "transform_scales": (dgjit.transform_scales, lambda: [f32(3, 4)], lambda: [f32(3, 4)]),
     "pack_fp4": (
         lambda scales, weights: dgjit.pack_fp4(weights, scales, in_place=True),
