@@ -3,12 +3,14 @@
 #pragma once
 #include "gemm/elementwise.cuh"
 #include "gemm/stages.cuh"
+#include "gemm/store_unaligned.cuh"
 #include "gemm/subtile.cuh"
 #include "ptx/global_memory.cuh"
 
 constexpr bool STAGED = SUBTILE_BYTES > 0;
-constexpr int CHUNK_COLUMNS = 16 / OUTPUT_BYTES;
+constexpr int CHUNK_COLUMNS = CHUNK_BYTES / OUTPUT_BYTES;
 static_assert(!STAGED || (SUBTILE_BYTES == Subtile::BYTES && (OUTPUT_BYTES == 2 || !SWAPPED)));
+static_assert(!(UNALIGNED_OUTPUT && HEAD_GAPS));
 
 using TermsRing = Ring<EPILOGUE_BARRIERS, 1>;
 enum : u32 { STAGING_FREE = TermsRing::END, STAGING_FULL = STAGING_FREE + BARRIER_BYTES /* For each warpgroup. */ };
@@ -40,24 +42,32 @@ struct TileOutput {
                i64{HEAD_GAPS ? output_column(p, first_column + column) : column} * OUTPUT_BYTES;
     }
 
+    __forceinline__ float load(int row, int column) const {
+        return holds(row, column) ? load_element<OUTPUT_TYPE>(at(row, column)) : 0;
+    }
+
+    __forceinline__ void store(int row, int column, float value) const {
+        if (holds(row, column))
+            store_element<OUTPUT_TYPE>(at(row, column), value);
+    }
+
     // The two values at one X row: neighbours in memory, unless SWAPPED.
     __forceinline__ float2 load_along_y(int x, int y) const {
         if constexpr (SWAPPED)
-            return {holds(y, x) ? load_element<OUTPUT_TYPE>(at(y, x)) : 0,
-                    holds(y + 1, x) ? load_element<OUTPUT_TYPE>(at(y + 1, x)) : 0};
+            return {load(y, x), load(y + 1, x)};
+        else if constexpr (UNALIGNED_OUTPUT)
+            return {load(x, y), load(x, y + 1)};
         else
             return holds(x, y) ? load_pair<OUTPUT_TYPE>(at(x, y)) : float2{};
     }
 
     __forceinline__ void store_along_y(int x, int y, float2 values) const {
-        if constexpr (SWAPPED) {
-            if (holds(y, x))
-                store_element<OUTPUT_TYPE>(at(y, x), values.x);
-            if (holds(y + 1, x))
-                store_element<OUTPUT_TYPE>(at(y + 1, x), values.y);
-        } else if (holds(x, y)) {
+        if constexpr (SWAPPED)
+            store(y, x, values.x), store(y + 1, x, values.y);
+        else if constexpr (UNALIGNED_OUTPUT)
+            store(x, y, values.x), store(x, y + 1, values.y);
+        else if (holds(x, y))
             store_pair<OUTPUT_TYPE>(at(x, y), values);
-        }
     }
 
     __forceinline__ float4 load_fragment(int x, int y) const {
@@ -133,7 +143,7 @@ struct StagedStore {
     // TMA can add to an FP32 D that is also C. Each element gets one sum, so the order cannot vary.
     static __forceinline__ bool adds_in_place(const StoreParams &p) {
         const OutputView &c = p.out.c, &d = p.out.d;
-        return HAS_C && STAGED && OUTPUT_BYTES == 4 && p.store_by_tma && c.data == d.data &&
+        return HAS_C && STAGED && !UNALIGNED_OUTPUT && OUTPUT_BYTES == 4 && p.store_by_tma && c.data == d.data &&
                c.row_stride == d.row_stride && c.batch_stride == d.batch_stride;
     }
 
@@ -144,7 +154,12 @@ struct StagedStore {
         const int columns = min(uniform(tile.columns) - first_column, Subtile::COLUMNS);
         const Coordinates corner = {uniform(tile.column) + first_column, uniform(tile.row) + first_row,
                                     uniform(tile.d_batch)};
-        if (p.store_by_tma && rows > 0 && (rows == Subtile::ROWS || corner.outer + rows == p.m)) {
+        if constexpr (UNALIGNED_OUTPUT) {
+            const TileOutput d(p, p.out.d, tile);
+            const UnalignedStore<STORING_WARPS> store{start, d.at(first_row, first_column), d.row_bytes, rows, columns};
+            store.store_chunks(warp, p.d_streams ? L2_EVICT_FIRST : L2_EVICT_NORMAL);
+            store.store_ends(warp);
+        } else if (p.store_by_tma && rows > 0 && (rows == Subtile::ROWS || corner.outer + rows == p.m)) {
 #pragma unroll 1
             for (int column = warp * STRIP_COLUMNS; column < columns; column += STORING_WARPS * STRIP_COLUMNS) {
                 const Coordinates at = {output_column(p, corner.inner + column), corner.outer, corner.batch};
@@ -219,7 +234,8 @@ struct StoreTile {
         if constexpr (AFFINE)
             TermsRing::init(0, 32, 32 * CONSUMER_WARPS);
         if constexpr (STAGED) {
-            prefetch_tensor_map(&p.d_map);
+            if constexpr (!UNALIGNED_OUTPUT)
+                prefetch_tensor_map(&p.d_map);
             barrier_init(barrier_at(STAGING_FREE), 32);
 #pragma unroll
             for (int warpgroup = 0; warpgroup < WARPGROUPS; warpgroup++)
@@ -230,15 +246,27 @@ struct StoreTile {
     static __forceinline__ void zero_padding_and_prefetch_c(const Params &p, const Tile &tile) {
         constexpr int CHUNKS = TILE_N / CHUNK_COLUMNS;
         const TileOutput d(p, p.out.d, tile);
-        for (u32 chunk = lane_index(), chunks = HAS_PADDING ? tile.padding_rows * CHUNKS : 0; chunk < chunks;
-             chunk += 32)
-            if (const int column = chunk % CHUNKS * CHUNK_COLUMNS; column < d.columns)
-                *(uint4 *)d.at(d.rows + chunk / CHUNKS, column) = {};
+        if constexpr (UNALIGNED_OUTPUT) {
+#pragma unroll 1
+            for (int row = d.rows, end = row + (HAS_PADDING ? tile.padding_rows : 0); row < end; row++)
+#pragma unroll
+                for (int first = 0; first < TILE_N; first += 32)
+                    if (first + lane_index() < d.columns)
+                        store_element<OUTPUT_TYPE>(d.at(row, first + lane_index()), 0);
+        } else {
+            for (u32 chunk = lane_index(), chunks = HAS_PADDING ? tile.padding_rows * CHUNKS : 0; chunk < chunks;
+                 chunk += 32)
+                if (const int column = chunk % CHUNKS * CHUNK_COLUMNS; column < d.columns)
+                    *(uint4 *)d.at(d.rows + chunk / CHUNKS, column) = {};
+        }
         if constexpr (HAS_C) {
             const TileOutput c(p, p.out.c, tile);
-            for (int row = lane_index(); row < c.rows; row += 32)
+            for (int row = lane_index(); row < c.rows; row += 32) {
                 for (int column = 0; column < c.columns; column += 128 / OUTPUT_BYTES)
                     prefetch_line(c.at(row, column));
+                if (UNALIGNED_OUTPUT && c.columns > 0)
+                    prefetch_line(c.at(row, c.columns - 1));
+            }
         }
     }
 
@@ -284,6 +312,18 @@ struct StoreTile {
                 visit(pass, index, warp.lane_x(pass), warp.lane_y(index));
     }
 
+    // Counts from the lane's own corner. Every other offset is then a constant, which leaves registers for twice the
+    // loads.
+    static __forceinline__ void add_unaligned_c(const Params &p, Tile part, ConsumerWarp warp, Accumulator &sum) {
+        part.row += warp.lane_x(0), part.rows -= warp.lane_x(0);
+        part.column += warp.lane_y(0), part.columns -= warp.lane_y(0);
+        const TileOutput c(p, p.out.c, part);
+        for_each_fragment(warp, [&](int pass, int index, int, int) {
+            sum.set_fragment(pass, index,
+                             add_rounded(sum.fragment(pass, index), c.load_fragment(64 * pass, 8 * index)));
+        });
+    }
+
     // All of C is read before any of D is written: they may be the same memory, so mixing would serialize the loads.
     __forceinline__ void write_tile(const Params &p, const Tile &tile, bool is_last, ConsumerWarp warp,
                                     Accumulator &sum) {
@@ -298,7 +338,9 @@ struct StoreTile {
             TermsRing::release(0);
             terms_ring.advance();
         }
-        if constexpr (HAS_C)
+        if constexpr (HAS_C && UNALIGNED_OUTPUT && !SWAPPED)
+            add_unaligned_c(p, tile, warp, sum);
+        else if constexpr (HAS_C)
             if (!StagedStore::adds_in_place(p)) {
                 const TileOutput c(p, p.out.c, tile);
                 for_each_fragment(warp, [&](int pass, int index, int x, int y) {
