@@ -1,6 +1,7 @@
 #include "ops/gemm/merge_scales.h"
 
 #include "base/arith.h"
+#include "ops/gemm/row_groups.h"
 #include "ops/tensor.h"
 
 enum { THREADS = 128, BYTES_PER_THREAD = 16, ENOUGH_BLOCKS = 8192 };
@@ -25,29 +26,29 @@ void gemm_add_merge_scales_step(op_plan *plan, gemm_source *source) {
     gemm->a_format = (operand_format){DG_E4M3, DG_FP32, SCALE_1X128};
     if (gemm->k == 0)
         return;
-    gemm->a = (matrix_strides){gemm->k, gemm->k * gemm->m};
+    const int64_t merged_k = round_up(gemm->k, BYTES_PER_THREAD);
+    gemm->a = (matrix_strides){merged_k, merged_k * gemm->m};
     gemm->a_scale = (scale_strides){1, params.scale_rows, params.scale_rows * ceil_div(gemm->k, GEMM_SCALE_BLOCK)};
     source->places[GEMM_A] =
         (tensor_place){SLOT_WORKSPACE, plan_reserve_workspace(plan, (uint64_t)(params.batches * gemm->a.batch))};
     source->places[GEMM_A_SCALE] = (tensor_place){
         SLOT_WORKSPACE, plan_reserve_workspace(plan, (uint64_t)(params.batches * gemm->a_scale.batch) * sizeof(float))};
 
-    const bool masked = gemm->kind == GEMM_MASKED;
     const int64_t across = ceil_div(gemm->k, (int64_t)THREADS * BYTES_PER_THREAD);
     const int64_t deep = min64(params.batches, ENOUGH_BLOCKS);
-    const int64_t rows = masked ? max64(gemm->group_rows * 2, 1) : gemm->m;
     plan_step *step = plan_add_step(plan, "dg_merge_scales");
     step->threads = THREADS;
     step->grid[0] = (uint32_t)across;
-    step->grid[1] = (uint32_t)min64(rows, ceil_div(ENOUGH_BLOCKS, across * deep));
+    step->grid[1] = (uint32_t)min64(gemm_likely_rows(gemm), ceil_div(ENOUGH_BLOCKS, across * deep));
     step->grid[2] = (uint32_t)deep;
     step_add_template(step, "gemm/merge_row_scales.cuh");
     step_add_constant(step, "THREADS", THREADS);
+    step_add_constant(step, "UNALIGNED_ROWS", merged_k != gemm->k);
     step_set_params(step, &params, sizeof params);
     step_bind_address(step, offsetof(MergeScalesParams, a), GEMM_A, 0);
     step_bind_address(step, offsetof(MergeScalesParams, exponents), GEMM_A_SCALE, 0);
     bind_place(step, offsetof(MergeScalesParams, merged), source->places[GEMM_A]);
     bind_place(step, offsetof(MergeScalesParams, scales), source->places[GEMM_A_SCALE]);
-    if (masked)
+    if (gemm->kind == GEMM_MASKED)
         step_bind_address(step, offsetof(MergeScalesParams, counts), GEMM_LAYOUT, 0);
 }

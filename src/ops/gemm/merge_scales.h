@@ -3,5 +3,5 @@
 
 #include "ops/gemm/maths.h"
 
-/* Points the source's A and A's scales at the step's results. */
+/* Points the source's A and A's scales at the step's results. A's rows may have any length. */
 void gemm_add_merge_scales_step(op_plan *plan, gemm_source *source);
