@@ -43,7 +43,7 @@ static void bad_usage_and_bad_input_exit_with_2(void **state) {
         {"plan " CALL " --device a100", "neither a built-in profile"},
         {"plan " CALL " --device h100 --sm-budget 133", "--sm-budget '133': must be a whole number from 1 to 132"},
         {"plan fp8_dense m=16 n=4096", "k is missing"},
-        {"plan fp8_dense m=16 n=4096 k=7 --device h100", "fp8_dense m=16 n=4096 k=7: "},
+        {"plan bmk_bnk_mn s=1 m=16 n=4096 k=7 --device h100", "bmk_bnk_mn s=1 m=16 n=4096 k=7: "},
         {"warmup", "needs a manifest"},
         {"warmup a.json -j0", "--jobs '0'"},
         {"warmup -- --a.json", "--a.json: No such file"},

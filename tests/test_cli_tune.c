@@ -43,7 +43,7 @@ static void bad_input_comes_before_the_missing_gpu(void **state) {
         {"tune", "needs a manifest, a call or --model"},
         {"tune a.json --tp 2", "--tp needs --model"},
         {"tune a.json", "a.json: No such file"},
-        {"tune fp8_dense m=1 n=7 k=16", "N = 7"},
+        {"tune bmk_bnk_mn s=1 m=1 n=7 k=16", "N = 7"},
         {"tune fp8_dense m=1" SHAPE " --rows 1,,2", "--rows ''"},
         {"tune fp8_dense m=1" SHAPE " --rows 1..8", "--rows '1..8'"},
         {"tune fp8_dense m=1" SHAPE " --rows 0", "--rows '0'"},

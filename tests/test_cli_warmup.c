@@ -95,9 +95,9 @@ static void an_interrupted_run_resumes_and_then_serves_every_row_count(void **st
 static void all_input_is_checked_before_any_compile(void **state) {
     (void)state;
     const char *bad = scratch_file("bad.json", "{\"version\": 1, \"calls\": [\n"
-                                               "{\"op\": \"fp8_dense\", \"m\": 1, \"n\": 512, \"k\": 7}]}");
+                                               "{\"op\": \"bmk_bnk_mn\", \"s\": 1, \"m\": 1, \"n\": 512, \"k\": 7}]}");
     const command_result result = expect_dgjit(2, "warmup %s %s --device h100", dense_manifest(1), bad);
-    assert_contains(result.err, "bad.json:2: fp8_dense m=1 n=512 k=7: ");
+    assert_contains(result.err, "bad.json:2: bmk_bnk_mn s=1 m=1 n=512 k=7: ");
     assert_string_equal(result.out, "");
     expect_dgjit(2, "warmup %s --dry-run", bad);
     expect_dgjit(2, "warmup %s", scratch_file("cut.json", "{"));

@@ -83,8 +83,6 @@ static void dense_fp8(void **state) {
     REFUSED("a_scale.shape ends with [39, ", args.a_scale.shape[0] = 39);
     REFUSED(", 3]: must be [", args.a_scale.shape[1] = 3);
     UNSERVED("b_scale.shape ends with [2, 4]: must be [3, 4] for blocks of 128 x 128", args.b_scale.shape[0] = 2);
-    UNSERVED("N = 260", args = fp8_args(M, 260, K));
-    UNSERVED("K = 392", args = fp8_args(M, N, 392), args.a.stride[0] = args.b.stride[0] = K);
 
     UNSERVED("a.stride[0] = 408", args.a.stride[0] = 408);
     UNSERVED("a.stride[0] = -400", args.a.stride[0] = -K);
@@ -121,7 +119,6 @@ static void dense_bf16_and_head_gaps(void **state) {
     REFUSED("a_scale is given", args.a_scale = TENSOR(DG_FP32, M, K_BLOCKS));
     REFUSED("b_scale is given", args.b_scale.data = somewhere);
     REFUSED("b_scale.dtype = 0 (none)", args.b.dtype = DG_E4M3);
-    UNSERVED("K = 396", args.a.shape[1] = args.b.shape[1] = 396);
     UNSERVED("a.stride[1] = 44", args.a = transposed(args.a), args.a.stride[1] = 44);
     UNSERVED("a.stride[1] = 2", args.a.stride[1] = 2);
     REFUSED("must not be negative", args.head_mid = -8);
@@ -129,6 +126,30 @@ static void dense_bf16_and_head_gaps(void **state) {
     UNSERVED("head_left = 4", args.head_left = 4, args.head_right = 8);
     REFUSED("N = 264", args.head_left = args.head_right = 64);
     REFUSED("d.shape[1] = 264: must be 288", args.head_left = 64, args.head_mid = 8, args.head_right = 24);
+}
+
+static void any_size(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_GEMM;
+    dg_gemm_args args, good = fp8_args(M, 261, K);
+    BECOMES("fp8_dense m=40 n=261 k=400 c=1", args.d.data = somewhere + 2, args.c = args.d);
+    ACCEPTED(1, args = fp8_args(M, 1, K));
+    REFUSED("d.data", args.d.data = somewhere + 1);
+    UNSERVED("a.data", args.a.data = somewhere + 1);
+
+    good = fp8_args(M, N, 88);
+    UNSERVED("b.stride[0] = 88: must be a multiple of 16 bytes, unless the weights are packed with dg_pack_weights",
+             args.flags = 0);
+    good.b.stride[0] = 96;
+    BECOMES("fp8_dense m=40 n=264 k=88", args.a.data = somewhere + 1);
+    ACCEPTED(2, args.a.stride[0] = 96);
+    UNSERVED("d.data", args.d.data = somewhere + 2);
+
+    good = (dg_gemm_args){
+        .size = sizeof good, .a = TENSOR(DG_BF16, M, 1076), .b = TENSOR(DG_BF16, 1, 1076), .d = TENSOR(DG_FP32, M, 1)};
+    BECOMES("bf16_dense m=40 n=1 k=1076 out=fp32", args.a.data = somewhere + 2, args.d.data = somewhere + 4);
+    ACCEPTED(1, args.a = transposed(args.a));
+    REFUSED("a.data", args.a.data = somewhere + 1);
 }
 
 static void mxfp4_weights(void **state) {
@@ -146,7 +167,8 @@ static void mxfp4_weights(void **state) {
     BECOMES("fp4_dense m=40 n=264 k=416 a_scale=ue8m0", args.a_scale = transposed(TENSOR(DG_UE8M0X4, M, K_BLOCKS)));
 
     UNSERVED("must first be packed", args.a.dtype = DG_BF16);
-    UNSERVED("K = 400", args.a = TENSOR(DG_E4M3, M, 400), args.b.shape[1] = 200);
+    UNSERVED("K = 400: must be a multiple of 32, unless the weights are packed", args.a = TENSOR(DG_E4M3, M, 400),
+             args.b.shape[1] = 200);
     REFUSED("b.shape[1] = 416: must be 208", args.b = TENSOR(DG_E2M1X2, N, FP4_K));
     UNSERVED("b.stride[0] = 216", args.b.stride[0] = 216);
     UNSERVED("b.stride[0] = 1", args.b = transposed(args.b));
@@ -375,6 +397,8 @@ static void batched(void **state) {
     BECOMES("bhr_hdr_bhd b=40 h=5 r=400 d=264", AS_RELEASED(dg_gemm_args));
     BECOMES("bhr_hdr_bhd b=40 h=5 r=400 d=264 type=fp16 bias=fp32", args.a.dtype = args.b.dtype = DG_FP16,
             args.epilogue.bias = TENSOR(DG_FP32, G, N));
+    UNSERVED("N = 260", args.b.shape[1] = args.d.shape[2] = 260);
+    UNSERVED("K = 396", args.a.shape[2] = args.b.shape[2] = 396);
     REFUSED("a.shape[0] = 6", args.a.shape[0] = 6);
     REFUSED("d.shape[0] = 4", args.d.shape[0] = 4);
     REFUSED("b.ndim = 2", args.b = TENSOR(DG_BF16, N, K));
@@ -506,6 +530,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(dense_fp8),
         cmocka_unit_test(dense_bf16_and_head_gaps),
+        cmocka_unit_test(any_size),
         cmocka_unit_test(mxfp4_weights),
         cmocka_unit_test(batch_reduced),
         cmocka_unit_test(batched),

@@ -6,7 +6,7 @@
 #include "harness/configs.h"
 #include "harness/workload.h"
 #include "manifest/call.h"
-#include "ops/gemm/formats.h"
+#include "ops/gemm/sizes.h"
 #include "ops/tensor.h"
 #include "runtime/gpu_state.h"
 #include "runtime/tensor_map.h"
@@ -57,7 +57,7 @@ static int64_t random_integer(sample *from, const op_field *field) {
         return field->fallback;
     if (strcmp(field->name, "m") == 0 || strcmp(field->name, "max_m") == 0)
         return up_to(from, 32768);
-    const int64_t unit = 8 << below(from, 5);
+    const int64_t unit = below(from, 6) ? 8 << below(from, 5) : 1;
     return unit * up_to(from, 32768 / unit);
 }
 
@@ -176,11 +176,15 @@ static void every_candidate_fits_the_gpu_and_has_legal_tensor_maps(void **state)
     for_random_calls(1, expect_legal_launches);
 }
 
-/* Blocks spread over the SMs before they share one. The budget is for the multiplying kernel, the one with stages. */
+static bool multiplies(const kernel_spec *kernel) {
+    return kernel->mma_count > 0;
+}
+
+/* Blocks spread over the SMs before they share one. The budget is for the multiplying kernel. */
 static void expect_within_budget(const sample *of, const op_plan *plan, const plan_step *step) {
     (void)plan;
     const device_info *device = &of->device;
-    if (step->shared_bytes == 0)
+    if (!multiplies(&step->kernel))
         return;
     const int64_t resident = min64(device->shared_bytes_per_sm / step->shared_bytes, MAX_RESIDENT);
     EXPECT(of, (int64_t)step->grid[0] * step->grid[1] * step->grid[2] <=
@@ -274,7 +278,7 @@ static void expect_few_kernels(sample *each) {
         return;
     kernel_set set = {0};
     EXPECT(each, kernel_set_add_call(&set, &each->range.call, 1, MAX_ROWS, &each->device) == DG_OK);
-    EXPECT(each, set.count >= 1 && set.count <= MAX_KERNELS);
+    EXPECT(each, set.count >= 1 && set.count <= MAX_KERNELS + gemm_copies_a(as_gemm(&largest.problem)));
     each->device.sm_budget = (int)up_to(each, each->device.sm_count);
     expect_no_new_kernel(each, set);
 }

@@ -231,7 +231,6 @@ static void what_no_operator_serves_is_named_and_skipped(void **state) {
         {SMALL ", \"index_n_heads\": 4, \"index_topk_blocks\": 16", "indexer: only one with"},
         {SMALL ", \"index_n_heads\": 256, \"index_head_dim\": 128, \"index_topk\": 64", "indexer's logits: "},
         {SMALL ", \"linear_num_value_heads\": 32", "linear attention: "},
-        {SMALL ", \"head_dim\": 3, \"num_key_value_heads\": 1", "attention: bf16_dense m=1 n=30 k=1024: N = 30"},
         {SMALL_MOE ", \"expert_dtype\": \"nf4\"", "routed experts: weights are of type 'nf4'"},
         {SMALL_MOE ", \"scoring_func\": \"softmax ids=int64\"", "gate: no operator scores by 'softmax ids=int64'"},
         {SMALL ", \"num_experts\": 2048, \"moe_k\": 2", "gate: moe_gate: experts = '2048'"}};

@@ -134,8 +134,7 @@ static void a_family_implies_what_its_config_leaves_out(void **state) {
     assert_linear(derived(SMALL_MOE ", 'model_type': 'gemma4_text'", 0), "n=6144 k=1024");
     assert_linear(derived(SMALL ", 'model_type': 'qwen3_next'", 0), "n=4096 k=1024");
     assert_lacks(derived(SMALL ", 'model_type': 'qwen3_next', 'attn_output_gate': false", 0), "n=4096");
-    assert_contains(derived(SMALL_MOE ", 'model_type': 'qwen2_moe', 'n_shared_experts': 1", 0),
-                    "shared experts' gate: bf16_dense m=1 n=1 ");
+    assert_linear(derived(SMALL_MOE ", 'model_type': 'qwen2_moe', 'n_shared_experts': 1", 0), "n=1 k=1024");
 
     calls =
         derived(SMALL_MOE ", 'model_type': 'gpt_oss', 'hidden_act': 'silu'" QUANTIZED("'quant_method': 'mxfp4'"), 0);

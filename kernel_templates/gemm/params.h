@@ -189,12 +189,31 @@ typedef struct {
     const char *a;
     const unsigned char *exponents;
     const int *counts; /* Null, or the rows in use of each matrix. */
-    char *merged;      /* [batches, m, k] */
+    char *merged;      /* [batches, m, k rounded up to 16] */
     float *scales;     /* [batches, K blocks, scale_rows] */
     long long a_row_stride, a_batch_stride;
     long long row_stride, block_stride, group_stride, batch_stride; /* Of `exponents`: four groups make a block. */
     int m, k, batches, scale_rows;
 } MergeScalesParams;
+
+/* Copies A to aligned rows. Strides count bytes. */
+typedef struct {
+    const char *a;
+    const int *counts; /* As in MergeScalesParams. */
+    char *copy;        /* [batches, m] rows, of which `chunks` times 16 bytes are written. */
+    long long a_row_stride, a_batch_stride, copy_row_stride;
+    int m, k, batches, chunks;
+} CopyRowsParams;
+
+/* Does the same, and puts the columns in the order of each row's weights. */
+typedef struct {
+    CopyRowsParams rows;
+    const char *order;      /* For each column of the copy, an INT32 column of A. Any other number gives a zero. */
+    const int *layout;      /* As the caller gave it. Null: each matrix of A is one group. */
+    long long order_stride; /* In bytes, from one group's to the next. */
+    int groups, row_layout, alignment;
+    int stages_rows; /* 0: a row is too long for shared memory. */
+} GatherColumnsParams;
 
 /* Turns a group id for each row into runs. */
 typedef struct {

@@ -75,6 +75,12 @@ inline void store_global_with_policy(void *to, u32 word, u64 l2_policy) {
         asm volatile("st.global.L2::cache_hint.b16 [%0], %1, %2;" ::"l"(to), "r"(word), "l"(l2_policy) : "memory");
 }
 
+inline void store_global_with_policy(void *to, uint4 words, u64 l2_policy) {
+    asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(words.x), "r"(words.y),
+                 "r"(words.z), "r"(words.w), "l"(l2_policy)
+                 : "memory");
+}
+
 // The 128 aligned bytes become undefined, and are never written back to memory.
 inline void discard_line(const void *address) {
     asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");

@@ -7,8 +7,8 @@
 #include "model/notes.h"
 #include "model/unread.h"
 
-/* Engines pad the vocabulary to the first, and a GEMM's N is a multiple of the second. */
-enum { VOCABULARY_MULTIPLE = 64, COLUMN_MULTIPLE = 8 };
+/* Engines pad the vocabulary to this. */
+enum { VOCABULARY_MULTIPLE = 64 };
 
 /* A prediction layer joins the hidden state and the next embedding: by a projection of each, or one of both. */
 static void add_prediction_input(model_calls *calls) {
@@ -66,7 +66,7 @@ static void add_output_head(model_calls *calls) {
     const int64_t share = ceil_div(round_up(calls->model->vocabulary, VOCABULARY_MULTIPLE), calls->options.tp);
     calls_begin(calls, "output head", "");
     calls_use(calls, MODULE_HEAD, "lm_head|head|output");
-    calls_add_linear(calls, round_up(share, COLUMN_MULTIPLE), calls->model->hidden);
+    calls_add_linear(calls, share, calls->model->hidden);
 }
 
 /* Engines make their own quantizers' scales column-major, and pack those of MXFP4 weights. One kernel serves every

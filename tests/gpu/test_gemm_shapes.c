@@ -36,6 +36,56 @@ static void odd_dense_shapes(void **state) {
     text_free(&calls);
 }
 
+/* Whole, split and staged tiles, both ways round, with C, a bias and padding rows, in 16 and 32 bits. */
+#define ANY_N_CALLS                                                                                                    \
+    "bf16_dense m=5 n=1 k=1000  bf16_dense m=5 n=1076 k=1000  bf16_dense m=40 n=333 k=1000 c=1 bias=bf16 "             \
+    "bf16_dense m=300 n=1 k=328  bf16_dense m=300 n=589 k=1000  fp8_wgrad m=300 n=333 k=656 "                          \
+    "fp8_contiguous groups=5 rows=150 n=333 k=656  fp4_masked groups=5 rows=50 n=333 k=672 "
+
+static void any_n_with_every_config(void **state) {
+    (void)state;
+    assert_gemms_right(ANY_N_CALLS, (gemm_test){.config_step = 1});
+}
+
+/* On two SMs, the store warp takes all but the last tiles. */
+static void any_n_at_any_address(void **state) {
+    (void)state;
+    for (c_placement c = C_SEPARATE; c <= C_IS_D; ++c)
+        assert_gemms_right(ANY_N_CALLS,
+                           (gemm_test){.variation = {.c = c, .strided = true}, .sm_budget = 2, .config_step = 3});
+}
+
+/* The plain B's rows are padded with NaN. */
+static void any_k(void **state) {
+    (void)state;
+    for (int strided = 0; strided < 2; ++strided)
+        assert_gemms_right(
+            "bf16_dense m=1 n=584 k=1076  bf16_dense m=1100 n=589 k=4099  bf16_dense m=5 n=584 k=3 "
+            "bf16_dense m=133 n=264 k=261 a_major=mn  bf16_dense m=133 n=264 k=261 b_major=mn "
+            "fp8_dense m=5 n=584 k=1  fp8_dense m=133 n=584 k=88  fp8_dense m=133 n=584 k=1001 "
+            "fp8_masked groups=5 rows=9 n=584 k=40  fp8_contiguous groups=5 rows=150 n=584 k=88 "
+            "fp4_dense m=5 n=584 k=48  fp4_dense m=5 n=584 k=360 "
+            "fp4_masked groups=5 rows=50 n=584 k=361 a_scale=ue8m0 "
+            "quant_dense weights=int4 acts=bf16 m=5 n=333 k=1076  quant_dense weights=mxfp8 acts=e4m3 m=5 n=333 k=88",
+            (gemm_test){.variation.strided = strided});
+}
+
+/* Each group has an order of its own. The longest row does not fit shared memory. */
+static void a_takes_the_order_of_its_weights(void **state) {
+    (void)state;
+#define REORDERED " weights=int4 reordered=1 n=136 "
+    for (int strided = 0; strided < 2; ++strided)
+        assert_gemms_right(
+            "quant_dense" REORDERED "acts=bf16 m=5 k=4099  quant_dense" REORDERED "acts=bf16 m=1100 k=384 "
+            "quant_dense" REORDERED "acts=bf16 m=2 k=131072  quant_dense" REORDERED "acts=e4m3 m=5 k=333 "
+            "quant_masked" REORDERED "acts=bf16 groups=5 rows=9 k=384 "
+            "quant_contiguous" REORDERED "acts=bf16 groups=5 rows=9 k=384 layout=ids "
+            "quant_contiguous" REORDERED "acts=bf16 groups=5 rows=9 k=384 layout=prefix_sums "
+            "quant_contiguous" REORDERED "acts=bf16 groups=300 rows=9 k=384 layout=offsets",
+            (gemm_test){.variation.strided = strided});
+#undef REORDERED
+}
+
 static void every_small_row_count(void **state) {
     (void)state;
     assert_gemms_right("fp8_dense m=1..270 n=576 k=1152  bmk_bnk_mn s=1..40 m=128 n=136 k=128", (gemm_test){0});
@@ -150,6 +200,10 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(the_judge_notices_each_kind_of_fault),
     cmocka_unit_test(options_are_right_with_many_configs),
     cmocka_unit_test(odd_dense_shapes),
+    cmocka_unit_test(any_n_with_every_config),
+    cmocka_unit_test(any_n_at_any_address),
+    cmocka_unit_test(any_k),
+    cmocka_unit_test(a_takes_the_order_of_its_weights),
     cmocka_unit_test(every_small_row_count),
     cmocka_unit_test(empty_calls_write_nothing),
     cmocka_unit_test(an_empty_sum_gives_c_or_zeros),

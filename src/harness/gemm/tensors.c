@@ -1,6 +1,7 @@
 /* The layouts and values of a GEMM trial's tensors. */
 #include "base/arith.h"
 #include "harness/gemm/state.h"
+#include "ops/gemm/sizes.h"
 #include "ops/tensor.h"
 
 #include <math.h>
@@ -39,7 +40,8 @@ static void allocate(op_trial *trial, int slot, int64_t dtype, int64_t matrices,
     if (tensor_empty(&view))
         return;
     const int64_t last = (matrices - 1) * view.stride[0] + (rows - 1) * view.stride[1] + (columns - 1) * view.stride[2];
-    const size_t lead_bytes = state->variation.strided ? ALIGN_BYTES : 0;
+    const bool starts_anywhere = how.unaligned && (slot == GEMM_A || slot == GEMM_C || slot == GEMM_D);
+    const size_t lead_bytes = !state->variation.strided ? 0 : starts_anywhere ? (size_t)element_bytes : ALIGN_BYTES;
     tensor->buffer.bytes = lead_bytes + (size_t)(last + 1) * (size_t)element_bytes;
     tensor->buffer.start = gpu_alloc(trial->gpu, tensor->buffer.bytes);
     if (tensor->buffer.start)
@@ -118,13 +120,15 @@ void gemm_allocate(op_trial *trial) {
 
     const bool a_transposed = problem->a_major == MAJOR_MN;
     allocate_operand(trial, GEMM_A, a_count, m,
-                     (arrangement){.transposed = a_transposed, .interleaved = batched && !a_transposed});
+                     (arrangement){.transposed = a_transposed,
+                                   .interleaved = batched && !a_transposed,
+                                   .unaligned = gemm_copies_a(problem)});
     allocate_operand(trial, GEMM_B, b_count, n, (arrangement){.transposed = problem->b_major == MAJOR_MN});
     allocate_scales(trial, GEMM_A_SCALE, a_count, m);
     allocate_scales(trial, GEMM_B_SCALE, b_count, n);
     allocate_bias(trial);
 
-    const arrangement output = {.interleaved = batched};
+    const arrangement output = {.interleaved = batched, .unaligned = gemm_has_unaligned_output(problem)};
     allocate(trial, GEMM_D, problem->out, d_count, m, gemm_output_columns(problem), output);
     if (state->c_is_d)
         allocate_c_like_d(trial);

@@ -17,7 +17,7 @@ typedef enum {
 
 /* For trial_options.variation. All zeros is what check and bench use. */
 typedef struct {
-    bool strided;        /* Gaps follow every row and matrix, and addresses are only 16-byte aligned. */
+    bool strided;        /* Gaps follow every row and matrix, and addresses are only as aligned as they must be. */
     bool flip_a_scale;   /* Row-major. */
     bool flip_b_scale;   /* Column-major where it is usually row-major, and the reverse. */
     bool finite_padding; /* Padding rows and their scales hold numbers, not poison. */

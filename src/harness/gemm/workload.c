@@ -197,6 +197,9 @@ static dg_status create(op_trial *trial) {
     state->c_is_d =
         problem->has_c && (state->variation.c == C_USUAL ? problem->out == DG_FP32 : state->variation.c == C_IS_D);
 
+    /* No plain tensor of MXFP4 has such a K. */
+    if (problem->b_format.type == DG_E2M1X2_PACKED && problem->k % gemm_format_of(problem)->k_multiple != 0)
+        state->problem.weights = gemm_weights_value(&(operand_format){DG_E2M1X2, DG_UE8M0, SCALE_1X32});
     if (gemm_packs_weights(problem)) {
         state->problem.b_format = gemm_weights_format(problem->weights);
         state->problem.b_format.has_zero_point = as_gemm(&trial->call.problem)->b_format.has_zero_point;

@@ -7,6 +7,7 @@
 #include "ops/gemm/describe_scales.h"
 #include "ops/gemm/describe_weights.h"
 #include "ops/gemm/planner.h"
+#include "ops/gemm/sizes.h"
 #include "ops/tensor.h"
 
 #include <inttypes.h>
@@ -47,9 +48,22 @@ static dg_status expect_absent(const operands *in, int slot, dg_status refusal, 
     return DG_OK;
 }
 
+/* Of the tensor's address, and of a matrix's rows. */
+static int alignment_of(const operands *in, int slot) {
+    const bool is_output = slot == GEMM_C || slot == GEMM_D;
+    if (slot == GEMM_BIAS || (slot == GEMM_A && gemm_copies_a(in->gemm)) ||
+        (is_output && gemm_has_unaligned_output(in->gemm)))
+        return dtype_bytes(in->tensors[slot]->dtype);
+    return slot == GEMM_A || slot == GEMM_B || is_output ? TMA_ALIGNMENT : 4;
+}
+
 static dg_status read_strides(const operands *in, int slot, bool batched, int unit_dim, matrix_strides *strides) {
     const dg_tensor *tensor = in->tensors[slot];
-    TRY(tensor_expect_strides(names[slot], tensor, batched + unit_dim, TMA_ALIGNMENT));
+    const dg_status status = tensor_expect_strides(names[slot], tensor, batched + unit_dim, alignment_of(in, slot));
+    if (status != DG_OK)
+        return slot == GEMM_B && gemm_takes_any_size(in->gemm)
+                   ? FAIL(status, "%s, unless the weights are packed with dg_pack_weights", error_text())
+                   : status;
     strides->outer = tensor_stride(tensor, batched + 1 - unit_dim, TMA_ALIGNMENT);
     strides->batch = batched ? tensor_stride(tensor, 0, TMA_ALIGNMENT) : TMA_ALIGNMENT;
     return DG_OK;
@@ -135,7 +149,7 @@ static dg_status read_output(const operands *in, int slot, uint32_t dtypes, matr
 static dg_status read_outputs(const operands *in, uint32_t dtypes) {
     gemm_problem *gemm = in->gemm;
     /* Before D's strides, which a bad N also spoils. */
-    if (gemm->n % 8 != 0)
+    if (gemm->n % GEMM_ALIGNED_N != 0 && !gemm_takes_any_size(gemm))
         return FAIL(DG_UNSUPPORTED, "N = %" PRId64 ": must be a multiple of 8", gemm->n);
     TRY(read_output(in, GEMM_D, dtypes, &gemm->d));
     TRY(tensor_expect_no_overlap("d", in->tensors[GEMM_D]));
@@ -155,7 +169,9 @@ static dg_status read_plain_b(const operands *in) {
     /* Before B's shape, which cannot hold half a byte. */
     const int codes = values_per_element(b->dtype), k_multiple = gemm_format_of(gemm)->k_multiple;
     if (codes > 1 && gemm->k % k_multiple != 0)
-        return FAIL(DG_UNSUPPORTED, "K = %" PRId64 ": must be a multiple of %d", gemm->k, k_multiple);
+        return FAIL(DG_UNSUPPORTED,
+                    "K = %" PRId64 ": must be a multiple of %d, unless the weights are packed with dg_pack_weights",
+                    gemm->k, k_multiple);
     TRY(expect_shape(in, GEMM_B, in->b_batched, gemm->n, "N", gemm->k / codes,
                      codes > 1 ? "K / 2, from a" : "K, from a"));
     return read_operand(in, GEMM_B, in->b_batched, gemm->kind != GEMM_BATCH_REDUCE, &gemm->b_major, &gemm->b);
@@ -189,12 +205,8 @@ static dg_status read_addresses(const operands *in, bool check, op_call *call) {
         const dg_tensor *tensor = in->tensors[slot];
         if (!tensor || tensor->dtype == DG_NONE || tensor_empty(tensor))
             continue;
-        const bool by_tma = slot == GEMM_A || slot == GEMM_B || slot == GEMM_C || slot == GEMM_D;
         if (check)
-            TRY(tensor_expect_address(names[slot], tensor,
-                                      slot == GEMM_BIAS ? dtype_bytes(tensor->dtype)
-                                      : by_tma          ? TMA_ALIGNMENT
-                                                        : 4));
+            TRY(tensor_expect_address(names[slot], tensor, alignment_of(in, slot)));
         call->addresses[slot] = tensor->data;
     }
     return in->weights ? gemm_take_weights(in->weights, check, call) : DG_OK;

@@ -1,10 +1,13 @@
 /* From a GEMM's config to its launches. */
 #include "base/arith.h"
 #include "dgjit/gemm.h"
+#include "ops/gemm/copy_rows.h"
 #include "ops/gemm/group_steps.h"
 #include "ops/gemm/merge_scales.h"
 #include "ops/gemm/pipeline_step.h"
 #include "ops/gemm/planner.h"
+#include "ops/gemm/row_groups.h"
+#include "ops/gemm/sizes.h"
 #include "ops/tensor.h"
 
 enum { L2_LINE_BYTES = 128, SUM_THREADS = 256, SUM_LANES_PER_QUAD = 4 };
@@ -63,6 +66,7 @@ static void append_epilogue(plan_step *step, const main_launch *launch) {
     const gemm_shared_layout shared = gemm_lay_out_shared(kernel, config);
     const bool gaps_between_strips =
         gemm->head_mid == 0 || (gemm->head_left | gemm->head_right) % kernel->strip_columns == 0;
+    const bool unaligned = gemm_has_unaligned_output(gemm);
     const StoreParams params = {.out = gemm_output_params(gemm),
                                 .m = (int)gemm->m,
                                 .head_left = (int)gemm->head_left,
@@ -71,9 +75,10 @@ static void append_epilogue(plan_step *step, const main_launch *launch) {
                                 .staging_offset = shared.scratch_offset,
                                 .terms_offset = shared.terms_offset,
                                 .staged_subtiles = config->split > 1 ? 0 : shared.staged_subtiles,
-                                .store_by_tma = kernel->subtiles > 0 && gaps_between_strips,
+                                .store_by_tma = kernel->subtiles > 0 && gaps_between_strips && !unaligned,
                                 .d_streams = config->d_streams};
     const size_t at = STEP_APPEND_PARAMS(step, params);
+    step_add_constant(step, "UNALIGNED_OUTPUT", unaligned);
     gemm_bind_output(step, at + offsetof(StoreParams, out), &launch->source);
     if (!params.store_by_tma)
         return;
@@ -110,23 +115,15 @@ static UniformParams uniform_params(const gemm_problem *gemm, const gemm_config 
                            .reduces = reduces && all_blocks > 0};
 }
 
-static int row_layout(const gemm_problem *gemm) {
-    if (gemm->kind == GEMM_MASKED)
-        return ROWS_MASKED;
-    return gemm->layout == DG_GROUP_BY_IDS           ? ROWS_BY_RUNS
-           : gemm->layout == DG_GROUP_BY_PREFIX_SUMS ? ROWS_BY_PREFIX_SUMS
-                                                     : ROWS_BY_OFFSETS;
-}
-
 static RowGroupsParams row_groups_params(const gemm_problem *gemm, const gemm_config *config) {
-    const bool aligned = gemm->kind == GEMM_CONTIGUOUS && gemm->layout != DG_GROUP_BY_OFFSETS;
+    const int alignment = gemm_row_alignment(gemm);
     return (RowGroupsParams){.grid = tile_grid(gemm, config),
                              .k_blocks = (int)gemm_k_blocks(gemm),
-                             .row_layout = row_layout(gemm),
-                             .alignment = aligned ? (int)gemm->alignment : 1,
-                             .zero_padding = !aligned || gemm->keep_padding ? ZERO_NO_PADDING
-                                             : gemm->zero_all_padding       ? ZERO_ALL_PADDING
-                                                                            : ZERO_UP_TO_ALIGNMENT};
+                             .row_layout = gemm_row_layout(gemm),
+                             .alignment = alignment,
+                             .zero_padding = alignment == 1 || gemm->keep_padding ? ZERO_NO_PADDING
+                                             : gemm->zero_all_padding             ? ZERO_ALL_PADDING
+                                                                                  : ZERO_UP_TO_ALIGNMENT};
 }
 
 static void append_schedule(plan_step *step, const main_launch *launch) {
@@ -224,6 +221,8 @@ void gemm_plan(const op_problem *problem, const device_info *device, const op_co
     add_group_steps(plan, device, &launch);
     if (gemm_format_of(gemm)->math == MATH_MXFP4 && gemm->a_format.scale_block == SCALE_1X32)
         gemm_add_merge_scales_step(plan, &launch.source);
+    else if (gemm_copies_a(gemm))
+        gemm_add_copy_rows_step(plan, device, &launch.source);
     add_main_step(plan, &launch);
     if (config->partials > 1)
         add_sum_step(plan, gemm, device, config, *output);

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "ops/gemm/config.h"
 #include "ops/gemm/planner.h"
+#include "ops/gemm/sizes.h"
 #include "ops/tensor.h"
 
 #include <inttypes.h>
@@ -59,12 +60,23 @@ static dg_status check_weights(const gemm_problem *gemm) {
     return DG_OK;
 }
 
+/* A checkpoint's MXFP4 codes are never packed weights, and so their rows are not padded. */
+static dg_status check_sizes(const gemm_problem *gemm) {
+    const gemm_format *format = gemm_format_of(gemm);
+    if (gemm_takes_any_size(gemm))
+        return gemm->b_format.type == DG_E2M1X2 && !format->in_panels
+                   ? expect_multiple("K", gemm->k, format->k_multiple)
+                   : DG_OK;
+    TRY(expect_multiple("N", gemm->n, GEMM_ALIGNED_N));
+    if (gemm->kind != GEMM_ALONG_K && (gemm->a_major == MAJOR_K || gemm->b_major == MAJOR_K))
+        TRY(expect_multiple("K", gemm->k, format->k_multiple));
+    return DG_OK;
+}
+
 dg_status gemm_check(const op_problem *problem, const device_info *device) {
     const gemm_problem *gemm = as_gemm(problem);
     TRY(check_weights(gemm));
-    TRY(expect_multiple("N", gemm->n, 8));
-    if (gemm->kind != GEMM_ALONG_K && (gemm->a_major == MAJOR_K || gemm->b_major == MAJOR_K))
-        TRY(expect_multiple("K", gemm->k, gemm_format_of(gemm)->k_multiple));
+    TRY(check_sizes(gemm));
     if (gemm->kind == GEMM_CONTIGUOUS)
         TRY(expect_multiple("alignment", gemm->alignment, 16));
     if (gemm->a_format.type == DG_E4M3 && (gemm->a_major != MAJOR_K || gemm->b_major != MAJOR_K))

@@ -2,6 +2,7 @@
 
 #include "base/arith.h"
 #include "ops/gemm/fp8_groups.h"
+#include "ops/gemm/sizes.h"
 
 typedef struct {
     const tile_option *entries;
@@ -112,6 +113,9 @@ static bool suits(const gemm_problem *gemm, const gemm_tile *tile) {
         return false;
     /* Swapped FP32 results are not staged, and the addresses of many rows of C and D do not fit the registers. */
     if (tile->swapped && tile->m > 96 && gemm->out == DG_FP32 && gemm->has_c)
+        return false;
+    /* Nor do the deepest tile's, if C is read one element at a time. */
+    if (tile->m == 256 && !tile->swapped && tile->n > 104 && gemm->has_c && gemm_has_unaligned_output(gemm))
         return false;
     /* With fine scales, the widest tile has no registers for four groups, or for FP32 results. */
     if (gemm_format_of(gemm)->math == MATH_FP8_GROUPS && tile->n == 256 &&

@@ -88,7 +88,7 @@ INVALID = {
 UNSUPPORTED = {
     r"dg_gemm: a\.dtype = .*FP32": lambda: dgjit.gemm(f32(8, 8), f32(8, 8)),
     r"dg_gemm: a\.dtype = torch\.float64": lambda: dgjit.gemm(f32(8, 8).double(), bf16(8, 8)),
-    r"dg_gemm: N = 7": lambda: dgjit.gemm(bf16(8, 8), bf16(7, 8)),
+    r"dg_gemm: b\.stride\[0\] = 7: .* dg_pack_weights": lambda: dgjit.gemm(bf16(8, 7), bf16(8, 7)),
     r"dg_moe_gate: .*experts = 1025": lambda: dgjit.moe_gate(f32(2, 1025), 2),
     r"mma_type = 'bf16xbf16'": lambda: deep_gemm.SymmBuffer(None, 8, 1, 2, 128, 128, mma_type="bf16xbf16"),
     r"activation = 'geglu'": lambda: deep_gemm.transform_weights_for_mega_moe(None, None, "geglu"),

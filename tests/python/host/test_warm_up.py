@@ -136,6 +136,6 @@ def test_warmup_of_a_model_takes_redundant_experts(monkeypatch, tmp_path):
 
 def test_a_call_as_text_is_checked(gpu):
     with pytest.raises(dgjit.InvalidError, match="multiple of 8"):
-        dgjit._native.prepare_call("bf16_dense m=1 n=9 k=8")
+        dgjit._native.prepare_call("bmk_bnk_mn s=1 m=1 n=9 k=8")
     with pytest.raises(dgjit.InvalidError, match="no_such_call"):
         dgjit._native.prepare_call("no_such_call")
