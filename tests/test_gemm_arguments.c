@@ -166,7 +166,7 @@ static void mxfp4_weights(void **state) {
     BECOMES("fp4_dense m=40 n=264 k=416 a_scale=ue8m0", args.a_scale = TENSOR(DG_UE8M0, M, SCALE_GROUPS));
     BECOMES("fp4_dense m=40 n=264 k=416 a_scale=ue8m0", args.a_scale = transposed(TENSOR(DG_UE8M0X4, M, K_BLOCKS)));
 
-    UNSERVED("must first be packed", args.a.dtype = DG_BF16);
+    UNSERVED("b.dtype = 11", args.a.dtype = DG_BF16);
     UNSERVED("K = 400: must be a multiple of 32, unless the weights are packed", args.a = TENSOR(DG_E4M3, M, 400),
              args.b.shape[1] = 200);
     REFUSED("b.shape[1] = 416: must be 208", args.b = TENSOR(DG_E2M1X2, N, FP4_K));

@@ -14,6 +14,8 @@ enum {
     /* wgmma truncates as it accumulates, so a batch-reduced sum is cut into parts of at most this many K blocks. */
     MAX_SUMMED_BLOCKS = 4096,
     SHORT_RING_BYTES = 120 << 10,
+    /* Of B in all the rings of an SM that its blocks fill. With more in flight, memory gets slower. */
+    SM_WEIGHT_BYTES = 96 << 10,
     RASTER_HEIGHT = 8,
     GROUP_RASTER_HEIGHT = 16
 };
@@ -42,7 +44,7 @@ static double expected_m_tiles(const gemm_problem *gemm, const gemm_config *conf
 
 /* The values of one hint that are offered. */
 typedef struct {
-    int count, values[4];
+    int count, values[3];
 } hint_values;
 
 /* One raster group reads B just once, and several need less of A in L2. In a single wave, the order only decides which
@@ -75,9 +77,7 @@ static hint_values prefetch_depths(const gemm_problem *gemm, const gemm_config *
         return (hint_values){1, {0}};
     /* A panel's K block is small, and any number of them takes one instruction. */
     if (gemm_format_of(gemm)->in_panels)
-        return (hint_values){load->waves == 1 ? 4 : 1, {4, 8, 16, 2}};
-    if (gemm->m <= 16)
-        return (hint_values){4, {2, 4, 8, 12}};
+        return (hint_values){load->waves == 1 ? 3 : 1, {4, 2, 8}};
     /* A single wave may also do with one block where B is multicast, or none. */
     return (hint_values){load->waves == 1 ? 3 : 2, {2, 4, config->cluster_m > 1}};
 }
@@ -118,6 +118,9 @@ static void offer_scratch(const search *in, const gemm_kernel *kernel, const gem
     int64_t wanted = groups ? INT32_MAX : max64(load->waves * load->tile_blocks, 2);
     if (reduces && !config.b_streams)
         wanted = min64(wanted, short_ring_stages(kernel, &config));
+    if (load->fills_sms)
+        wanted = min64(wanted,
+                       max64(SM_WEIGHT_BYTES / (load->resident * config.tile.n * gemm_row_bytes(in->gemm, GEMM_B)), 4));
     const int64_t least = min64(wanted, (load->resident > 1 ? 3 : 2) * gemm_k_warpgroups(&config.tile));
 
     config.scratch = SCRATCH_WHOLE_TILE;
@@ -164,10 +167,16 @@ static void offer(const search *in, gemm_config config) {
         const bool one_wave = !groups && load.cluster_tiles * size <= at_once;
         if (!one_wave && splits)
             continue;
-        const int clusters = one_wave ? (int)load.cluster_tiles : budget / size;
-        config.blocks = clusters * size;
-        load.waves = (int64_t)ceil(load.cluster_tiles / clusters);
-        offer_scratch(in, kernel, &load, config);
+        /* Narrow tiles wait for latencies, which more blocks on each SM hide. */
+        const bool may_fill = !one_wave && !reduces && config.tile.m <= 32 && size == 1 && load.resident > 1 &&
+                              budget == in->device->sm_count;
+        for (int fills = 0; fills <= may_fill; fills++) {
+            const int clusters = one_wave ? (int)load.cluster_tiles : budget / size * (fills ? load.resident : 1);
+            config.blocks = clusters * size;
+            load.fills_sms = fills;
+            load.waves = (int64_t)ceil(load.cluster_tiles / clusters);
+            offer_scratch(in, kernel, &load, config);
+        }
     }
 }
 

@@ -196,9 +196,11 @@ static double multiplied_rows(const launch *run) {
 static double other_limits(const launch *run, double bytes_from_l2) {
     const gemm_config *config = run->config;
     const gemm_load *load = run->load;
-    /* The count of tiles in groups is a guess, so it is only half rounded up to whole waves. */
-    const double waves = gemm_groups_rows(run->gemm) ? ((double)load->waves + fmax(run->tiles / config->blocks, 1)) / 2
-                                                     : (double)load->waves;
+    /* The count of tiles in groups is a guess, and blocks that share an SM speed up once one is done. So there waves
+     * are only half rounded up. */
+    const double waves = gemm_groups_rows(run->gemm) || load->fills_sms
+                             ? ((double)load->waves + fmax(run->tiles / config->blocks, 1)) / 2
+                             : (double)load->waves;
     const double steps = waves * (double)load->tile_blocks, rounds = ceil(run->per_sm / load->resident);
     const double area = multiplied_rows(run) * config->tile.n;
     const double stage_bytes = run->loaded_rows * run->a_row + config->tile.n * run->b_row;
@@ -212,7 +214,7 @@ static double other_limits(const launch *run, double bytes_from_l2) {
 
 static double loop_slowdown(const launch *run) {
     const gemm_config *config = run->config;
-    const double slowdown = run->per_sm > 1 ? SHARED_SM_SLOWDOWN : 1;
+    const double slowdown = run->load->fills_sms ? FILLED_SM_SLOWDOWN : run->per_sm > 1 ? SHARED_SM_SLOWDOWN : 1;
     if (run->gemm->kind == GEMM_BATCH_REDUCE && config->tile.warpgroups > 1)
         return slowdown * TWO_WARPGROUP_SLOWDOWN;
     if (gemm_groups_rows(run->gemm) && config->cluster_n > 1 && !config->tile.swapped)
@@ -225,9 +227,11 @@ static double time_per_memory_byte(const launch *run) {
     const gemm_config *config = run->config;
     const double idle_sms = fmax(1 - (double)config->blocks / run->device->sm_count, 0);
     const double places = run->per_sm * (double)run->load->waves * (double)min64(config->blocks, run->usable_sms);
-    const double short_ring = run->gemm->kind == GEMM_BATCH_REDUCE ? 0 : SHORT_RING_LOSS / fourth_power(config->stages);
+    const int sm_stages = config->stages * (run->load->fills_sms ? run->load->resident : 1);
+    const double short_ring = run->gemm->kind == GEMM_BATCH_REDUCE ? 0 : SHORT_RING_LOSS / fourth_power(sm_stages);
+    const double uneven = run->load->fills_sms ? FILLED_UNEVEN_LOSS : UNEVEN_LOSS;
     const double loss = (IDLE_SM_LOSS + (run->leaves_room ? 0 : IDLE_SM_LOSS_WITHOUT_ROOM)) * idle_sms +
-                        UNEVEN_LOSS * (1 - run->tiles / places) + short_ring + LOSS_PER_STAGE * config->stages;
+                        uneven * (1 - run->tiles / places) + short_ring + LOSS_PER_STAGE * config->stages;
     return (1 + loss) / memory_rate(run->device);
 }
 

@@ -9,6 +9,7 @@ typedef struct {
     int64_t waves;        /* Tiles for the busiest block. */
     int64_t tile_blocks;  /* K blocks for a block's part of a tile. */
     int resident;         /* Blocks that fit an SM together. */
+    bool fills_sms;       /* It has that many on each, which take several tiles. */
 } gemm_load;
 
 /* SMs that clusters of this size can fill. */

@@ -74,6 +74,7 @@ CONSTANT(L2_RATE, 7.68e6, 1.014e+07)
 CONSTANT(A_WEIGHT_IN_L2, 0.584, 0.8143)
 /* Slowdowns of the whole loop: for blocks that share an SM, and for multicast of A in groups with a short last tile. */
 CONSTANT(SHARED_SM_SLOWDOWN, 1, 1.091)
+CONSTANT(FILLED_SM_SLOWDOWN, 0.98, 0.98)
 CONSTANT(SHORT_TILE_LOSS, 0.1, 0.1018)
 
 /* What memory loses, for a share of the SMs that has no block, and more if the next kernel finds no room elsewhere. */
@@ -81,6 +82,7 @@ CONSTANT(IDLE_SM_LOSS, 0.132, 0.1313)
 CONSTANT(IDLE_SM_LOSS_WITHOUT_ROOM, 0.1, 0.06783)
 /* And for a share of the time that blocks have no tile, for a ring of very few stages, and for each stage. */
 CONSTANT(UNEVEN_LOSS, 0.276, 0.2446)
+CONSTANT(FILLED_UNEVEN_LOSS, 0.08, 0.08)
 CONSTANT(SHORT_RING_LOSS, 8, 6.282)
 CONSTANT(LOSS_PER_STAGE, 0.001, 0.0004711)
 

@@ -121,6 +121,9 @@ static bool suits(const gemm_problem *gemm, const gemm_tile *tile) {
     if (gemm_format_of(gemm)->math == MATH_FP8_GROUPS && tile->n == 256 &&
         (gemm_fp8_group_count(gemm) > 2 || gemm->out == DG_FP32))
         return false;
+    /* Nor do those of C beside two passes of sums. */
+    if (tile->swapped && tile->m == 128 && tile->n == 256 && gemm->has_c)
+        return false;
     /* 16-bit results are staged 16 columns at a time. */
     return gemm->out == DG_FP32 || tile->n % 16 == 0;
 }
