@@ -358,7 +358,7 @@ static void constants_are_those_that_the_kernel_declares(void **state) {
     const kernel_spec *kernel = &plan.steps[0].kernel;
     const char *declared = "", *prefix = "extern const int";
     const char *at = scratch_format("%s%s", scratch_read(TEST_SOURCE_DIR "/kernel_templates/gemm/constants.cuh"),
-                                    scratch_read(TEST_SOURCE_DIR "/kernel_templates/gemm/panel_reader.cuh"));
+                                    scratch_read(TEST_SOURCE_DIR "/kernel_templates/gemm/panel_unit.cuh"));
     while ((at = strstr(at, prefix)) != NULL) {
         at += strlen(prefix);
         declared = scratch_format("%s%.*s,", declared, (int)strcspn(at, ";"), at);

@@ -1,14 +1,12 @@
-// The decoder for INT4 weights in panels: each is its code, from 0 to 15, less its zero point, times its scale.
+// Decodes INT4 weights in panels: each is its code, from 0 to 15, less its zero point, times its scale.
 //
 // Both nibbles of a byte are masked where they lie, so the high one counts 16-fold. As a BF16 either is then its value
 // times 2^-133, the spacing of the subnormals and of the first binade. In FP16 it is added to 1024 or to 64.
 #pragma once
-#include "gemm/decoder.cuh"
-#include "gemm/panel_reader.cuh"
+#include "gemm/panel_unit.cuh"
 #include "ptx/half_math.cuh"
 
-struct DecodeUint4 : PanelReader {
-    using PanelReader::PanelReader;
+struct DecodeUint4 {
     static constexpr bool NORMALIZED = B_SCALE_TYPE == TYPE_BF16; // See weights/panels.h.
     static constexpr float UNIT = A_TYPE == TYPE_FP16 && NORMALIZED ? 0x1p-17F : 1;
 
@@ -57,8 +55,8 @@ struct DecodeUint4 : PanelReader {
         }
     };
 
-    static __forceinline__ void decode(const Unit &unit, int chunk, int half, u32 (&pairs)[4]) {
-        const int index = chunk * CHUNK_K / B_SCALE_K;
+    static __forceinline__ void decode(const PanelUnit &unit, int chunk, int half, u32 (&pairs)[4]) {
+        const int index = chunk * PANEL_CHUNK_K / B_SCALE_K;
         const u32 zero_points = B_HAS_ZERO_POINT ? spread_pair(unit.zero_points, index) : in_both_halves(8);
 #pragma unroll
         for (int j = 0; j < 4; j++) {

@@ -1,7 +1,8 @@
 // Math for quantized weights and BF16 or FP16 activations. The DECODER makes weights of A's type in registers, from
-// where they feed wgmma, which accumulates the whole of K. Each step is decoded while the step before is multiplied.
+// where they feed wgmma, which accumulates the whole of K. Each chunk is decoded while the one before is multiplied.
 #pragma once
-#include POLICY(DECODER) // decode_e2m1.cuh, decode_e4m3.cuh, decode_uint4.cuh
+#include "gemm/decoder.cuh"
+#include POLICY(DECODER) // panel_reader.cuh, decode_e4m3.cuh
 
 struct MathDequantize {
     using Decoder = DECODER;

@@ -9,18 +9,6 @@ struct MathInt4Fp8 {
     using ScaleLoad = PanelReader::ScaleLoad;
     static_assert(SWAPPED && B_SCALE_K == STAGE_K && A_SCALE_K == 0);
 
-    // E4M3's bytes 0 to 16 are that many times 2^-9. A nibble is twice its value's magnitude, less one if negative.
-    static __forceinline__ u32 to_e4m3(u32 low_nibbles) {
-        return (low_nibbles & 0x01010101) * 0x81 + (low_nibbles & 0x0f0f0f0f);
-    }
-
-    // Of both rows, with the 2^8 that the codes lack, and without what weights/panels.h gave them.
-    static __forceinline__ float2 scales_of(const PanelReader::Unit &unit) {
-        constexpr float FACTOR = B_SCALE_TYPE == TYPE_BF16 ? 0x1p-125F : 0x1p8F;
-        const float2 stored = unpack_pair<B_SCALE_TYPE>(unit.scales.words[0]);
-        return {stored.x * FACTOR, stored.y * FACTOR};
-    }
-
     template <int WIDTH>
     static __forceinline__ void multiply_stage(StageReader &stages, const PanelReader &reader, u32 first_four_bytes,
                                                Accumulator &sum) {
@@ -33,13 +21,13 @@ struct MathInt4Fp8 {
             for (int chunk = 0; chunk < 4; chunk++) {
 #pragma unroll
                 for (int i = 0; i < 4; i++)
-                    operands[chunk][i] = to_e4m3(unit.word(chunk, i % 2) >> i / 2 * 4);
+                    operands[chunk][i] = PanelReader::to_e4m3(unit.word(chunk, i % 2) >> i / 2 * 4);
                 // This takes nothing of the scales. But it makes wgmma depend on their load, which is then [done].
                 if (chunk == 0)
                     operands[0][0] = __byte_perm(operands[0][0], unit.scales.words[0], first_four_bytes);
                 pin_registers<4>(operands[chunk]);
             }
-            const float2 scales = scales_of(unit);
+            const float2 scales = PanelReader::scales_of(unit);
 #pragma unroll
             for (int part = 0; part < Y_PASSES; part++) {
                 float product[WIDTH / 2], *to = sum.values[pass] + part * WIDTH / 2;

@@ -6,7 +6,7 @@
 /* The start of shared memory, which holds barriers and tiles. Scale stages follow it. */
 enum { GEMM_CONTROL_BYTES = 896, GEMM_MAX_STAGES = 24 };
 
-/* The loops of gemm/math_fp8.cuh, for MATH_LOOP. In gemm/math_dequantize.cuh, a pair is of chunks. */
+/* The loops of gemm/math_fp8.cuh, for MATH_LOOP. With the last, gemm/math_dequantize.cuh decodes ahead. */
 enum { LOOP_PLAIN, LOOP_IN_PAIRS, LOOP_SCALES_AHEAD, LOOP_WHOLE_STAGE /* Of gemm/math_fp8_groups.cuh. */ };
 
 enum { ROWS_BY_RUNS, ROWS_BY_PREFIX_SUMS, ROWS_BY_OFFSETS, ROWS_MASKED };
@@ -57,7 +57,8 @@ typedef struct {
     /* The next kernel may start once B's last load has been issued, and not at once. Its prefetches would compete with
      * those loads, but now fill the gap that follows them. */
     int next_starts_late;
-    int unused;
+    int b_is_settled; /* B and the schedule's memory are [settled], so B is loaded while the kernel before still runs.
+                       */
 } PipelineParams;
 
 /* One operand, for load_tma.cuh. */

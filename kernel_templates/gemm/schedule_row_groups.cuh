@@ -16,6 +16,16 @@ struct RowGroupsSchedule {
 
     static __forceinline__ void set_up(const Params &, int) {}
 
+    // The block's first tile, as far as B goes, if every group has rows for just one.
+    static __forceinline__ Tile guess(const Params &p, const ClusterPlace &place) {
+        Tile tile{};
+        tile.b_batch = cluster_index() / u32(p.grid.n_tiles);
+        tile.column = ((cluster_index() - tile.b_batch * p.grid.n_tiles) * place.shape.cluster_n + place.n) * TILE_N;
+        tile.columns = clamp(p.grid.n - tile.column, 0, TILE_N);
+        tile.k_count = tile.b_batch < p.grid.batches ? p.k_blocks : 0;
+        return tile;
+    }
+
     __forceinline__ int run_count() const { return p.row_layout == ROWS_BY_RUNS ? p.layout[0] : p.grid.batches; }
     __forceinline__ int read_row(int index) const { return clamp(p.layout[index], 0, p.grid.m); }
     __forceinline__ int aligned(int row) const { return min(ceil_div(row, p.alignment) * p.alignment, p.grid.m); }

@@ -22,6 +22,8 @@
 //            or had itself acquired before. Both have a scope that covers the two threads.
 // [grid]     griddepcontrol.wait returns once the stream's earlier kernels have ended and their accesses are visible.
 //            Every kernel waits, so that this carries down a chain of them. Tensor maps need more: ptx/tensor_map.cuh.
+// [settled]  A kernel that lets the next one start only after its own wait passes that on: whatever the kernels before
+//            it wrote is final by then. So the next may read such memory without waiting, after read_settled_memory.
 #pragma once
 
 // For shared memory.
@@ -53,6 +55,13 @@ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+    jitter();
+}
+
+// [settled]. It drops what the SM's L1 may still hold of that memory.
+__forceinline__ void read_settled_memory() {
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    fence_proxy_async_global();
     jitter();
 }
 

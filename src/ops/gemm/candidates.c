@@ -72,7 +72,7 @@ static hint_values prefetch_depths(const gemm_problem *gemm, const gemm_config *
     /* Memory is idle while partial sums are added up. */
     if (gemm->kind == GEMM_BATCH_REDUCE)
         return (hint_values){1, {config->partials > 1 && config->b_streams ? 4 : 0}};
-    /* A schedule of groups is in memory that the kernel before may still write. */
+    /* A schedule of groups is in memory that the kernel before may still write. plan.c says when blocks guess it. */
     if (gemm->kind != GEMM_DENSE && gemm->kind != GEMM_BATCHED)
         return (hint_values){1, {0}};
     /* A panel's K block is small, and any number of them takes one instruction. */

@@ -60,7 +60,7 @@ const gemm_format gemm_formats[] = {
     {"fp16", DTYPE_BIT(DG_FP16), DTYPE_BIT(DG_FP16), unscaled, unscaled, EVERY_KIND, 8, MATH_16_BIT,
      &bf16_dense_op, &bf16_contiguous_op, &bf16_masked_op},
     {"int4_fp8", E4M3, DTYPE_BIT(DG_UINT4X2), int4_fp8_tokens, int4_fp8_weights, LINEAR, 16, MATH_INT4_FP8,
-     QUANT_OPERATORS, .in_panels = true},
+     QUANT_OPERATORS, true, "DecodeInt4ToE4m3", "gemm/decode_int4_to_e4m3.cuh"},
     DEQUANTIZED("e4m3", DG_E4M3, e4m3_scales, false, "DecodeE4m3", "gemm/decode_e4m3.cuh"),
     DEQUANTIZED("e2m1", DG_E2M1X2, e2m1_scales, true, "DecodeE2m1", "gemm/decode_e2m1.cuh"),
     DEQUANTIZED("int4", DG_UINT4X2, int4_scales, true, "DecodeUint4", "gemm/decode_uint4.cuh"),

@@ -85,7 +85,7 @@ typedef struct {
     math_kind math;
     const op_definition *dense, *contiguous, *masked; /* Its names in the command. */
     bool in_panels;                     /* B comes only packed, as kernel_templates/weights/panels.h says. */
-    const char *decoder, *decoder_path; /* For MATH_DEQUANTIZE: see kernel_templates/gemm/decoder.cuh. */
+    const char *decoder, *decoder_path; /* See decoder.cuh or, for panels, panel_reader.cuh. */
 } gemm_format;
 
 /* Ends with a null name. */

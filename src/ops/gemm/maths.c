@@ -78,8 +78,9 @@ static void append_dequantize_params(plan_step *step, const gemm_source *source,
 
 static void add_weights_constants(plan_step *step, const gemm_problem *gemm) {
     const gemm_format *format = gemm_format_of(gemm);
-    if (format->decoder)
-        step_add_policy(step, "DECODER", format->decoder, format->decoder_path);
+    if (format->in_panels)
+        step_add_policy(step, "DECODER", "PanelReader", "gemm/panel_reader.cuh");
+    step_add_policy(step, format->in_panels ? "CODES" : "DECODER", format->decoder, format->decoder_path);
     step_add_constant(step, "B_SCALE_TYPE", gemm->b_format.scale_type);
     if (format->in_panels)
         step_add_constant(step, "B_HAS_ZERO_POINT", gemm->b_format.has_zero_point);

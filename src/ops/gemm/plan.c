@@ -10,7 +10,7 @@
 #include "ops/gemm/sizes.h"
 #include "ops/tensor.h"
 
-enum { L2_LINE_BYTES = 128, SUM_THREADS = 256, SUM_LANES_PER_QUAD = 4 };
+enum { GUESSED_BYTES = 5 << 20, L2_LINE_BYTES = 128, SUM_THREADS = 256, SUM_LANES_PER_QUAD = 4 };
 
 /* One launch of the GEMM kernel. */
 typedef struct {
@@ -41,8 +41,18 @@ static bool has_slices(const gemm_problem *gemm) {
     return gemm->kind == GEMM_ALONG_K && gemm->k > 0;
 }
 
+/* Where most groups will have rows, and just one tile of them, a block can guess its first weights. Together the
+ * blocks ask for what memory brings while one kernel gives way to the next. */
+static int guessed_blocks(const gemm_problem *gemm, const gemm_config *config) {
+    if (gemm->group_rows < 2 || gemm->group_rows > config->tile.m || config->cluster_m > 1)
+        return 0;
+    return (int)min64(GUESSED_BYTES / ((int64_t)config->blocks * config->tile.n * gemm_row_bytes(gemm, GEMM_B)), 4);
+}
+
 static void append_operand(plan_step *step, const main_launch *launch, int slot) {
-    const TmaParams params = gemm_tma_params(&launch->source.gemm, slot, launch->config, &launch->kernel);
+    TmaParams params = gemm_tma_params(&launch->source.gemm, slot, launch->config, &launch->kernel);
+    if (slot == GEMM_B && gemm_groups_rows(&launch->source.gemm))
+        params.prefetch_blocks = guessed_blocks(&launch->source.gemm, launch->config);
     if (slot == GEMM_B && gemm_format_of(&launch->source.gemm)->in_panels) {
         gemm_append_panels(step, &launch->source, &params);
         return;
@@ -150,6 +160,7 @@ static void add_main_step(op_plan *plan, const main_launch *launch) {
     const gemm_policies policies = policies_for(gemm);
     PipelineParams pipeline = gemm_pipeline_params(launch->config, &launch->kernel);
     pipeline.next_starts_late = gemm_next_starts_late(gemm, launch->config);
+    pipeline.b_is_settled = (int)gemm->b_is_settled;
     plan_step *step = gemm_begin_step(plan, &policies, gemm, launch->config, &launch->kernel);
     append_operand(step, launch, GEMM_B);
     append_operand(step, launch, GEMM_A);

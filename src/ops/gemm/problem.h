@@ -60,8 +60,9 @@ typedef struct {
     int64_t head_left, head_mid, head_right;
     matrix_strides a, b, c, d, bias; /* The bias's `outer` steps along N. */
     scale_strides a_scale, b_scale;  /* In elements of their tensors. */
-    int64_t reordered;               /* Flag. */
-    int64_t k_lead, packed_k;        /* Of packed weights: as in dg_weights_format. Otherwise 0 and k. */
+    int64_t b_is_settled;     /* Flag, as in PipelineParams. It is no field, as it changes neither kernel nor config. */
+    int64_t reordered;        /* Flag. */
+    int64_t k_lead, packed_k; /* Of packed weights: as in dg_weights_format. Otherwise 0 and k. */
 } gemm_problem;
 
 _Static_assert(sizeof(gemm_problem) <= sizeof(op_problem), "a GEMM's members fit the memo key");
