@@ -37,3 +37,4 @@ bool graph_holds_export(PyObject *module);
 bool moe_export(PyObject *module);
 bool operators_export(PyObject *module);
 bool user_kernels_export(PyObject *module);
+bool weights_export(PyObject *module);

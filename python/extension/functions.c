@@ -1,6 +1,7 @@
 #include "functions.h"
 
 #include "gemm.h"
+#include "weights.h"
 
 #include <stddef.h>
 
@@ -34,12 +35,13 @@
     VALUES(a, 0), SCALES(a_scale, 0), VALUES(b, b_traits), SCALES(b_scale, b_traits), TENSOR(c, 0), \
     TENSOR(d, WRITTEN | ROWS_OF_MATRIX), WORD(a_block, a_block, gemm_read_block), \
     WORD(b_block, b_block, gemm_read_block), EPILOGUE
-/* They come after b, whose type the first changes. */
-#define QUANTIZED_WEIGHTS WORD(b_type, b.dtype, gemm_read_type), TENSOR(b_zero_point, 0), TENSOR(b_tensor_scale, 0)
+#define PACKED_WEIGHTS \
+    {"weights", offsetof(ARGS, weights.data), MEMBER_TENSOR, MODEL_SHAPED}, \
+    WORD(weights_format, weights.format, weights_read_format)
 
 #define ARGS dg_gemm_args
 COMPLETED_FUNCTION(gemm, DG_FN_GEMM, gemm_complete, PRODUCT(MODEL_SHAPED), INTEGER(head_left), INTEGER(head_mid),
-                   INTEGER(head_right), QUANTIZED_WEIGHTS);
+                   INTEGER(head_right), PACKED_WEIGHTS);
 COMPLETED_FUNCTION(batched_gemm, DG_FN_BATCHED_GEMM, gemm_complete, PRODUCT(MODEL_SHAPED));
 COMPLETED_FUNCTION(batch_reduce_gemm, DG_FN_BATCH_REDUCE_GEMM, gemm_complete, TENSOR(a, ROWS_FIRST), TENSOR(b, 0),
                    TENSOR(c, 0), TENSOR(d, WRITTEN | MODEL_SHAPED), EPILOGUE);
@@ -47,7 +49,7 @@ COMPLETED_FUNCTION(batch_reduce_gemm, DG_FN_BATCH_REDUCE_GEMM, gemm_complete, TE
 
 #define ARGS dg_grouped_gemm_args
 COMPLETED_FUNCTION(grouped_gemm, DG_FN_GROUPED_GEMM, gemm_complete_grouped, PRODUCT(MODEL_SHAPED), TENSOR(layout, 0),
-                   INTEGER(grouping), INTEGER(alignment), HINT(expected_m), INTEGER(flags), QUANTIZED_WEIGHTS);
+                   INTEGER(grouping), INTEGER(alignment), HINT(expected_m), INTEGER(flags), PACKED_WEIGHTS);
 #undef ARGS
 
 #define ARGS dg_moe_gate_args
@@ -85,6 +87,12 @@ FUNCTION(transform_scales, DG_FN_TRANSFORM_SCALES, SCALES(input, 0), SCALES(outp
 
 #define ARGS dg_pack_fp4_args
 FUNCTION(pack_fp4, DG_FN_PACK_FP4, VALUES(input, 0), VALUES(output, WRITTEN));
+#undef ARGS
+
+#define ARGS dg_pack_weights_args
+FUNCTION(pack_weights, DG_FN_PACK_WEIGHTS,
+         {"layer", 0, MEMBER_OBJECT, .read_object = weights_read_layer, .bytes = offsetof(ARGS, output)},
+         TENSOR(output, WRITTEN));
 #undef ARGS
 
 #define ARGS dg_mqa_logits_args
@@ -126,6 +134,7 @@ FUNCTION(mega_moe, DG_FN_MEGA_MOE, {"buffer", offsetof(ARGS, buffers), MEMBER_GP
 #undef ARGS
 
 const function *const all_functions[] = {
+    &pack_weights,
     &gemm, &batched_gemm, &batch_reduce_gemm, &grouped_gemm, &moe_gate, &kv_store, &quantize, &swiglu_quantize,
     &rms_norm, &transform_scales, &pack_fp4, &mqa_logits, &paged_mqa_logits, &topk_logits, &hc_prenorm_gemm,
     &moe_load_tokens, &mega_moe, NULL};

@@ -8,9 +8,10 @@ typedef enum {
     MEMBER_INTEGER,
     MEMBER_REAL,
     MEMBER_WORD, /* A string, or None for zeros. */
-    /* PyTorch cannot follow these two, so a function that has one is no PyTorch operator. */
-    MEMBER_GPU_ADDRESS, /* From a tensor. */
-    MEMBER_HOST_ADDRESS /* From an integer. */
+    /* PyTorch cannot follow these three, so a function that has one is no PyTorch operator. */
+    MEMBER_GPU_ADDRESS,  /* From a tensor. */
+    MEMBER_HOST_ADDRESS, /* From an integer. */
+    MEMBER_OBJECT        /* From whatever `read_object` takes. */
 } member_kind;
 
 /* Bits of member.traits. The SHAPED ones say which calls need the same kernels, and so are prepared together: by
@@ -30,12 +31,13 @@ typedef struct {
     member_kind kind;
     int traits;
     tensor_content content;
-    /* MEMBER_WORD only: what sets the member, which is made of int32_t, and its size. */
+    /* For a word or an object: what sets the member, which is made of int32_t, and its size. */
     bool (*read_word)(const call_site *site, const char *name, const char *word, void *value);
+    bool (*read_object)(call_site *site, PyObject *object, void *value);
     size_t bytes;
 } member;
 
-enum { FUNCTION_MAX_BYTES = 2048, FUNCTION_MAX_MEMBERS = 32 };
+enum { FUNCTION_MAX_BYTES = 3072, FUNCTION_MAX_MEMBERS = 32 };
 
 typedef struct {
     const char *name; /* In C. Python's lacks the "dg_". */

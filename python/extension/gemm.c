@@ -56,17 +56,6 @@ bool gemm_read_activation(const call_site *site, const char *name, const char *w
     return false;
 }
 
-bool gemm_read_type(const call_site *site, const char *name, const char *word, void *value) {
-    int32_t *dtype = value;
-    if (strcmp(word, "int4") != 0)
-        return REFUSE("%s: %s = '%s': must be 'int4', or None", site->function, name, word);
-    /* Those are what bytes and int32 words have been read as. Both have been given a shape that counts bytes. */
-    if (*dtype != DG_E2M1X2 && *dtype != DG_E2M1X2_PACKED)
-        return REFUSE("%s: %s = 'int4': b must be uint8, int8 or int32", site->function, name);
-    *dtype = DG_UINT4X2;
-    return true;
-}
-
 typedef struct {
     char letter;
     const dg_tensor *values;
@@ -79,8 +68,6 @@ typedef struct {
 static dg_scale_block likely_block(const operand *of) {
     const int row_dim = of->values->ndim - 2;
     const int64_t *shape = of->values->shape + row_dim, *scales = of->scales->shape + row_dim;
-    if (of->values->dtype == DG_UINT4X2 || of->scales->dtype == DG_E4M3)
-        return (dg_scale_block){0}; /* Their shapes leave the library no doubt. */
     if (of->values->dtype != DG_E4M3 || of->scales->dtype != DG_FP32)
         return (dg_scale_block){1, MX_BLOCK};
     const bool fits_rows = shape[0] > 1 && scales[0] == shape[0] && scales[1] == ceil_div(shape[1], FP8_BLOCK);
@@ -157,14 +144,9 @@ static void flag_alpha(dg_epilogue *epilogue, uint32_t *flags) {
         *flags |= DG_GEMM_ALPHA;
 }
 
-static void give_one_dimension(dg_tensor *scale) {
-    if (scale->dtype != DG_NONE && scale->ndim == 0)
-        scale->ndim = 1, scale->shape[0] = 1;
-}
-
 /* Both structs name these members alike. */
 #define COMPLETE(site, args)                                                                                           \
-    (flag_alpha(&(args)->epilogue, &(args)->flags), give_one_dimension(&(args)->b_tensor_scale),                       \
+    (flag_alpha(&(args)->epilogue, &(args)->flags),                                                                    \
      complete_scales(site, &(operand){'a', &(args)->a, &(args)->a_scale, &(args)->a_block, NULL}) &&                   \
          complete_scales(site, &(operand){'b', &(args)->b, &(args)->b_scale, &(args)->b_block, &(args)->a_scale}))
 

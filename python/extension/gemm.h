@@ -6,8 +6,6 @@
 /* Each sets a member from its word: a dg_scale_block, or a DG_ACTIVATION_ value. */
 bool gemm_read_block(const call_site *site, const char *name, const char *word, void *block);
 bool gemm_read_activation(const call_site *site, const char *name, const char *word, void *activation);
-/* Changes a dg_tensor's dtype, for a type that PyTorch lacks. */
-bool gemm_read_type(const call_site *site, const char *name, const char *word, void *dtype);
 
 /* For a dg_gemm_args or a dg_grouped_gemm_args whose members are read. Gives the scales their dimensions,
  * and flags an alpha other than 1. */

@@ -80,7 +80,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "VERSION", dg_version()) != 0 || !constants_export(module) ||
                    !framework_export(module) || !graph_holds_export(module) || !moe_export(module) ||
-                   !operators_export(module) || !user_kernels_export(module)))
+                   !operators_export(module) || !user_kernels_export(module) || !weights_export(module)))
         Py_CLEAR(module);
     return module;
 }

@@ -27,6 +27,8 @@ static bool read_member(call_site *site, const member *wanted, PyObject *object,
         *(void **)value = PyLong_AsVoidPtr(object);
         return !PyErr_Occurred();
     }
+    if (wanted->kind == MEMBER_OBJECT)
+        return wanted->read_object(site, object, value);
     if (wanted->kind == MEMBER_REAL) {
         const double real = PyFloat_AsDouble(object);
         if (real == -1 && PyErr_Occurred())

@@ -21,9 +21,11 @@ from ._jit import Kernel, TensorMap, cache_kernel
 from ._kv_store import kv_page_bytes, kv_store
 from ._moe import MOE_TOKEN_ALIGNMENT, MoeBuffer, mega_moe
 from ._options import Options
+from ._packing import Shard, pack_weights
 from ._quantize import pack_fp4, quantize, rms_norm, rms_norm_quantize, swiglu_quantize, transform_scales
 from ._sglang import fused_store_cache, moe_fused_gate
 from ._warmup import WarmupResult, warmup
+from ._weights import PackedWeights, WeightsFormat
 
 __version__: str = _native.VERSION
 
@@ -38,10 +40,13 @@ __all__ = [
     "MoeBuffer",
     "Options",
     "OutOfMemoryError",
+    "PackedWeights",
+    "Shard",
     "TensorMap",
     "UnavailableError",
     "UnsupportedError",
     "WarmupResult",
+    "WeightsFormat",
     "batch_reduce_gemm",
     "batched_gemm",
     "cache_kernel",
@@ -56,6 +61,7 @@ __all__ = [
     "moe_gate",
     "mqa_logits",
     "pack_fp4",
+    "pack_weights",
     "paged_mqa_logits",
     "quantize",
     "rms_norm",

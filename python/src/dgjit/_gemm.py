@@ -9,6 +9,7 @@ from ._constants import DG, words_for
 from ._errors import InvalidError, choose
 from ._framework import backend
 from ._options import DEFAULT, Options
+from ._weights import PackedWeights
 
 Grouping = Literal["ids", "prefix_sums", "offsets", "masked", "along_k"]
 _GROUPINGS = {word.removeprefix("by_"): code for word, code in words_for("DG_GROUP_").items()}
@@ -21,23 +22,22 @@ def _new_output(a: Tensor, shape: tuple[int, ...], c: Tensor | None, dtype: torc
     return a.new_empty(size=shape, dtype=dtype)
 
 
-def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+def _product_shape(a: Tensor, b: Tensor | PackedWeights) -> tuple[int, ...]:
+    if type(b) is PackedWeights:
+        return (*a.shape[:-1], b._format.n)
     # Slices never raise, so a wrong rank reaches the library, which names it.
     return (*a.shape[:-1], *b.shape[-2:-1])
 
 
 def gemm(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | PackedWeights,
     d: Tensor | None = None,
     *,
     a_scale: Tensor | None = None,
     b_scale: Tensor | None = None,
     a_block: str | None = None,
     b_block: str | None = None,
-    b_type: Literal["int4"] | None = None,
-    b_zero_point: Tensor | None = None,
-    b_tensor_scale: Tensor | None = None,
     alpha: float = 1.0,
     bias: Tensor | None = None,
     activation: str | None = None,
@@ -53,13 +53,8 @@ def gemm(
     and `b_block` state it, and must where a shape has two meanings: "token" for a, "channel" for b, "tensor", a size
     such as "1x128" or "128x128", or "blocks" for any size.
 
-    A BF16 or FP16 `a` also takes quantized weights, each of which is used exactly:
-    E4M3:   with FP32 scales for each 128 x 128, each row or the tensor.
-    MXFP4:  bytes [N, K / 2] or `pack_fp4`'s words, with UE8M0 scales [N, K / 32].
-    NVFP4:  bytes [N, K / 2], with E4M3 scales [N, K / 16], and an FP32 `b_tensor_scale` that multiplies them.
-    INT4:   `b_type` "int4", and bytes [N, K / 2] or int32 [N, K / 8], the lowest k in the low bits. BF16 or FP16 scales
-            are [N, ceil(K / g)] for g = 32, 64 or 128, or [N, 1]. A weight is (code - zero point) * scale, with codes
-            from 0 to 15. `b_zero_point` is uint8 of the scales' shape, or else each is 8.
+    `b` may be from `pack_weights`, and then holds its own scales. A BF16 or FP16 `a` takes 4-bit weights only so, and
+    E4M3 ones either way.
 
     `activation` is a name such as "relu", "silu", "gelu" or "gelu_tanh".
     Without `d`, it is made with `out_dtype`, else c's type, else FP16 for FP16 operands, else BF16. `c` may be `d`.
@@ -70,11 +65,13 @@ def gemm(
         if mid:
             raise InvalidError("d is left out: must be given with head_splits, which leave its gaps untouched")
         d = _new_output(a, _product_shape(a, b), c, out_dtype)
+    # `b.data` would pass through Module.__getattr__, which takes half a microsecond.
+    plain, weights, format = (None, b._buffers["data"], b._word) if type(b) is PackedWeights else (b, None, None)
     backend().gemm(
         options.code,
         a,
         a_scale,
-        b,
+        plain,
         b_scale,
         c,
         d,
@@ -86,9 +83,8 @@ def gemm(
         left,
         mid,
         right,
-        b_type,
-        b_zero_point,
-        b_tensor_scale,
+        weights,
+        format,
     )
     return d
 
@@ -140,7 +136,7 @@ def batch_reduce_gemm(
 
 def grouped_gemm(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | PackedWeights,
     layout: Tensor,
     grouping: Grouping,
     d: Tensor | None = None,
@@ -149,9 +145,6 @@ def grouped_gemm(
     b_scale: Tensor | None = None,
     a_block: str | None = None,
     b_block: str | None = None,
-    b_type: Literal["int4"] | None = None,
-    b_zero_point: Tensor | None = None,
-    b_tensor_scale: Tensor | None = None,
     alpha: float = 1.0,
     bias: Tensor | None = None,
     activation: str | None = None,
@@ -174,7 +167,7 @@ def grouped_gemm(
     Padding rows of `d` from a group's end to the next multiple of `alignment` get zeros, unless `keep_padding`. Other
     rows outside the groups are not written, unless `zero_all_padding`, which is for ids. So a `d` that is left out is
     zeroed first. `expected_m`, the typical rows in a group, changes only speed. Scales, `bias` and the rest
-    are as in `batched_gemm`. Quantized weights are as in `gemm`, with a `b_tensor_scale` [G] or one for all.
+    are as in `batched_gemm`. With groups of rows, `b` may be experts from `pack_weights`.
     """
     code = choose("grouping", grouping, _GROUPINGS)
     if d is None:
@@ -182,11 +175,12 @@ def grouped_gemm(
             raise InvalidError("d is left out: must be given with grouping = 'along_k', which takes M and N from it")
         d = _new_output(a, _product_shape(a, b), c, out_dtype).zero_()
     flags = (DG.GROUPED_KEEP_PADDING if keep_padding else 0) | (DG.GROUPED_ZERO_ALL_PADDING if zero_all_padding else 0)
+    plain, weights, format = (None, b._buffers["data"], b._word) if type(b) is PackedWeights else (b, None, None)
     backend().grouped_gemm(
         options.code,
         a,
         a_scale,
-        b,
+        plain,
         b_scale,
         c,
         d,
@@ -200,8 +194,7 @@ def grouped_gemm(
         alignment,
         expected_m,
         flags,
-        b_type,
-        b_zero_point,
-        b_tensor_scale,
+        weights,
+        format,
     )
     return d

@@ -5,6 +5,7 @@ So they need a process apart from the GPU tests.
 
 import ctypes
 import os
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -127,3 +128,10 @@ def gpu(monkeypatch, moe_memory):
     probe.probe_keep_params(0)
     _native.attach(_framework.PYTORCH)
     assert not fake.workspaces
+
+
+@pytest.fixture
+def seen(gpu, capfd):
+    """Gives the words of the latest call that the library has not met before."""
+    gpu.use_new_context()
+    return lambda: set(re.findall(r"dgjit: (.*) on \d+ SMs", capfd.readouterr().err)[-1].split())

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 import dgjit
-from dgjit import _constants, _gate, _gemm, _kv_store, _native, _quantize
+from dgjit import _checkpoints, _constants, _gate, _gemm, _kv_store, _native, _quantize
 from reference import ACTIVATIONS
 from shapes import bf16
 
@@ -21,6 +21,7 @@ def test_every_enumerator_of_the_headers_is_exported():
 @pytest.mark.parametrize(
     ("annotation", "words"),
     [
+        (_checkpoints.CheckpointFormat, _checkpoints.FORMATS),
         (_gemm.Grouping, _gemm._GROUPINGS),
         (_gate.Score, _gate.SCORES),
         (_kv_store.CacheFormat, _kv_store.FORMATS),

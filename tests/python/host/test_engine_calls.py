@@ -5,7 +5,6 @@ An engine is read where it is installed, or else from its wheel in build/engines
 
 import importlib.util
 import inspect
-import os
 import zipfile
 from fnmatch import fnmatch
 from pathlib import Path
@@ -15,10 +14,9 @@ import pytest
 import deep_gemm
 import dgjit
 from call_sites import UNKNOWN, Finder, Use
+from wheels import pins, wheel_of
 
-TESTS = Path(__file__).parents[1]
-WHEELS = Path(os.environ.get("DG_TEST_BUILD_DIR", TESTS.parents[1] / "build")) / "engines"
-PINS = dict(line.split("==") for line in (TESTS / "engines.txt").read_text().splitlines() if not line.startswith("#"))
+PINS = pins("engines.txt")
 
 MAKERS = ("deep_gemm.SymmBuffer", "deep_gemm.get_symm_buffer_for_mega_moe")
 # transformers loads a build of DeepGEMM from its Hub, under another name.
@@ -113,10 +111,8 @@ def read_engine(engine):
     if spec := importlib.util.find_spec(engine):
         folder = Path(spec.origin).parent
         return {str(path.relative_to(folder.parent)): path.read_text("utf-8") for path in folder.rglob("*.py")}
-    for wheel in WHEELS.glob(f"{engine}-{PINS[engine]}-*.whl"):
-        with zipfile.ZipFile(wheel) as archive:
-            return {name: archive.read(name).decode() for name in archive.namelist() if name.endswith(".py")}
-    pytest.skip(f"{engine} is not installed: pip download --no-deps --dest build/engines -r tests/python/engines.txt")
+    with zipfile.ZipFile(wheel_of(engine, "engines.txt")) as archive:
+        return {name: archive.read(name).decode() for name in archive.namelist() if name.endswith(".py")}
 
 
 def resolve(name):

@@ -1,7 +1,5 @@
 """How the GEMMs read the shapes of scales, and the rest of an epilogue."""
 
-import re
-
 import pytest
 import torch
 
@@ -29,13 +27,6 @@ def grouped(a_shape, b_shape, **more):
 def two_meanings(a_columns=8, **more):
     """Eight channels, and eight blocks of K."""
     return dgjit.gemm(fp8(M, 1024)[0], fp8(8, 1024)[0], a_scale=f32(M, a_columns), b_scale=f32(1, 8), **more)
-
-
-@pytest.fixture
-def seen(gpu, capfd):
-    """Gives the words of the latest call that the library has not met before."""
-    gpu.use_new_context()
-    return lambda: set(re.findall(r"dgjit: (.*) on \d+ SMs", capfd.readouterr().err)[-1].split())
 
 
 def scales_in(words):
@@ -123,7 +114,7 @@ REFUSALS = {
     r"b_block = '0x128'": lambda: dense([M], [N], b_block="0x128"),
     r"b_block = '1x128x'": lambda: dense([M], [N], b_block="1x128x"),
     r"b_block = \(1, 128\): must be a name": lambda: dense([M], [N], b_block=(1, 128)),
-    r"b_block = \{64, 64\}": lambda: dense([M], [4, 6], b_block="64x64"),
+    r"b_block = \{16, 16\}": lambda: dense([M], [16, 24], b_block="16x16"),
     r"a_block = .*BF16 has no scales": lambda: dgjit.gemm(bf16(M, K), bf16(N, K), a_block="token"),
     r"activation = 'tanh': must be 'identity' or 'relu'": lambda: dense([], [], activation="tanh"),
     r"activation = 'relu\\x00'": lambda: dense([], [], activation="relu\0"),
@@ -174,42 +165,8 @@ def empty(dtype, *shape):
     return torch.empty(shape, dtype=dtype)
 
 
-BYTES, WORDS, E4M3 = empty(torch.uint8, N, K // 2), empty(torch.int32, N, K // 8), torch.float8_e4m3fn
-
-
-@pytest.mark.parametrize("b_block", [None, "blocks"])
-@pytest.mark.parametrize(
-    ("b", "more", "meant"),
-    [
-        (BYTES, {"b_scale": empty(torch.uint8, N, K // 32)}, "weights=mxfp4"),
-        (WORDS, {"b_scale": empty(torch.uint8, N, K // 32)}, "weights=mxfp4_packed"),
-        (BYTES, {"b_scale": empty(E4M3, N, K // 16), "b_tensor_scale": f32()}, "weights=nvfp4"),
-        (WORDS, {"b_type": "int4", "b_scale": bf16(N, 3)}, "weights=int4"),
-        (BYTES, {"b_type": "int4", "b_scale": f16(N, 6), "b_zero_point": empty(torch.uint8, N, 6)}, "zero_point=1"),
-        (BYTES, {"b_type": "int4", "b_scale": bf16(N)}, "weights=int4_channel"),
-        (empty(E4M3, N, K), {"b_scale": f32(2, 3)}, "weights=e4m3_block"),
-    ],
-)
-def test_quantized_weights_reach_the_library(seen, b, more, meant, b_block):
-    dgjit.gemm(bf16(M, K), b, b_block=b_block, **more)
-    assert {"quant_dense", meant} <= seen()
-
-
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_groups_take_quantized_weights(seen, backend):
-    def call(b, scales, zeros):
-        return dgjit.grouped_gemm(f16(G, M, K), b, i32(G), "masked", b_type="int4", b_scale=scales, b_zero_point=zeros)
-
-    torch.compiler.reset()
-    tensors = empty(torch.int32, G, N, K // 8), f16(G, N, 3), empty(torch.uint8, G, N, 3)
-    (torch.compile(call, fullgraph=True, backend=backend) if backend else call)(*tensors)
-    assert {"quant_masked", "weights=int4_fp16", "zero_point=1"} <= seen()
-
-
-def test_int4_is_never_guessed(gpu):
-    with pytest.raises(dgjit.UnsupportedError, match=r"b_scale\.dtype"):
-        dgjit.gemm(bf16(M, K), BYTES, b_scale=bf16(N, K // 32))
-    with pytest.raises(dgjit.InvalidError, match="b must be uint8, int8 or int32"):
-        dgjit.gemm(bf16(M, K), bf16(N, K), b_type="int4")
-    with pytest.raises(dgjit.InvalidError, match="b_type = 'int3'"):
-        dgjit.gemm(bf16(M, K), BYTES, b_type="int3")
+def test_16_bit_activations_take_e4m3_weights_as_they_are_and_4_bit_ones_only_packed(seen):
+    dgjit.gemm(bf16(M, K), fp8(N, K)[0], b_scale=f32(2, 3))
+    assert {"quant_dense", "weights=e4m3_block"} <= seen()
+    with pytest.raises(dgjit.InvalidError, match="pack_weights"):
+        dgjit.gemm(bf16(M, K), fp4(N, K)[0], b_scale=torch.empty(N, K // 32, dtype=torch.uint8))
