@@ -1,5 +1,6 @@
 /* Which format each of a model's modules has, and the calls for it. */
 #include "base/arith.h"
+#include "dgjit/weights.h"
 #include "support/command.h"
 #include "support/models.h"
 #include "support/planning.h"
@@ -34,8 +35,14 @@ static void each_tool_names_its_formats(void **state) {
         {SCHEME(FP8_BY("block") ", 'block_structure': [128, 128]", "{" FP8_BY("group") "}"), "fp8_dense", ""},
         {SCHEME(FP8_BY("channel"), "null"), "quant_dense weights=e4m3_channel acts=bf16", ""},
         {SCHEME(INT4_IN(32), "null"), "quant_dense weights=int4_g32 acts=bf16", ""},
-        {SCHEME(INT4_IN(-1) ", 'symmetric': false", "null"), "quant_dense weights=int4_channel acts=bf16",
-         " zero_point=1"},
+        {SCHEME(INT4_IN(-1) ", 'symmetric': false", "null"), "quant_dense weights=int4 acts=bf16", " zero_point=1"},
+        {SCHEME(INT4_IN(96), "null"), "quant_dense weights=int4_g32 acts=bf16", ""},
+        {SCHEME(INT4_IN(256), "{" FP8_BY("token") "}"), "quant_dense weights=int4 acts=e4m3", ""},
+        {SCHEME(INT4_IN(64) ", 'actorder': 'group'", "null"), "quant_dense weights=int4_g64 acts=bf16", " reordered=1"},
+        {SCHEME(INT4_IN(64) ", 'actorder': 'weight'", "null"), "quant_dense weights=int4_g64 acts=bf16", ""},
+        {SCHEME(FP8_BY("group") ", 'group_size': 32", "null"), "quant_dense weights=mxfp8 acts=bf16", ""},
+        {SCHEME(FP8_BY("block") ", 'block_structure': [32, 32]", "null"), "quant_dense weights=e4m3_block32 acts=bf16",
+         ""},
         {SCHEME(FP4_IN(16), "{" FP4_IN(16) ", 'dynamic': 'local'}"), "quant_dense weights=nvfp4 acts=bf16", ""},
         {"'quant_algo': 'FP8_PER_CHANNEL_PER_TOKEN'", "fp8_dense", " b_scale=channel a_scale=token"},
         {"'quant_method': 'modelopt', 'quant_algo': 'FP8'", "fp8_dense", " b_scale=tensor a_scale=tensor"},
@@ -54,7 +61,66 @@ static void each_tool_names_its_formats(void **state) {
     const char *calls = quantized(SMALL_MOE, "'quant_method': 'fp8'");
     assert_contains(calls, "n=512 k=1024 layout=offsets a_scale=tensor b_scale=tensor\n");
     assert_contains(calls, "n=512 k=1024 layout=offsets a_scale=token b_scale=tensor\n");
-    assert_lacks(calls, "quantize");
+
+    calls = quantized(SMALL_MOE, "'quant_method': 'w4afp8'");
+    assert_has_call(calls, "fp8_dense m", "n=3072 k=1024");
+    assert_contains(calls, "\nquant_masked weights=int4 acts=e4m3 ");
+}
+
+static void quantizers_make_the_scales_that_the_gemms_take(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {{"'quant_method': 'fbgemm_fp8'", " block=token"},
+                                           {"'quant_method': 'fp8', 'activation_scheme': 'static'", " block=static"},
+                                           {"'quant_method': 'fp8', 'weight_block_size': [64, 64]", " block=1x64"},
+                                           {SCHEME(INT4_IN(128), "{" FP8_BY("token") "}"), " block=token"}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const char *calls = quantized(SMALL, cases[i][0]);
+        assert_contains(calls, scratch_format("\nquantize tokens=1..16384 k=1024%s\n", cases[i][1]));
+        assert_contains(calls, scratch_format("\nswiglu_quantize tokens=1..16384 inter=3072%s\n", cases[i][1]));
+        assert_int_equal(count_occurrences(calls, "quantize "), count_occurrences(calls, cases[i][1]));
+    }
+}
+
+/* The second rank's share of K. */
+static dg_weights_format packed_by_rank(dg_tensor codes, dg_tensor scales, bool reordered, int64_t share) {
+    dg_pack_weights_args args = {.size = sizeof args, .parts = {{codes, scales}}, .first_k = share, .k = share};
+    if (reordered)
+        args.group_index = (dg_tensor){NULL, DG_INT32, 1, {2 * codes.shape[1]}, {1}};
+    dg_weights_format format;
+    uint64_t bytes;
+    assert_ok(dg_packed_format(&args, &format, &bytes));
+    return format;
+}
+
+/* Returns the calls of a rank of 8, whose MLP has a width of `share`. */
+static const char *sharded(int share, const char *quantization) {
+    static const char sizes[] = "'hidden_size': 1024, 'num_attention_heads': 8, 'intermediate_size'";
+    return derived(scratch_format("%s: %d" QUANTIZED("%s"), sizes, 8 * share, quantization), 8, 1, 7);
+}
+
+static void shards_are_warmed_in_the_formats_that_packing_gives_them(void **state) {
+    (void)state;
+    const dg_tensor e4m3 = {NULL, DG_E4M3, 2, {1024, 1536}, {1536, 1}}, blocks = {NULL, DG_FP32, 2, {8, 12}, {12, 1}};
+    assert_int_equal(packed_by_rank(e4m3, blocks, false, 192).block.k, 64);
+    const char *calls = sharded(192, FP8_BLOCKS);
+    assert_contains(calls, "quant_dense weights=e4m3_block64 acts=e4m3 m=1..7 n=384 k=1024\n");
+    assert_contains(calls, "quant_dense weights=e4m3_block64 acts=e4m3 m=1..7 n=1024 k=192\n");
+    assert_contains(calls, "swiglu_quantize tokens=1..7 inter=192 block=1x64\n");
+    assert_contains(calls, "pack_weights n=128 k=128 codes=e4m3 scales=fp32\n");
+    assert_lacks(sharded(256, FP8_BLOCKS), "64");
+
+    const dg_tensor int4 = {NULL, DG_UINT4X2, 2, {1024, 1440}, {1440, 1}},
+                    groups = {NULL, DG_BF16, 2, {1024, 23}, {23, 1}};
+    assert_int_equal(packed_by_rank(int4, groups, true, 360).block.k, 32);
+    calls = sharded(360, "'quant_method': 'gptq', 'desc_act': true");
+    assert_contains(calls, "quant_dense weights=int4_g32 acts=bf16 m=1..7 n=1024 k=360 reordered=1\n");
+    assert_contains(calls, "pack_weights n=128 k=128 codes=int4 scales=bf16 group_index=1\n");
+
+    assert_int_equal(packed_by_rank(int4, groups, false, 360).flags, 0);
+    assert_lacks(sharded(360, INT4), "reordered");
+    assert_lacks(sharded(360, INT4), "group_index");
+    assert_int_equal(packed_by_rank(int4, groups, false, 180).flags, DG_WEIGHTS_REORDERED);
+    assert_contains(sharded(360, SCHEME(INT4_IN(128), "{" FP8_BY("token") "}")), "group_index=1\n");
 }
 
 static void awq_and_gptq_keep_16_bit_activations(void **state) {
@@ -72,16 +138,16 @@ static void awq_and_gptq_keep_16_bit_activations(void **state) {
     /* In a BF16 model, the scales may still be FP16. */
     calls = quantized(SMALL ", 'vocab_size': 640",
                       "'quant_method': 'gptq', 'bits': 4, 'sym': true, 'desc_act': true, 'lm_head': true");
-    assert_has_call(calls, "quant_dense weights=int4 acts=bf16 m", "n=640 k=1024");
-    assert_has_call(calls, "quant_dense weights=int4_fp16 acts=bf16 m", "n=6144 k=1024");
+    assert_has_call(calls, "quant_dense weights=int4 acts=bf16 m", "n=640 k=1024 reordered=1");
+    assert_has_call(calls, "quant_dense weights=int4_fp16 acts=bf16 m", "n=6144 k=1024 reordered=1");
     assert_lacks(calls, "skipped");
+    assert_lacks(quantized(SMALL, "'quant_method': 'gptq', 'desc_act': true, 'static_groups': true"), "reordered");
 }
 
 static void mxfp4_takes_16_bit_tokens_unless_it_asks_for_fp8(void **state) {
     (void)state;
     const char *calls = quantized(SMALL_MOE, SCHEME(FP4_IN(32), "null"));
     assert_has_call(calls, "quant_masked weights=mxfp4 acts=bf16 groups=16 rows", "n=512 k=1024");
-    assert_has_call(calls, "quant_masked weights=mxfp4_packed acts=bf16 groups=16 rows", "n=512 k=1024");
     assert_contains(calls, "\nmoe_fp4 ");
     assert_lacks(quantized(SMALL_MOE, SCHEME(FP4_IN(32), "{" FP8_BY("group") "}")), "quant_masked");
 }
@@ -232,7 +298,8 @@ static void formats_that_no_operator_takes_are_named(void **state) {
         {"'quant_method': 'a\\nb'", "attention: weights are quantized by 'a?b'"},
         {"'quant_method': 'gptq', 'bits': 8", "weights are INT8"},
         {"'quant_method': 'gptq', 'group_size': 16", "INT4 in groups of 16"},
-        {SCHEME(INT4_IN(128), "{" FP8_BY("token") "}"), "INT4 in groups of 128 for FP8 activations"},
+        {SCHEME(INT4_IN(64), "{" FP8_BY("token") "}"), "INT4 in groups of 64 for FP8 activations"},
+        {SCHEME(INT4_IN(128) ", 'symmetric': false", "{" FP8_BY("token") "}"), "with zero points for FP8 activations"},
         {SCHEME(INT4_IN(128), "{'type': 'int', 'num_bits': 8}"), "INT4 for INT8 activations"},
         {SCHEME(FP8_BY("attn_head"), "null"), "FP8 with the strategy 'attn_head'"},
         {SCHEME(FP4_IN(64), "null"), "FP4 in groups of 64"},
@@ -279,6 +346,8 @@ static void a_list_of_every_expert_is_within_the_limits_but_endless_patterns_are
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(each_tool_names_its_formats),
+        scratch_test(quantizers_make_the_scales_that_the_gemms_take),
+        scratch_test(shards_are_warmed_in_the_formats_that_packing_gives_them),
         scratch_test(awq_and_gptq_keep_16_bit_activations),
         scratch_test(mxfp4_takes_16_bit_tokens_unless_it_asks_for_fp8),
         scratch_test(exclusions_are_names_globs_or_regular_expressions),

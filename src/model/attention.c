@@ -27,13 +27,16 @@ static void add_grouped_attention(model_calls *calls, int64_t heads) {
     const int64_t hidden = calls->model->hidden, kv_heads = calls_split_or_replicate(calls, attention->kv_heads);
     const int64_t queries = heads * attention->head_dim * (attention->gate == GATE_FUSED ? 2 : 1);
     calls->biased = attention->biased_input;
-    if (attention->borrows_kv)
+    if (attention->borrows_kv) {
         calls_add_module(calls, "q_proj", queries, hidden);
-    else
-        calls_add_module(calls, "q_proj|wq" FUSED_QKV " k_proj|wk" FUSED_QKV " v_proj|wv" FUSED_QKV,
-                         queries + kv_heads * (attention->head_dim + attention->value_dim), hidden);
+    } else {
+        const int64_t keys = kv_heads * attention->head_dim, values = kv_heads * attention->value_dim;
+        calls_use(calls, MODULE_LINEAR, "q_proj|wq" FUSED_QKV " k_proj|wk" FUSED_QKV " v_proj|wv" FUSED_QKV);
+        calls_cut(calls, CUT_ALONG_N, common_power_of_two(queries, common_power_of_two(keys, values)));
+        calls_add_linear(calls, queries + keys + values, hidden);
+    }
     calls->biased = attention->biased_output;
-    calls_add_module(calls, OUTPUT, hidden, heads * attention->value_dim);
+    calls_add_row_parallel(calls, OUTPUT, hidden, heads * attention->value_dim);
 }
 
 static void add_for_each_head(model_calls *calls, const product *of, const op_definition *op, int64_t heads, int64_t r,
@@ -88,7 +91,7 @@ static void add_latent_attention(model_calls *calls, int64_t heads) {
                 keys_and_values, attention->kv_rank, attention->head_dim, attention->rope_dim, attention->value_dim);
     }
     add_absorbed_projections(calls, heads);
-    calls_add_module(calls, OUTPUT, hidden, heads * attention->value_dim);
+    calls_add_row_parallel(calls, OUTPUT, hidden, heads * attention->value_dim);
 }
 
 static void add_compressor(model_calls *calls, int64_t width) {
@@ -114,7 +117,7 @@ static void add_shared_kv_attention(model_calls *calls, int64_t heads) {
     }
     const product plain = calls_plain_product(calls);
     add_for_each_head(calls, &plain, &bhr_hdr_bhd_op, groups, group_width, attention->output_rank);
-    calls_add_module(calls, "o_b_proj|wo_b", hidden, groups * attention->output_rank);
+    calls_add_row_parallel(calls, "o_b_proj|wo_b", hidden, groups * attention->output_rank);
     if (dim == FLASHMLA_ROW)
         add_stores(calls, "kv_store_mla");
     for (int multiple = 1; attention->compressors >> multiple; multiple++)

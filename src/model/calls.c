@@ -21,6 +21,15 @@ enum { MAX_CALLS = 4096 };
         va_end(arguments);                                                                                             \
     } while (0)
 
+static void note_products(model_calls *calls) {
+    FOR_EACH_PRODUCT(of, calls) {
+        calls->uses_block_scales |= scaled_in_loop(&of->a);
+        calls->packs_panels |= of->format->in_panels;
+        calls->packs_rows |= !of->format->in_panels && of->b.scale_type != DG_NONE;
+        calls->packs_order |= of->reordered;
+    }
+}
+
 static void use_schemes(model_calls *calls, scheme_set schemes) {
     const model_weights *weights = calls->weights;
     calls->schemes = schemes;
@@ -34,9 +43,7 @@ static void use_schemes(model_calls *calls, scheme_set schemes) {
             notes_add(calls->skipped, calls->part, "weights are %s, which no operator takes", scheme->name);
         calls->uses_mxfp4 |= same_format(&scheme->stored, &mxfp4_weights);
     }
-    FOR_EACH_PRODUCT(of, calls) {
-        calls->uses_block_scales |= scaled_in_loop(&of->a);
-    }
+    note_products(calls);
 }
 
 void calls_begin(model_calls *calls, const char *part, const char *parent) {
@@ -54,6 +61,16 @@ void calls_use(model_calls *calls, module_class kind, const char *leaf) {
     if (calls->status == DG_OK)
         calls->status = model_weights_of(calls->weights, kind, module, &schemes);
     use_schemes(calls, schemes);
+}
+
+void calls_cut(model_calls *calls, cut_axis axis, int64_t share) {
+    const model_weights *weights = calls->weights;
+    for (int i = 0; i < weights->scheme_count; i++) {
+        const weight_scheme cut = scheme_after_cut(&weights->schemes[i], axis, share);
+        if (calls->schemes >> i & 1 && !same_scheme(&cut, &weights->schemes[i]))
+            products_add(&calls->products, &cut, weights->plain_type);
+    }
+    note_products(calls);
 }
 
 const char *calls_plain_type(const model_calls *calls) {
@@ -115,13 +132,18 @@ void calls_add_quantizer(model_calls *calls, int64_t max_rows, const char *forma
     char line[LINE_BYTES];
     FORMAT_LINE(line, format);
     const char *type = calls_plain_type(calls);
-    /* The quantizers have scales only in blocks. Engines make those for each token or tensor themselves. */
     FOR_EACH_PRODUCT(of, calls) {
-        if (of->a.scale_block == SCALE_1X128) {
+        if (of->a.scale_type == DG_NONE)
+            continue;
+        if (scaled_in_epilogue(&of->a)) {
+            calls_add_rows(calls, max_rows, "%s type=%s block=%s", line, type,
+                           of->a.scale_block == SCALE_ROW ? "token" : "static");
+        } else if (of->a.scale_type == DG_FP32) {
             /* On Hopper, engines differ on whether they follow the model's rounding of scales. */
             for (int rounds = 0; rounds <= calls->weights->power_of_two_scales; rounds++)
-                calls_add_rows(calls, max_rows, "%s type=%s power_of_two=%d", line, type, rounds);
-        } else if (of->a.scale_block == SCALE_1X32) {
+                calls_add_rows(calls, max_rows, "%s type=%s block=1x%" PRId64 " power_of_two=%d", line, type,
+                               block_k(of->a.scale_block), rounds);
+        } else {
             for (const char *const *scales = KEYS("ue8m0", "ue8m0x4"); *scales; scales++)
                 calls_add_rows(calls, max_rows, "%s type=%s block=1x32 scales=%s", line, type, *scales);
         }
@@ -174,6 +196,13 @@ void calls_add_linear(model_calls *calls, int64_t n, int64_t k) {
 
 void calls_add_module(model_calls *calls, const char *leaf, int64_t n, int64_t k) {
     calls_use(calls, MODULE_LINEAR, leaf);
+    calls_add_linear(calls, n, k);
+}
+
+void calls_add_row_parallel(model_calls *calls, const char *leaf, int64_t n, int64_t k) {
+    calls_use(calls, MODULE_LINEAR, leaf);
+    if (calls->options.tp > 1)
+        calls_cut(calls, CUT_ALONG_K, k);
     calls_add_linear(calls, n, k);
 }
 

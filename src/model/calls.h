@@ -26,8 +26,9 @@ typedef struct {
     product_list products; /* For those. */
     /* What the module's GEMMs may also do, which engines may as well do apart. */
     bool biased;
-    const char *activation;             /* The name of the GEMMs' own, or null. */
-    bool uses_block_scales, uses_mxfp4; /* Anywhere so far. */
+    const char *activation;                     /* The name of the GEMMs' own, or null. */
+    bool uses_block_scales, uses_mxfp4;         /* Anywhere so far. */
+    bool packs_rows, packs_panels, packs_order; /* Likewise: what dg_pack_weights may make. */
     dg_status status;
 } model_calls;
 
@@ -45,6 +46,8 @@ typedef struct {
 void calls_begin(model_calls *calls, const char *part, const char *parent);
 /* Uses the weights of the part's module `leaf`, as for model_weights_of, and notes those that no operator takes. */
 void calls_use(model_calls *calls, module_class kind, const char *leaf);
+/* Also uses those weights as they are once sharded or fused at multiples of `share`. */
+void calls_cut(model_calls *calls, cut_axis axis, int64_t share);
 /* Notes the part, unless that was done. */
 __attribute__((format(printf, 2, 3))) void calls_skip(model_calls *calls, const char *format, ...);
 
@@ -76,6 +79,8 @@ void calls_add_packer(model_calls *calls, int64_t groups, int64_t n, int64_t k);
 void calls_add_linear(model_calls *calls, int64_t n, int64_t k);
 /* calls_use, then calls_add_linear. */
 void calls_add_module(model_calls *calls, const char *leaf, int64_t n, int64_t k);
+/* The same for a module whose K is split by --tp. */
+void calls_add_row_parallel(model_calls *calls, const char *leaf, int64_t n, int64_t k);
 /* An unquantized one whose result stays in FP32. */
 void calls_add_fp32_linear(model_calls *calls, int64_t n, int64_t k);
 

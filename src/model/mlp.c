@@ -43,24 +43,32 @@ static void add_activation(model_calls *calls, int64_t max_rows, int64_t width, 
                             keys, key_unless("limit", calls->layer.mlp.swiglu_limit, 0).text);
 }
 
-/* Uses the first linear layer's weights. Without a gate, its GEMM may apply the activation. */
-static void use_first_linear(model_calls *calls, module_class kind, const char *gated, const char *ungated) {
+/* Uses the first linear layer's weights, for a rank's `width`. Without a gate, its GEMM may apply the activation. */
+static void use_first_linear(model_calls *calls, module_class kind, int64_t width) {
     static const char *const in_gemms[][2] = {{"relu", "relu"},           {"relu2", "relu2"},
                                               {"gelu", "gelu"},           {"gelu_new", "gelu_tanh"},
                                               {"gelu_fast", "gelu_tanh"}, {"gelu_pytorch_tanh", "gelu_tanh"}};
     const mlp_config *mlp = &calls->layer.mlp;
-    calls_use(calls, kind, mlp->gated ? gated : ungated);
+    calls_use(calls, kind, mlp->gated ? GATE " " UP : UNGATED_UP);
+    calls_cut(calls, CUT_ALONG_N, width);
     for (int i = 0; i < COUNT_OF(in_gemms) && !mlp->gated; i++)
         if (is(mlp->activation, in_gemms[i][0]))
             calls->activation = in_gemms[i][1];
 }
 
-static void add_dense_mlp(model_calls *calls, int64_t width) {
+static void use_second_linear(model_calls *calls, module_class kind, int64_t width, int64_t ranks) {
+    calls_use(calls, kind, calls->layer.mlp.gated ? DOWN : UNGATED_DOWN);
+    if (ranks > 1)
+        calls_cut(calls, CUT_ALONG_K, width);
+}
+
+static void add_dense_mlp(model_calls *calls, model_size whole_width, int64_t ranks) {
+    const int64_t width = calls_split(calls, whole_width, ranks, "--tp");
     const mlp_config *mlp = &calls->layer.mlp;
     calls->biased = mlp->biased;
-    use_first_linear(calls, MODULE_LINEAR, GATE " " UP, UNGATED_UP);
+    use_first_linear(calls, MODULE_LINEAR, width);
     calls_add_linear(calls, mlp->separate_gate_up ? width : first_linear_width(calls, width), calls->model->hidden);
-    calls_use(calls, MODULE_LINEAR, mlp->gated ? DOWN : UNGATED_DOWN);
+    use_second_linear(calls, MODULE_LINEAR, width, ranks);
     add_activation(calls, calls->options.max_tokens, width, 1, "");
     calls_add_linear(calls, calls->model->hidden, width);
 }
@@ -189,16 +197,16 @@ static void add_routed_experts(model_calls *calls) {
     calls_begin(calls, "routed experts", experts->outside_of_mlp ? "moe.experts" : MLP_NAMES ".experts");
     calls->biased = experts->biased;
     const int64_t slots = count_slots(calls), groups = slots / options->ep;
-    const int64_t width = calls_split(calls, experts->width, max64(options->tp / options->ep, 1),
-                                      options->ep > 1 ? "--tp / --ep" : "--tp");
+    const int64_t slices = max64(options->tp / options->ep, 1);
+    const int64_t width = calls_split(calls, experts->width, slices, options->ep > 1 ? "--tp / --ep" : "--tp");
     /* Where --ep is the larger, several replicas of the attention send their tokens to the same experts. */
     const int64_t all_tokens = options->max_tokens * max64(options->ep / options->tp, 1);
     const int64_t max_rows = max64(options->max_tokens, ceil_div(all_tokens * experts->topk, experts->count.value));
 
-    use_first_linear(calls, MODULE_EXPERTS, GATE " " UP, UNGATED_UP);
+    use_first_linear(calls, MODULE_EXPERTS, width);
     const scheme_set first_schemes = calls->schemes;
     add_grouped_gemms(calls, groups, max_rows, first_linear_width(calls, width), hidden);
-    calls_use(calls, MODULE_EXPERTS, calls->layer.mlp.gated ? DOWN : UNGATED_DOWN);
+    use_second_linear(calls, MODULE_EXPERTS, width, slices);
     /* Some engines apply the router's weights here, and some as they combine the experts' results. */
     add_activation(calls, max_rows, width, 1, "");
     add_activation(calls, max_rows, width, 1, "row_weights=1");
@@ -215,9 +223,9 @@ static void add_routed_experts(model_calls *calls) {
 static void add_shared_experts(model_calls *calls) {
     const experts_config *experts = &calls->layer.mlp.experts;
     calls_begin(calls, "shared experts", MLP_NAMES "." SHARED_NAMES);
-    add_dense_mlp(calls, calls_split_by_tp(calls, experts->shared_width));
+    add_dense_mlp(calls, experts->shared_width, calls->options.tp);
     if (calls->options.ep > 1) /* With all-to-all dispatch, each rank holds them whole. */
-        add_dense_mlp(calls, experts->shared_width.value);
+        add_dense_mlp(calls, experts->shared_width, 1);
     if (experts->shared_gate) {
         calls_begin(calls, "shared experts' gate", NULL);
         calls_add_linear(calls, 1, calls->model->hidden);
@@ -229,7 +237,7 @@ void add_mlp(model_calls *calls) {
     const int64_t hidden = calls->model->hidden;
     if (mlp->dense_width.value > 0) {
         calls_begin(calls, "dense MLP", MLP_NAMES);
-        add_dense_mlp(calls, calls_split_by_tp(calls, mlp->dense_width));
+        add_dense_mlp(calls, mlp->dense_width, calls->options.tp);
     }
     if (mlp->experts.count.value == 0)
         return;

@@ -81,6 +81,15 @@ static void add_scale_transforms(model_calls *calls) {
                       ceil_div(calls->model->hidden, block_k(SCALE_1X32)), *type);
 }
 
+/* Packing's kernels serve every size, type and layout of checkpoint, so these calls stand for all. */
+static void add_packing(model_calls *calls) {
+    calls_begin(calls, "packing", NULL);
+    if (calls->packs_rows)
+        calls_add(calls, "pack_weights n=128 k=128 codes=e4m3 scales=fp32");
+    if (calls->packs_panels)
+        calls_add(calls, "pack_weights n=128 k=128 codes=int4 scales=bf16 group_index=%d", calls->packs_order);
+}
+
 static dg_status add_calls(model_calls *calls, field_reader *reader) {
     const model_config *model = calls->model;
     bool has_experts = false;
@@ -100,6 +109,7 @@ static dg_status add_calls(model_calls *calls, field_reader *reader) {
     if (model->vocabulary > 0)
         add_output_head(calls);
     add_scale_transforms(calls);
+    add_packing(calls);
     return calls->status;
 }
 

@@ -38,35 +38,41 @@ static void add_with_tokens(product_list *list, product base, const scale_option
         list->items[list->count++] = base;
 }
 
-static void add_for_format(product_list *list, const operand_format *weights, uint32_t wanted, int64_t plain_type) {
+static void add_for_format(product_list *list, const weight_scheme *scheme, const operand_format *weights,
+                           int64_t plain_type) {
     for (const gemm_format *format = gemm_formats; format->name; format++) {
         const scale_option *option = option_for(format->b_scales, weights);
         const bool quantizes_tokens = format->a_scales->types != 0;
         if (!(format->b_types & DTYPE_BIT(weights->type)) || !option ||
+            (weights->has_zero_point && !option->takes_zero_points) ||
             !(quantizes_tokens || format->a_types & DTYPE_BIT(plain_type)))
             continue;
         const product base = {format,
                               {quantizes_tokens ? lowest_type(format->a_types) : plain_type},
                               *weights,
-                              format->kinds & option->kinds};
+                              format->kinds & option->kinds,
+                              scheme->reordered && format->in_panels};
         if (!quantizes_tokens)
-            add_with_tokens(list, base, &no_scales, wanted);
+            add_with_tokens(list, base, &no_scales, scheme->tokens);
         for (const scale_option *tokens = format->a_scales; tokens->types; tokens++)
-            add_with_tokens(list, base, tokens, wanted);
+            add_with_tokens(list, base, tokens, scheme->tokens);
     }
 }
 
 bool products_add(product_list *list, const weight_scheme *weights, int64_t plain_type) {
     const int before = list->count;
-    /* As it loads them, an engine may repack FP4 codes. INT4's scales mostly have the model's type. */
+    /* As it loads them, an engine may repack FP4 codes and MXFP8's scales. INT4's scales mostly have the model's type.
+     */
     operand_format loaded = weights->stored;
     if (loaded.type == DG_E2M1X2)
         loaded.type = DG_E2M1X2_PACKED;
+    if (loaded.type == DG_E4M3 && loaded.scale_type == DG_UE8M0)
+        loaded.scale_type = DG_UE8M0X4;
     if (loaded.type == DG_UINT4X2)
         loaded.scale_type = plain_type;
-    add_for_format(list, &loaded, weights->tokens, plain_type);
+    add_for_format(list, weights, &loaded, plain_type);
     if (!same_format(&loaded, &weights->stored) && (loaded.type != DG_UINT4X2 || weights->scales_may_be_fp16))
-        add_for_format(list, &weights->stored, weights->tokens, plain_type);
+        add_for_format(list, weights, &weights->stored, plain_type);
     return list->count > before;
 }
 
@@ -80,6 +86,7 @@ void product_append_keys(const product *of, const op_definition *op, int64_t out
     op_problem wanted = {0};
     *(gemm_problem *)&wanted = (gemm_problem){.a_format = of->a,
                                               .b_format = of->b,
+                                              .reordered = of->reordered,
                                               .weights = gemm_weights_value(&of->b),
                                               .a_scales = gemm_a_scales_value(&of->a, &of->b),
                                               .out = out};

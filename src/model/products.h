@@ -9,6 +9,7 @@ typedef struct {
     const gemm_format *format;
     operand_format a, b;
     uint32_t kinds; /* A bit for each gemm_kind that takes it. */
+    bool reordered;
 } product;
 
 enum { MAX_PRODUCTS = 64 };

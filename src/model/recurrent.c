@@ -9,7 +9,7 @@ static void add_delta_net(model_calls *calls, const recurrent_config *mixer) {
     const int64_t keys = calls_split_by_tp(calls, mixer->key_heads) * mixer->key_dim;
     calls_add_module(calls, "in_proj_qkvz|in_proj_qkv in_proj_qkvz|in_proj_z", 2 * (keys + values), hidden);
     calls_add_module(calls, "in_proj_ba|in_proj_b in_proj_ba|in_proj_a", 2 * heads, hidden);
-    calls_add_module(calls, "out_proj", hidden, values);
+    calls_add_row_parallel(calls, "out_proj", hidden, values);
 }
 
 /* Queries, keys, values, a step size for each head and the decay's low-rank input are one projection. */
@@ -26,7 +26,7 @@ static void add_kda(model_calls *calls, const recurrent_config *mixer) {
         calls_add_module(calls, "g_b_proj", width, dim);
     }
     calls_add_module(calls, "f_b_proj", width, dim);
-    calls_add_module(calls, "o_proj", hidden, width);
+    calls_add_row_parallel(calls, "o_proj", hidden, width);
 }
 
 static void add_state_space(model_calls *calls, const recurrent_config *mixer) {
@@ -43,14 +43,14 @@ static void add_state_space(model_calls *calls, const recurrent_config *mixer) {
         const int64_t groups = calls_split_or_replicate(calls, mixer->key_heads);
         calls_add_module(calls, "in_proj", 2 * (width + groups * mixer->key_dim) + heads, hidden);
     }
-    calls_add_module(calls, "out_proj", hidden, width);
+    calls_add_row_parallel(calls, "out_proj", hidden, width);
 }
 
 static void add_convolution(model_calls *calls) {
     const int64_t hidden = calls->model->hidden, width = ceil_div(hidden, calls->options.tp);
     calls_begin(calls, "short convolution", "conv");
     calls_add_module(calls, "in_proj", 3 * width, hidden);
-    calls_add_module(calls, "out_proj", hidden, width);
+    calls_add_row_parallel(calls, "out_proj", hidden, width);
 }
 
 void add_recurrent(model_calls *calls) {

@@ -1,5 +1,7 @@
 #include "model/schemes.h"
 
+#include "base/arith.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -7,7 +9,7 @@
 const operand_format fp8_block_weights = {DG_E4M3, DG_FP32, SCALE_128X128};
 const operand_format mxfp4_weights = {DG_E2M1X2, DG_UE8M0, SCALE_1X32};
 
-enum { WHOLE_ROW = -1 /* As a group's size. */, USUAL_GROUP = 128 };
+enum { WHOLE_ROW = -1 /* As a group's size. */, USUAL_GROUP = 128, LEAST_GROUP = 32 };
 
 bool same_format(const operand_format *one, const operand_format *other) {
     return memcmp(one, other, sizeof *one) == 0;
@@ -15,7 +17,8 @@ bool same_format(const operand_format *one, const operand_format *other) {
 
 bool same_scheme(const weight_scheme *one, const weight_scheme *other) {
     return same_format(&one->stored, &other->stored) && one->tokens == other->tokens &&
-           one->scales_may_be_fp16 == other->scales_may_be_fp16 && strcmp(one->name, other->name) == 0;
+           one->scales_may_be_fp16 == other->scales_may_be_fp16 && one->reordered == other->reordered &&
+           strcmp(one->name, other->name) == 0;
 }
 
 __attribute__((format(printf, 3, 4))) static weight_scheme named(operand_format stored, uint32_t tokens,
@@ -53,8 +56,9 @@ static weight_scheme fp8_along_k(int64_t scale_block, uint32_t tokens) {
                  scale_block == SCALE_ROW ? "channel" : "tensor");
 }
 
-static weight_scheme mxfp8(void) {
-    return named((operand_format){DG_E4M3, DG_UE8M0, SCALE_1X32}, TOKENS_IN_BLOCKS, "MXFP8");
+static weight_scheme mxfp8(uint32_t tokens) {
+    return named((operand_format){DG_E4M3, DG_UE8M0, SCALE_1X32},
+                 tokens == TOKENS_PLAIN ? TOKENS_PLAIN : TOKENS_IN_BLOCKS, "MXFP8");
 }
 
 /* Hopper multiplies no FP4 tokens. Unless a checkpoint asks for FP8 ones, engines differ on whether they quantize. */
@@ -71,12 +75,13 @@ static weight_scheme integers(int64_t bits, int64_t group, bool has_zero_point, 
     if (bits != 4)
         return UNKNOWN("INT%" PRId64, bits);
     const char *use = tokens == TOKENS_PLAIN ? "" : " for FP8 activations";
-    const operand_format stored = {DG_UINT4X2, DG_FP16, SCALE_BLOCK(1, group == WHOLE_ROW ? WHOLE : group),
-                                   has_zero_point};
+    /* Packing repeats the scales of longer groups. */
+    const int64_t packed_group = group == WHOLE_ROW ? USUAL_GROUP : common_power_of_two(group, USUAL_GROUP);
+    const operand_format stored = {DG_UINT4X2, DG_FP16, SCALE_BLOCK(1, packed_group), has_zero_point};
     if (group == WHOLE_ROW)
         return named(stored, tokens, "INT4 with a scale for each channel%s", use);
-    return named(group < WHOLE ? stored : (operand_format){DG_NONE}, tokens, "INT4 in groups of %" PRId64 "%s", group,
-                 use);
+    return named(group > 0 ? stored : (operand_format){DG_NONE}, tokens, "INT4 in groups of %" PRId64 "%s%s", group,
+                 has_zero_point && *use ? " with zero points" : "", use);
 }
 
 /* Where scales are made while a model runs, engines make one for each token or one for all. */
@@ -105,13 +110,15 @@ static weight_scheme read_mistral_fp8(field_reader *reader) {
     return fp8_in_blocks(rows, fields_required_size(reader, KEYS("block_size_in")).value, tokens);
 }
 
-/* GPTQ's activation order permutes K, and changes no call. */
 static weight_scheme read_awq_or_gptq(field_reader *reader, bool is_awq) {
     const int64_t bits = fields_signed(reader, KEYS("bits", "w_bit"), 4);
     const int64_t group = fields_signed(reader, KEYS("group_size", "q_group_size"), USUAL_GROUP);
     const bool symmetric = fields_flag(reader, KEYS("sym"), !is_awq);
     weight_scheme scheme = integers(bits, group, fields_flag(reader, KEYS("zero_point"), !symmetric), TOKENS_PLAIN);
     scheme.scales_may_be_fp16 = true;
+    /* Static groups are fixed before the columns are ordered. */
+    scheme.reordered = fields_flag(reader, KEYS("desc_act"), false) &&
+                       !fields_flag(reader, KEYS("static_groups"), false) && group != WHOLE_ROW;
     return scheme;
 }
 
@@ -122,12 +129,12 @@ weight_scheme scheme_of_method(field_reader *reader, const char *method) {
         return read_mistral_fp8(reader);
     if (is(method, "fbgemm_fp8") || is(method, "fp8_per_channel_per_token"))
         return fp8_along_k(SCALE_ROW, TOKENS_BY_ROW);
-    if (is(method, "fp8_pb_wo"))
+    if (is(method, "fp8_pb_wo") || is(method, "w4afp8"))
         return fp8_in_blocks(block_rows(SCALE_128X128), block_k(SCALE_128X128), TOKENS_IN_BLOCKS);
     if (is(method, "w8a16_fp8"))
         return fp8_along_k(SCALE_TENSOR, TOKENS_PLAIN);
     if (is(method, "mxfp8"))
-        return mxfp8();
+        return mxfp8(TOKENS_IN_BLOCKS);
     if (is(method, "mxfp4") || is(method, "w4a8_mxfp4_fp8"))
         return fp4_in_groups(fields_signed(reader, KEYS("group_size"), block_k(SCALE_1X32)), !is(method, "mxfp4"));
     if (is(method, "nvfp4") || is(method, "w4a16_nvfp4") || is(method, "nvfp4_awq"))
@@ -145,7 +152,7 @@ weight_scheme scheme_of_method(field_reader *reader, const char *method) {
 typedef struct {
     int64_t bits; /* 0 if they are not quantized. */
     int64_t group;
-    bool floating, symmetric, dynamic;
+    bool floating, symmetric, dynamic, reordered;
     const char *strategy;
     const cJSON *block;
 } quantization_args;
@@ -159,6 +166,9 @@ static quantization_args read_args(field_reader *group, const char *key) {
     args.symmetric = fields_flag(&reader, KEYS("symmetric"), true);
     const cJSON *dynamic = fields_find(&reader, KEYS("dynamic")); /* It may also be "local". */
     args.dynamic = dynamic && !cJSON_IsFalse(dynamic);
+    const cJSON *order = fields_find(&reader, KEYS("actorder")); /* With "weight" or "static", K stays in order. */
+    const char *order_name = cJSON_IsString(order) ? order->valuestring : "";
+    args.reordered = cJSON_IsTrue(order) || is(order_name, "group") || is(order_name, "dynamic");
     args.block = fields_list(&reader, KEYS("block_structure"));
     args.strategy = fields_string(&reader, KEYS("strategy"));
     if (!*args.strategy)
@@ -184,8 +194,12 @@ weight_scheme scheme_of_group(field_reader *group, const weight_scheme *plain) {
     if (inputs.bits > 0 && inputs.bits < 16 && !inputs.floating)
         return UNKNOWN("%s%" PRId64 " for INT%" PRId64 " activations", weights.floating ? "FP" : "INT", weights.bits,
                        inputs.bits);
-    if (!weights.floating && (by_channel || by_group || weights.bits != 4))
-        return integers(weights.bits, by_channel ? WHOLE_ROW : weights.group, !weights.symmetric, tokens);
+    if (!weights.floating && (by_channel || by_group || weights.bits != 4)) {
+        weight_scheme scheme =
+            integers(weights.bits, by_channel ? WHOLE_ROW : weights.group, !weights.symmetric, tokens);
+        scheme.reordered = weights.reordered && by_group;
+        return scheme;
+    }
     if (weights.floating && weights.bits == 4)
         return fp4_in_groups(weights.group, inputs.bits == 8);
     if (weights.floating && weights.bits == 8) {
@@ -194,7 +208,7 @@ weight_scheme scheme_of_group(field_reader *group, const weight_scheme *plain) {
         if (by_channel || is(weights.strategy, "tensor"))
             return fp8_along_k(by_channel ? SCALE_ROW : SCALE_TENSOR, tokens);
         if (by_group && weights.group > 0)
-            return weights.group == block_k(SCALE_1X32) ? mxfp8() : fp8_in_blocks(1, weights.group, tokens);
+            return weights.group == block_k(SCALE_1X32) ? mxfp8(tokens) : fp8_in_blocks(1, weights.group, tokens);
     }
     return UNKNOWN("%s%" PRId64 " with the strategy '%.32s'", weights.floating ? "FP" : "INT", weights.bits,
                    weights.strategy);
@@ -202,4 +216,21 @@ weight_scheme scheme_of_group(field_reader *group, const weight_scheme *plain) {
 
 weight_scheme scheme_of_expert_type(const char *type) {
     return is(type, "fp4") ? fp4_in_groups(block_k(SCALE_1X32), true) : UNKNOWN("of type '%.64s'", type);
+}
+
+weight_scheme scheme_after_cut(const weight_scheme *scheme, cut_axis axis, int64_t share) {
+    weight_scheme cut = *scheme;
+    const int64_t block = scheme->stored.scale_block, side = common_power_of_two(block_k(block), share);
+    const bool is_square = block_rows(block) == block_k(block) && block != SCALE_TENSOR;
+    if (scheme->stored.type == DG_E4M3 && is_square && side >= LEAST_GROUP)
+        cut.stored.scale_block = SCALE_BLOCK(side, side);
+    if (axis == CUT_ALONG_K && (scheme->stored.type == DG_UINT4X2 || scheme->stored.type == DG_E2M1X2)) {
+        const bool plain_tokens = scheme->tokens & TOKENS_PLAIN;
+        /* A rank has a few columns of every group, and shorter groups need less padding. */
+        if (scheme->reordered && plain_tokens)
+            cut.stored.scale_block = SCALE_BLOCK(1, LEAST_GROUP);
+        /* TMA cannot start A's columns between multiples of 16 bytes. */
+        cut.reordered |= share % (plain_tokens ? 8 : 16) != 0;
+    }
+    return cut;
 }

@@ -14,6 +14,7 @@ typedef struct {
     operand_format stored; /* Its type is DG_NONE if it cannot describe the weights. INT4's scales are FP16 here. */
     uint32_t tokens;
     bool scales_may_be_fp16;      /* INT4's, as well as of the model's type. */
+    bool reordered;               /* Packed, 4-bit weights hold an order of K. */
     char name[SCHEME_NAME_BYTES]; /* Follows "weights are". */
 } weight_scheme;
 
@@ -30,3 +31,7 @@ weight_scheme scheme_of_method(field_reader *reader, const char *method);
 weight_scheme scheme_of_group(field_reader *group, const weight_scheme *plain);
 /* For an "expert_dtype". */
 weight_scheme scheme_of_expert_type(const char *type);
+
+typedef enum { CUT_ALONG_N, CUT_ALONG_K } cut_axis;
+/* What dg_pack_weights makes of weights that are sharded or fused at multiples of `share`. */
+weight_scheme scheme_after_cut(const weight_scheme *scheme, cut_axis axis, int64_t share);

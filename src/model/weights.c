@@ -213,6 +213,8 @@ static void read_quantization(field_reader *model, field_reader *reader, model_w
         read_method(reader, method, weights);
     if (is(method, "fp8"))
         read_expert_type(model, reader, weights);
+    if (is(method, "w4afp8")) /* Its other weights are FP8. */
+        weights->defaults[MODULE_EXPERTS] = add_scheme(reader, weights, scheme_of_method(reader, "w4a8_awq"));
     weights->power_of_two_scales = fields_flag(reader, KEYS("use_ue8m0_for_qscales"), false);
     weights->power_of_two_scales |= is(fields_string(reader, KEYS("scale_fmt")), "ue8m0");
 }
