@@ -120,7 +120,7 @@ static void shards_are_warmed_in_the_formats_that_packing_gives_them(void **stat
     assert_lacks(sharded(360, INT4), "reordered");
     assert_lacks(sharded(360, INT4), "group_index");
     assert_int_equal(packed_by_rank(int4, groups, false, 180).flags, DG_WEIGHTS_REORDERED);
-    assert_contains(sharded(360, SCHEME(INT4_IN(128), "{" FP8_BY("token") "}")), "group_index=1\n");
+    assert_contains(sharded(360, SCHEME(INT4_IN(128), "{" FP8_BY("token") "}")), "n=1024 k=360 reordered=1\n");
 }
 
 static void awq_and_gptq_keep_16_bit_activations(void **state) {

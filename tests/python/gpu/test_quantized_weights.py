@@ -7,7 +7,7 @@ import torch
 
 import dgjit
 import reference
-from checkpoints import BF16, F16, F32, FOR_E4M3, MAKERS, compressed_int4, count, fp8_blocks, gptq
+from checkpoints import BF16, F16, F32, FOR_E4M3, MAKERS, compressed_int4, count, fp8_blocks, gptq, plain
 from dgjit import PackedWeights, Shard
 from reference import E4M3, assert_close, assert_same, ints, randn
 
@@ -55,6 +55,19 @@ def test_every_format_with_16_bit_activations(name, dtype):
 def test_every_format_with_e4m3_activations(name):
     layer = MAKERS[name](N, K)
     assert_holds(name, layer.pack(activations=E4M3), E4M3, layer.read().exact)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1076), (67, 43)])
+def test_plain_weights_of_any_size(shape, dtype):
+    layer = plain(*shape, dtype=dtype)
+    assert_holds("plain", layer.pack(), dtype, layer.read().exact)
+
+
+@cases("int4", "int4_g32_zero_points", "fp8_blocks", "fp8_channels", e4m3=["int4", "fp8_blocks"])
+def test_quantized_weights_of_any_size(name, dtype):
+    layer = MAKERS[name](67, 139)
+    assert_holds(name, layer.pack(activations=dtype), dtype, layer.read().as_multiplied_by(dtype))
 
 
 @cases("awq", "gptq", "nvfp4", "compressed_nvfp4", "fp8_tensors", e4m3=["int4", "fp8_tensors"])

@@ -65,6 +65,12 @@ def test_the_gemms_get_the_format(seen, name, meant):
     assert format_words() == {"quant_masked", *meant.split()}
 
 
+@pytest.mark.parametrize(("n", "k"), [(1, 1076), (67, 43)])
+def test_sizes_are_the_callers(n, k):
+    for layer in (checkpoints.plain(n, k), compressed_int4(n, k)):
+        assert dgjit.gemm(bf16(M, k), layer.pack()).shape == (M, n)
+
+
 def test_a_gemm_refuses_what_does_not_fit_its_weights():
     packed = awq(N, K).pack()
     with pytest.raises(dgjit.InvalidError, match=f"{K + 128}"):
