@@ -75,6 +75,7 @@ dg_status op_check(const op_call *call, const device_info *device) {
 dg_status op_plan_with(const op_call *call, const device_info *device, const op_config *config, op_plan *plan) {
     plan->workspace_bytes = 0;
     plan->step_count = 0;
+    plan->passes = 1;
     call->op->plan(&call->problem, device, config, plan);
     return plan_check(plan);
 }

@@ -16,10 +16,11 @@ enum {
     STEP_MAX_PARAM_BYTES = 3072,
     STEP_MAX_ADDRESSES = 20,
     STEP_MAX_MAPS = 8,
-    PLAN_MAX_STEPS = 6,
+    PLAN_MAX_STEPS = 14,
     CALL_MAX_ADDRESSES = 15,
     SLOT_WORKSPACE = CALL_MAX_ADDRESSES, /* Lower slots index op_call.addresses. */
-    SLOT_FAULT_BOARD                     /* See ptx/report_fault.cuh. */
+    SLOT_FAULT_BOARD,                    /* See ptx/report_fault.cuh. */
+    SLOT_PASS                            /* No address, but the number of the pass, from 0. */
 };
 
 typedef struct {
@@ -88,6 +89,7 @@ typedef struct {
 typedef struct {
     uint64_t workspace_bytes;
     int step_count; /* 0: the call has nothing to do. */
+    int passes; /* The steps run so many times, as to take rows in chunks through a bounded workspace. At first 1. */
     plan_step steps[PLAN_MAX_STEPS];
 } op_plan;
 

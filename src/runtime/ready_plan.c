@@ -24,6 +24,10 @@ static unsigned char *params_of(ready_plan *ready, const ready_step *step) {
 
 static dg_status add_step(gpu_state *gpu, const plan_step *step, ready_plan *ready) {
     const int64_t params_at = round_up(pool_used(ready), alignof(CUtensorMap) / sizeof(plan_address));
+    const int64_t holes_at = params_at + ceil_div(step->param_bytes, sizeof(plan_address));
+    if (holes_at + step->map_count + step->address_count > COUNT_OF(ready->pool))
+        return FAIL(DG_UNSUPPORTED, "the plan exceeds READY_POOL_BYTES at kernel %s, which is a defect of dgjit",
+                    step->kernel.name);
     ready_step *added = &ready->steps[ready->step_count++];
     *added = (ready_step){.shape = {.grid = {step->grid[0], step->grid[1], step->grid[2]},
                                     .block = {step->threads, 1, 1},
@@ -32,7 +36,7 @@ static dg_status add_step(gpu_state *gpu, const plan_step *step, ready_plan *rea
                           .map_count = (uint16_t)step->map_count,
                           .hole_count = (uint16_t)step->map_count,
                           .params_at = (uint16_t)params_at,
-                          .holes_at = (uint16_t)(params_at + ceil_div(step->param_bytes, sizeof(plan_address)))};
+                          .holes_at = (uint16_t)holes_at};
     TRY(kernel_table_get(gpu, &step->kernel, &added->kernel));
     unsigned char *params = memcpy(params_of(ready, added), step->params, step->param_bytes);
     plan_address *holes = &ready->pool[added->holes_at];
@@ -59,9 +63,19 @@ dg_status ready_plan_make(gpu_state *gpu, const op_plan *plan, ready_plan *ready
     ready->workspace_bytes = plan->workspace_bytes;
     ready->only_sized = false;
     ready->step_count = 0;
+    ready->passes = plan->passes;
     for (int i = 0; i < plan->step_count; i++)
         TRY(add_step(gpu, &plan->steps[i], ready));
     return DG_OK;
+}
+
+/* What the slots stand for that are no arguments. */
+typedef struct {
+    uintptr_t workspace, pass;
+} run_slots;
+
+static uintptr_t slot_value(const op_call *call, run_slots run, uint32_t slot) {
+    return slot < SLOT_WORKSPACE ? (uintptr_t)call->addresses[slot] : slot == SLOT_PASS ? run.pass : run.workspace;
 }
 
 /* Only what the plan uses: an empty tensor may have any address. */
@@ -70,7 +84,9 @@ static dg_status expect_resident(const gpu_state *gpu, const ready_plan *ready, 
     for (const ready_step *step = ready->steps; step < ready->steps + ready->step_count; step++)
         for (int i = 0; i < step->hole_count; i++) {
             const uint32_t slot = ready->pool[step->holes_at + i].slot;
-            const void *address = slot == SLOT_WORKSPACE ? queue->workspace : call->addresses[slot];
+            const void *address = slot < SLOT_WORKSPACE    ? call->addresses[slot]
+                                  : slot == SLOT_WORKSPACE ? queue->workspace
+                                                           : NULL;
             if (address != NULL)
                 TRY(gpu_state_expect_resident(gpu, slot == SLOT_WORKSPACE ? "queue.workspace" : address_names[slot],
                                               address));
@@ -79,10 +95,10 @@ static dg_status expect_resident(const gpu_state *gpu, const ready_plan *ready, 
 }
 
 static dg_status bind_step(const cuda_driver *driver, ready_plan *ready, const ready_step *step, const op_call *call,
-                           uintptr_t workspace) {
+                           run_slots run) {
     for (int i = 0; i < step->hole_count; i++) {
         const plan_address *hole = &ready->pool[step->holes_at + i];
-        const uintptr_t base = hole->slot == SLOT_WORKSPACE ? workspace : (uintptr_t)call->addresses[hole->slot];
+        const uintptr_t base = slot_value(call, run, hole->slot);
         void *address = (void *)(base + hole->byte_offset); // NOLINT(performance-no-int-to-ptr): a GPU address
         void *param = params_of(ready, step) + hole->param_offset;
         if (i < step->map_count)
@@ -93,17 +109,24 @@ static dg_status bind_step(const cuda_driver *driver, ready_plan *ready, const r
     return DG_OK;
 }
 
-static dg_status bind_and_launch(const gpu_state *gpu, ready_plan *ready, const op_call *call, const dg_queue *queue,
-                                 uintptr_t workspace) {
+static dg_status launch_pass(const gpu_state *gpu, ready_plan *ready, const op_call *call, const dg_queue *queue,
+                             run_slots run) {
     /* Whatever can refuse the call comes before the first launch. */
     for (int i = 0; i < ready->step_count; i++)
-        TRY(bind_step(gpu->driver, ready, &ready->steps[i], call, workspace));
+        TRY(bind_step(gpu->driver, ready, &ready->steps[i], call, run));
     for (int i = 0; i < ready->step_count; i++) {
         const ready_step *step = &ready->steps[i];
         void *params = params_of(ready, step);
-        const bool overlap = i > 0 || (queue->flags & DG_QUEUE_PDL) != 0;
+        const bool overlap = i > 0 || run.pass > 0 || (queue->flags & DG_QUEUE_PDL) != 0;
         TRY(launch_kernel(gpu, step->kernel, &step->shape, queue->stream, overlap, &params));
     }
+    return DG_OK;
+}
+
+static dg_status bind_and_launch(const gpu_state *gpu, ready_plan *ready, const op_call *call, const dg_queue *queue,
+                                 uintptr_t workspace) {
+    for (int pass = 0; pass < ready->passes; pass++)
+        TRY(launch_pass(gpu, ready, call, queue, (run_slots){workspace, (uintptr_t)pass}));
     return DG_OK;
 }
 

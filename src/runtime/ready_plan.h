@@ -12,19 +12,16 @@ typedef struct {
     uint16_t params_at, holes_at;   /* Indices into ready_plan.pool. */
 } ready_step;
 
-/* The most bytes of the pool that a step takes, with the gap that aligns its parameters. */
-enum {
-    READY_STEP_BYTES =
-        STEP_MAX_PARAM_BYTES + sizeof(plan_address) * (STEP_MAX_MAPS + STEP_MAX_ADDRESSES) + alignof(CUtensorMap)
-};
+/* For all steps together. A ready plan lies on the caller's stack, which could not hold the largest of each. */
+enum { READY_POOL_BYTES = 21 << 10 };
 
 typedef struct {
     uint64_t workspace_bytes;
     bool only_sized; /* For dg_workspace_size, which compiles nothing: it has no steps, and cannot run. */
-    int step_count;
+    int step_count, passes;
     ready_step steps[PLAN_MAX_STEPS];
     /* Each step's parameter bytes and holes, packed, so that a warm call copies what its plan uses and no more. */
-    alignas(CUtensorMap) plan_address pool[READY_STEP_BYTES / sizeof(plan_address) * PLAN_MAX_STEPS];
+    alignas(CUtensorMap) plan_address pool[READY_POOL_BYTES / sizeof(plan_address)];
 } ready_plan;
 
 /* The leading bytes that are in use, which are all that a copy needs. */

@@ -99,7 +99,7 @@ __attribute__((noinline)) static dg_status make_ready(gpu_state *gpu, const requ
     if (status == DG_OK && only_size) {
         ready->workspace_bytes = planned->plan.workspace_bytes;
         ready->only_sized = true;
-        ready->step_count = 0;
+        ready->step_count = ready->passes = 0;
     } else if (status == DG_OK) {
         status = load_plan(gpu, from, key, planned, ready);
     }
