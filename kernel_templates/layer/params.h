@@ -1,0 +1,78 @@
+/* The parameters of an expert layer's small kernels, shared by their planner (C) and templates (CUDA).
+ *
+ * A slot is one of a token's choices of an expert. The slots that name an expert of this GPU each get a row in the
+ * workspace, where the rows are sorted by expert, then by slot. Strides count bytes. */
+#pragma once
+
+#include "common/types.h"
+
+/* As in dgjit/moe_layer.h, which device code cannot include. */
+enum { LAYER_MAX_EXPERTS = 1024, LAYER_MAX_TOPK = 64 };
+enum { EXPERT_SILU, EXPERT_GELU, EXPERT_GELU_TANH, EXPERT_RELU2, EXPERT_SWIGLU_OAI, EXPERT_SWIGLUSTEP, EXPERT_SITU };
+
+/* Where the first linear has its gate and up rows. */
+enum { GATING_HALVES, GATING_INTERLEAVED, GATING_NONE };
+
+/* The values that share a scale in a linear's input, if no block of 32, 64 or 128. */
+enum { NO_SCALES = 0, ROW_SCALE = -1 };
+
+enum { NO_ROW = -1 };
+
+enum {
+    SEGMENT_SLOTS = 1024, /* Those of one block of route.cuh. */
+    INPUT_K_MULTIPLE = 16,
+    ROW_MAX_THREADS = 512,
+    GATHER_VALUES = 16, /* What a thread takes at a time. */
+    LAYER_RUN_VALUES = 8,
+    COMBINE_THREADS = 128
+};
+
+/* The tokens of one pass through the workspace. Only the last pass may have fewer than `size`. */
+typedef struct {
+    unsigned long long pass;
+    unsigned size, all_tokens;
+} token_chunk;
+
+typedef struct {
+    token_chunk chunk;
+    const char *ids, *slot_weights;
+    const int *expert_map; /* May be null. */
+    int *offsets;          /* [experts + 1] */
+    int *slot_rows;        /* [chunk.size, topk]: each slot's row, or NO_ROW. */
+    unsigned *counts;      /* [segments, experts] */
+    long long ids_stride, slot_weights_stride;
+    unsigned experts, id_count /* Ids from here on name no expert. */;
+} routing_params;
+
+/* A linear's A. Zeros fill its rows to INPUT_K_MULTIPLE values. FP32 scales lie column by column. */
+typedef struct {
+    char *values, *scales;
+    long long row_stride, scale_stride;
+} linear_input;
+
+typedef struct {
+    routing_params routing;
+    const char *x, *shared_gate;
+    float *gates; /* [chunk.size] */
+    linear_input routed, shared;
+    long long x_stride;
+    unsigned hidden;
+} gather_params;
+
+typedef struct {
+    const char *sums;
+    const int *rows_in_use; /* Null: all. */
+    linear_input output;
+    long long sums_stride;
+    unsigned rows, inter, team_size, pieces /* Of a row, each a run for every thread of the team. */;
+    float limit, alpha, beta, inverse_beta, linear_beta, inverse_linear_beta;
+} activate_params;
+
+typedef struct {
+    routing_params routing;
+    const char *results, *shared_results;
+    const float *gates;
+    char *y;
+    long long results_stride, y_stride;
+    unsigned hidden;
+} combine_params;

@@ -1,0 +1,169 @@
+/* Each linear is described, costed and planned as the GEMM call that a user could make. */
+#include "ops/layer/linears.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+#include "dgjit/gemm.h"
+#include "ops/gemm/maths.h"
+#include "ops/gemm/planner.h"
+#include "ops/weights/layout.h"
+
+#include <math.h>
+
+extern const op_function gemm_function, grouped_gemm_function;
+
+static dg_tensor matrix(int64_t dtype, int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride) {
+    return (dg_tensor){NULL, (int32_t)dtype, 2, {rows, columns}, {row_stride, column_stride}};
+}
+
+/* For the routed experts a row for each, and otherwise one vector. */
+static dg_tensor for_each_expert(const layer_problem *layer, int linear, int64_t dtype, int64_t length, int64_t gap) {
+    return linear < LINEAR_SHARED_1 ? matrix(dtype, layer->experts, length, length + gap, 1)
+                                    : (dg_tensor){NULL, (int32_t)dtype, 1, {length}, {1}};
+}
+
+/* Zeros fill the rows of both operands to 16 bytes. A K that includes them spares the GEMM an aligned copy of A. */
+static dg_weights_format with_aligned_k(dg_weights_format format, bool is_e4m3) {
+    if (format.flags & DG_WEIGHTS_REORDERED)
+        return format;
+    format.k = (int32_t)round_up(format.k, is_e4m3 ? INPUT_K_MULTIPLE : INPUT_K_MULTIPLE / 2);
+    format.packed_k = format.k_lead + format.k;
+    return format;
+}
+
+/* The slots that uniform routing gives each expert. */
+static double slots_for_each(const layer_problem *layer, int64_t tokens) {
+    return (double)(tokens * layer->topk) / (double)max64(layer->experts, layer->mapped_experts);
+}
+
+dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_call *call) {
+    const layer_linear own = layer_linear_of(layer, linear);
+    const int scale_k = layer_scale_k(layer, linear);
+    const bool is_e4m3 = scale_k != NO_SCALES;
+    const dg_weights_format format = with_aligned_k(layer_format_of(layer, linear), is_e4m3);
+    const int64_t rows = layer_rows(layer, linear, tokens);
+    dg_gemm_args dense = {
+        .size = sizeof dense,
+        .a = matrix(is_e4m3 ? DG_E4M3 : layer->type, rows, format.k,
+                    layer_input_stride(layer, linear) / (is_e4m3 ? 1 : 2), 1),
+        .d = matrix(layer->type, rows, format.n, layer_output_stride(layer, linear) / 2, 1),
+        .weights = {for_each_expert(layer, linear, DG_UINT8, weights_layout_of(&format).bytes, own.expert_gap),
+                    format}};
+    if (is_e4m3) {
+        dense.a_scale = matrix(DG_FP32, rows, layer_scale_columns(layer, linear), 1,
+                               layer_scale_stride(rows) / (int64_t)sizeof(float));
+        dense.a_block = (dg_scale_block){1, scale_k == ROW_SCALE ? DG_WHOLE : scale_k};
+    }
+    if (own.bias_type != DG_NONE)
+        dense.epilogue.bias = for_each_expert(layer, linear, own.bias_type, format.n, 0);
+    if (linear >= LINEAR_SHARED_1)
+        return op_describe(&gemm_function, &dense, false, call);
+    const dg_grouped_gemm_args grouped = {.size = sizeof grouped,
+                                          .a = dense.a,
+                                          .a_scale = dense.a_scale,
+                                          .d = dense.d,
+                                          .layout = {NULL, DG_INT32, 1, {layer->experts + 1}, {1}},
+                                          .grouping = DG_GROUP_BY_OFFSETS,
+                                          .expected_m = (int32_t)ceil(slots_for_each(layer, tokens)),
+                                          .a_block = dense.a_block,
+                                          .epilogue = dense.epilogue,
+                                          .weights = dense.weights};
+    return op_describe(&grouped_gemm_function, &grouped, false, call);
+}
+
+/* ---- Configs ---- */
+
+static bool is_named(const gemm_tile *tile, layer_tile name) {
+    return tile->m == name.m && tile->n == name.n && tile->loop == name.loop;
+}
+
+static int add_tiles(const gemm_problem *gemm, gemm_tile *tiles, int count) {
+    gemm_tile offered[GEMM_MAX_TILES];
+    const int offered_count = gemm_tiles_for(gemm, offered);
+    for (const gemm_tile *tile = offered; tile < offered + offered_count; tile++) {
+        int at = 0;
+        while (at < count && !is_named(&tiles[at], layer_tile_name(tile)))
+            at++;
+        if (at == count)
+            tiles[count++] = *tile;
+    }
+    return count;
+}
+
+/* The rows of a size class of tokens span two of the GEMM's classes. */
+layer_gemm_search layer_begin_search(const layer_problem *layer, int linear) {
+    layer_gemm_search search = {0};
+    const layer_chunks chunks = layer_chunks_of(layer);
+    op_call other;
+    (void)layer_gemm(layer, linear, chunks.tokens, &search.call);
+    search.usual_count = search.count = add_tiles(as_gemm(&search.call.problem), search.tiles, 0);
+    const int64_t bounds[] = {chunks.class_tokens / 2 + 1, chunks.class_tokens};
+    for (int i = 0; i < COUNT_OF(bounds); i++)
+        if (layer_gemm(layer, linear, bounds[i], &other) == DG_OK)
+            search.count = add_tiles(as_gemm(&other.problem), search.tiles, search.count);
+
+    /* The cost model counts on every group having rows. */
+    search.costed = *as_gemm(&search.call.problem);
+    if (linear < LINEAR_SHARED_1)
+        search.costed.batches = (int64_t)ceil((double)layer->experts * -expm1(-slots_for_each(layer, chunks.tokens)));
+    return search;
+}
+
+typedef struct {
+    config_sink sink;
+    config_candidate cheapest;
+} cheapest_sink;
+
+static void keep_if_cheaper(config_sink *sink, const op_config *config, double cost) {
+    config_candidate *cheapest = &((cheapest_sink *)sink)->cheapest;
+    if (cost < cheapest->cost)
+        *cheapest = (config_candidate){*config, cost};
+}
+
+config_candidate layer_cheapest_with(const layer_gemm_search *search, const device_info *device, layer_tile name) {
+    cheapest_sink found = {{keep_if_cheaper}, {.cost = INFINITY}};
+    for (int i = 0; i < search->count; i++) {
+        if (!is_named(&search->tiles[i], name))
+            continue;
+        gemm_tile_candidates(&search->costed, &search->tiles[i], device, &found.sink);
+        /* The cost model was fitted only to the rows that a tile usually serves. */
+        found.cheapest.cost *= i < search->usual_count ? 1 : 2;
+    }
+    return found.cheapest;
+}
+
+/* ---- Steps ---- */
+
+static void move_address(plan_address *address, const tensor_place *places) {
+    if (address->slot >= GEMM_ARGUMENTS)
+        return;
+    address->byte_offset += places[address->slot].offset;
+    address->slot = (uint32_t)places[address->slot].slot;
+}
+
+void layer_add_gemm_steps(op_plan *plan, const layer_problem *layer, int linear, const device_info *device,
+                          layer_tile tile, const linear_places *at) {
+    const layer_gemm_search search = layer_begin_search(layer, linear);
+    const config_candidate chosen = layer_cheapest_with(&search, device, tile);
+    const dg_weights_format format = layer_format_of(layer, linear);
+    const weights_layout parts = weights_layout_of(&format);
+    const int weights = LAYER_WEIGHTS + linear;
+    const tensor_place places[GEMM_ARGUMENTS] = {[GEMM_A] = {SLOT_WORKSPACE, at->input},
+                                                 [GEMM_A_SCALE] = {SLOT_WORKSPACE, at->scales},
+                                                 [GEMM_B] = {weights, 0},
+                                                 [GEMM_B_SCALE] = {weights, (uint64_t)parts.scales},
+                                                 [GEMM_C] = {SLOT_WORKSPACE, at->output},
+                                                 [GEMM_D] = {SLOT_WORKSPACE, at->output},
+                                                 [GEMM_LAYOUT] = {SLOT_WORKSPACE, at->offsets},
+                                                 [GEMM_BIAS] = {LAYER_BIAS + linear, 0},
+                                                 [GEMM_B_CHANNEL_SCALE] = {weights, (uint64_t)parts.channel_scales},
+                                                 [GEMM_K_ORDER] = {weights, (uint64_t)parts.order}};
+    const int first = plan->step_count;
+    gemm_plan(&search.call.problem, device, &chosen.config, plan);
+    for (plan_step *step = plan->steps + first; step < plan->steps + plan->step_count; step++) {
+        for (int i = 0; i < step->address_count; i++)
+            move_address(&step->addresses[i], places);
+        for (int i = 0; i < step->map_count; i++)
+            move_address(&step->maps[i].base, places);
+    }
+}

@@ -1,0 +1,28 @@
+/* A layer's linears, as GEMMs on tensors in the workspace. */
+#pragma once
+
+#include "ops/config.h"
+#include "ops/gemm/tiles.h"
+#include "ops/layer/workspace.h"
+
+/* The GEMM for a pass of so many tokens. It fails only for a layer that `check` refuses. */
+dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_call *call);
+
+typedef struct {
+    op_call call;
+    gemm_problem costed; /* Only the experts that likely get a row. */
+    /* Those of the GEMM's rows, then the others of the layer's size class: so its kernels are the same throughout. */
+    gemm_tile tiles[3 * GEMM_MAX_TILES];
+    int usual_count, count;
+} layer_gemm_search;
+
+static inline layer_tile layer_tile_name(const gemm_tile *tile) {
+    return (layer_tile){tile->m, tile->n, tile->loop};
+}
+
+layer_gemm_search layer_begin_search(const layer_problem *layer, int linear);
+/* The GEMM's config. Its cost is infinite if the tile does not fit the GPU. */
+config_candidate layer_cheapest_with(const layer_gemm_search *search, const device_info *device, layer_tile name);
+
+void layer_add_gemm_steps(op_plan *plan, const layer_problem *layer, int linear, const device_info *device,
+                          layer_tile tile, const linear_places *at);

@@ -1,0 +1,166 @@
+/* The plans of moe_layer: their launches, workspace, kernels and configs. */
+#include "base/arith.h"
+#include "fake_driver/fake_driver.h"
+#include "harness/workload.h"
+#include "ops/layer/linears.h"
+#include "ops/weights/layout.h"
+#include "support/planning.h"
+#include "support/scratch.h"
+#include "support/test.h"
+
+#include <string.h>
+
+static op_plan plan;
+
+static const char *const layers[] = {
+    "weights=fp8 experts=256 topk=8 hidden=7168 inter=2048 shared_inter=2048",
+    "weights=mxfp4 experts=48 mapped_experts=384 topk=6 hidden=7168 inter=3072 shared_inter=3072 shared_weights=fp8",
+    "weights=mxfp4 acts=16_bit experts=128 topk=4 hidden=2880 inter=360 bias=bf16",
+    "weights=int4 packing=both experts=160 topk=10 hidden=5120 inter=1536 shared_inter=1536",
+    "weights=e4m3_channel experts=16 topk=1 hidden=5120 inter=8192 weights_on_input=1",
+    "weights=16_bit experts=1000 topk=22 hidden=64 inter=24 gating=none"};
+
+static op_call layer_call(const char *layer, int64_t tokens) {
+    return parsed_call(scratch_format("moe_layer tokens=%lld %s", (long long)tokens, layer));
+}
+
+static void make_plan(const op_call *call, const device_info *device) {
+    assert_ok(op_make_plan(call, device, NULL, NULL, &plan));
+}
+
+static void few_tokens_are_routed_as_they_are_gathered(void **state) {
+    (void)state;
+    const device_info device = h100();
+    for (int tokens = 256; tokens <= 257; tokens++) {
+        const op_call call = layer_call("weights=fp8 experts=256 topk=8 hidden=7168 inter=256", tokens);
+        make_plan(&call, &device);
+        assert_int_equal(plan.step_count, tokens == 256 ? 5 : 7);
+        assert_string_equal(plan.steps[0].kernel.name, tokens == 256 ? "dg_layer_gather" : "dg_layer_count");
+    }
+}
+
+static void the_workspace_stays_under_1_gib(void **state) {
+    (void)state;
+    const device_info device = h100();
+    for (int i = 0; i < COUNT_OF(layers); i++)
+        for (int64_t tokens = 1; tokens < 3000000; tokens += tokens / 3 + 1) {
+            const op_call call = layer_call(layers[i], tokens);
+            const layer_chunks chunks = layer_chunks_of(as_layer(&call.problem));
+            make_plan(&call, &device);
+            assert_true(plan.workspace_bytes < 1 << 30);
+            assert_int_equal(plan.passes, ceil_div(tokens, chunks.tokens));
+        }
+}
+
+static void warm_up_finds_every_kernel(void **state) {
+    (void)state;
+    for (int i = 0; i < COUNT_OF(layers); i++)
+        for (int64_t tokens = 1; tokens < 70000; tokens += tokens / 4 + 1) {
+            device_info device = h100();
+            const op_call call = layer_call(layers[i], tokens);
+            kernel_set set = {0};
+            assert_ok(kernel_set_add_call(&set, &call, power_of_two_from(tokens), power_of_two_from(tokens), &device));
+            for (int variant = 0; variant < 3; variant++) {
+                device.batch_invariant = variant == 1;
+                device.sm_budget = variant == 2 ? 7 : device.sm_count;
+                make_plan(&call, &device);
+                for (int step = 0; step < plan.step_count; step++)
+                    assert_int_equal(count_kernel(&set, &plan.steps[step].kernel), 1);
+            }
+            kernel_set_free(&set);
+        }
+}
+
+static void a_config_chooses_each_tile(void **state) {
+    (void)state;
+    const device_info device = h100();
+    const op_call call = layer_call(layers[0], 4096);
+    config_filter filter;
+    config_candidate found;
+    assert_ok(config_filter_parse(call.op, "l1_tile_m=128 l1_tile_n=128 l2_tile_m=128 l2_tile_n=256", &filter));
+    assert_ok(config_require(&call, &device, &filter, &found));
+    assert_ok(op_make_plan(&call, &device, &found.config, NULL, &plan));
+    assert_string_equal(plan.steps[3].kernel.name, "dg_fp8_grouped_128x128");
+    assert_string_equal(plan.steps[5].kernel.name, "dg_fp8_grouped_128x256");
+}
+
+static void gemms_expect_the_rows_of_a_local_expert(void **state) {
+    (void)state;
+    const op_call call = layer_call(layers[1], 1024);
+    op_call gemm;
+    assert_ok(layer_gemm(as_layer(&call.problem), LINEAR_2, 1024, &gemm));
+    assert_int_equal(as_gemm(&gemm.problem)->group_rows, 1024 * 6 / 384);
+    assert_int_equal(as_gemm(&gemm.problem)->m, 1024 * 6);
+}
+
+/* The GEMMs are told of a K that includes the padding, which must not move any part of the weights. */
+static void any_size_takes_five_launches(void **state) {
+    (void)state;
+    static const char *const formats[] = {
+        "16_bit", "fp8",  "fp8 acts=16_bit",      "mxfp8",       "mxfp4", "mxfp4 acts=16_bit",
+        "nvfp4",  "int4", "int4 acts=e4m3_token", "e4m3_channel"};
+    const device_info device = h100();
+    for (int i = 0; i < COUNT_OF(formats); i++)
+        for (int k = 1; k <= 270; k++) {
+            const op_call call =
+                layer_call(scratch_format("experts=3 topk=2 hidden=%d inter=%d weights=%s", 271 - k, k, formats[i]), 3);
+            const dg_weights_format format = layer_format_of(as_layer(&call.problem), LINEAR_2);
+            const weights_layout layout = weights_layout_of(&format);
+            op_call gemm;
+            make_plan(&call, &device);
+            assert_int_equal(plan.step_count, 5);
+            assert_ok(layer_gemm(as_layer(&call.problem), LINEAR_2, 3, &gemm));
+            assert_int_equal(as_gemm(&gemm.problem)->b.batch * (format.scales ? 1 : 2), layout.bytes);
+            assert_int_equal(as_gemm(&gemm.problem)->b.outer * (format.scales ? 1 : 2), layout.row_bytes);
+        }
+}
+
+/* The longest plan, on the recording driver. */
+static void each_pass_launches_every_step(void **state) {
+    (void)state;
+    enum { TOKENS = 32768 };
+    const device_info device = h100();
+    const op_call call = layer_call(layers[3], TOKENS);
+    const layer_problem *layer = as_layer(&call.problem);
+    make_plan(&call, &device);
+    assert_int_equal(plan.step_count, PLAN_MAX_STEPS);
+    assert_true(plan.passes > 1);
+
+    dg_moe_layer_args args = {.size = sizeof args,
+                              .x = PACKED_TENSOR(fake_memory(0, 0), DG_BF16, TOKENS, layer->hidden),
+                              .topk_idx = PACKED_TENSOR(fake_memory(0, 256), DG_INT32, TOKENS, layer->topk),
+                              .topk_weights = PACKED_TENSOR(fake_memory(0, 512), DG_FP32, TOKENS, layer->topk),
+                              .y = PACKED_TENSOR(fake_memory(0, 768), DG_BF16, TOKENS, layer->hidden)};
+    dg_weights *const weights[] = {&args.routed.l1, &args.routed.l2, &args.shared.l1, &args.shared.l2};
+    for (int linear = 0; linear < LAYER_LINEARS; linear++) {
+        const dg_weights_format format = layer_format_of(layer, linear);
+        const int64_t bytes = weights_layout_of(&format).bytes;
+        *weights[linear] =
+            (dg_weights){linear < LINEAR_SHARED_1 ? PACKED_TENSOR(fake_memory(0, 1024), DG_UINT8, layer->experts, bytes)
+                                                  : PACKED_TENSOR(fake_memory(0, 1024), DG_UINT8, bytes),
+                         format};
+    }
+    dg_context *context = NULL;
+    fake_reset();
+    fake_driver.lean_kernels = true;
+    fake_driver.param_bytes[0] = sizeof(token_chunk);
+    assert_ok(dg_context_create(NULL, &context));
+    assert_ok(dg_moe_layer(context, &args, NULL));
+    assert_int_equal(fake_driver.launches, plan.passes * plan.step_count);
+    token_chunk last; /* The parameters of the last step begin with it. */
+    memcpy(&last, fake_recent_launch(0)->params, sizeof last);
+    assert_int_equal(last.pass, plan.passes - 1);
+    assert_true(last.pass * last.size < TOKENS && (last.pass + 1) * last.size >= TOKENS);
+    dg_context_destroy(context);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {scratch_test(few_tokens_are_routed_as_they_are_gathered),
+                                       scratch_test(the_workspace_stays_under_1_gib),
+                                       scratch_test(warm_up_finds_every_kernel),
+                                       scratch_test(a_config_chooses_each_tile),
+                                       scratch_test(gemms_expect_the_rows_of_a_local_expert),
+                                       scratch_test(any_size_takes_five_launches),
+                                       scratch_test(each_pass_launches_every_step)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
