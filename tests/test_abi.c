@@ -63,6 +63,7 @@ static const pin functions[] = {
     FUNCTION(dg_kv_page_bytes, int64_t, int32_t, int32_t),
     FUNCTION(dg_moe_buffer_layout, int32_t, const dg_moe_shape *, dg_moe_layout *),
     OPERATOR(dg_moe_load_tokens, dg_moe_load_tokens_args),
+    OPERATOR(dg_moe_layer, dg_moe_layer_args),
     OPERATOR(dg_mega_moe, dg_mega_moe_args),
     OPERATOR(dg_moe_transform_weights, dg_moe_transform_weights_args),
     FUNCTION(dg_moe_check, int32_t, dg_context *, const void *, const dg_queue *, dg_moe_failure *),
@@ -101,6 +102,15 @@ static const pin constants[] = {
     CONSTANT(DG_KV_FLASHMLA, 0), CONSTANT(DG_KV_INDEXER, 1), CONSTANT(DG_FN_MEGA_MOE, 48),
     CONSTANT(DG_FN_MOE_LOAD_TOKENS, 49), CONSTANT(DG_MOE_MAX_RANKS, 16), CONSTANT(DG_MOE_TOKEN_ALIGNMENT, 384),
     CONSTANT(DG_MOE_BUFFER_ALIGNMENT, 256), CONSTANT(DG_MOE_CLAMP, 1), CONSTANT(DG_MOE_FAST_MATH, 2),
+    CONSTANT(DG_FN_MOE_LAYER, 30), CONSTANT(DG_LAYER_MAX_EXPERTS, 1024),
+    CONSTANT(DG_LAYER_MAX_TOPK, 64), CONSTANT(DG_PRECISION_DEFAULT, 0),
+    CONSTANT(DG_PRECISION_16_BIT, 1), CONSTANT(DG_PRECISION_E4M3_BLOCK, 2),
+    CONSTANT(DG_PRECISION_E4M3_TOKEN, 3), CONSTANT(DG_EXPERT_SILU, 0),
+    CONSTANT(DG_EXPERT_GELU, 1), CONSTANT(DG_EXPERT_GELU_TANH, 2),
+    CONSTANT(DG_EXPERT_RELU2, 3), CONSTANT(DG_EXPERT_SWIGLU_OAI, 4),
+    CONSTANT(DG_EXPERT_SWIGLUSTEP, 5), CONSTANT(DG_EXPERT_SITU, 6),
+    CONSTANT(DG_LAYER_INTERLEAVED, 1), CONSTANT(DG_LAYER_UNGATED, 2),
+    CONSTANT(DG_LAYER_WEIGHTS_ON_INPUT, 4), CONSTANT(DG_LAYER_POWER_OF_TWO_SCALES, 8),
     CONSTANT(DG_MOE_NO_FAILURE, 0), CONSTANT(DG_MOE_RANK_ABSENT, 1), CONSTANT(DG_MOE_RANK_STALLED, 2),
     CONSTANT(DG_MOE_BLOCKS_STALLED, 3), CONSTANT(DG_MOE_SHAPES_DIFFER, 4), CONSTANT(DG_FN_QUANTIZE, 18),
     CONSTANT(DG_FN_SWIGLU_QUANTIZE, 19), CONSTANT(DG_FN_TRANSFORM_SCALES, 20), CONSTANT(DG_FN_PACK_FP4, 21),
@@ -250,6 +260,13 @@ static void structs_keep_their_layouts_and_have_no_padding(void **state) {
     STRUCT(dg_moe_transform_weights_args, 328, AT(0, uint32_t, size), AT(4, uint32_t, flags),
         AT(8, dg_tensor, weights), AT(88, dg_tensor, scales), AT(168, dg_tensor, out_weights),
         AT(248, dg_tensor, out_scales));
+    STRUCT(dg_experts, 408, AT(0, dg_weights, l1), AT(120, dg_weights, l2), AT(240, dg_tensor, l1_bias),
+        AT(320, dg_tensor, l2_bias), AT(400, int32_t, precision), AT(404, int32_t, reserved));
+    STRUCT(dg_moe_layer_args, 1328, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, x),
+        AT(88, dg_tensor, topk_idx), AT(168, dg_tensor, topk_weights), AT(248, dg_tensor, y),
+        AT(328, dg_experts, routed), AT(736, dg_experts, shared), AT(1144, dg_tensor, shared_gate),
+        AT(1224, dg_tensor, expert_map), AT(1304, int32_t, activation), AT(1308, float, limit), AT(1312, float, alpha),
+        AT(1316, float, beta), AT(1320, float, linear_beta), AT(1324, int32_t, reserved));
     STRUCT(dg_moe_failure, 16, AT(0, int32_t, kind), AT(4, int32_t, reporter), AT(8, int32_t, culprit),
         AT(12, uint32_t, call));
     STRUCT(dg_quantize_args, 344, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),

@@ -126,6 +126,7 @@ static void a_family_implies_what_its_config_leaves_out(void **state) {
     assert_has_call(calls, "fp8_dense m", "n=512 k=1024");
     assert_contains(calls, "experts as Mega MoE: the router's weight multiplies the input");
     assert_lacks(calls, "moe_fp8");
+    assert_contains(calls, "hidden=1024 inter=256 weights_on_input=1 shared_inter=256\n");
 
     calls = derived(SMALL_MOE ", 'model_type': 'laguna', 'mlp_only_layers': [0]", 0);
     assert_contains(calls, "score=sigmoid\n");
@@ -141,6 +142,7 @@ static void a_family_implies_what_its_config_leaves_out(void **state) {
     assert_has_call(calls, "quant_masked weights=mxfp4 acts=bf16 groups=16 rows", "n=512 k=1024 bias=bf16");
     assert_linear(calls, "n=3072 k=1024");
     assert_contains(calls, "experts as Mega MoE: the activation is 'swigluoai'");
+    assert_contains(calls, "inter=256 acts=16_bit activation=swiglu_oai gating=interleaved bias=bf16\n");
     assert_lacks(calls, "swiglu_quantize");
     assert_lacks(calls, "moe_fp4");
 }

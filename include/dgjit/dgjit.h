@@ -10,6 +10,7 @@
 #include "dgjit/jit.h"
 #include "dgjit/kv_store.h"
 #include "dgjit/moe.h"
+#include "dgjit/moe_layer.h"
 #include "dgjit/quantize.h"
 #include "dgjit/weights.h"
 

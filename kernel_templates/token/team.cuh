@@ -28,7 +28,8 @@ struct Team {
     u32 size, index, rank;
     u32 turn = 0;
 
-    explicit Team(const quantize_params &p) : size(p.team_size), index(threadIdx.x / size), rank(threadIdx.x % size) {}
+    explicit Team(u32 size) : size(size), index(threadIdx.x / size), rank(threadIdx.x % size) {}
+    explicit Team(const quantize_params &p) : Team(p.team_size) {}
 
     u32 first_row() const { return blockIdx.x * (blockDim.x / size) + index; }
     u32 teams_in_grid() const { return gridDim.x * (blockDim.x / size); }

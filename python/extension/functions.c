@@ -116,6 +116,22 @@ FUNCTION(hc_prenorm_gemm, DG_FN_HC_PRENORM_GEMM, TENSOR(a, ROWS_FIRST), TENSOR(b
          TENSOR(square_sums, WRITTEN | CALL_SHAPED));
 #undef ARGS
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names
+#define LINEAR(mlp, linear) \
+    {#mlp "_" #linear, offsetof(ARGS, mlp.linear.data), MEMBER_TENSOR, MODEL_SHAPED}, \
+    WORD(mlp##_##linear##_format, mlp.linear.format, weights_read_format)
+#define OF_EXPERTS(mlp, name, kind) {#mlp "_" #name, offsetof(ARGS, mlp.name), kind}
+// NOLINTEND(bugprone-macro-parentheses)
+#define EXPERTS(mlp) \
+    LINEAR(mlp, l1), LINEAR(mlp, l2), OF_EXPERTS(mlp, l1_bias, MEMBER_TENSOR), \
+    OF_EXPERTS(mlp, l2_bias, MEMBER_TENSOR), OF_EXPERTS(mlp, precision, MEMBER_INTEGER)
+
+#define ARGS dg_moe_layer_args
+FUNCTION(moe_layer, DG_FN_MOE_LAYER, TENSOR(x, ROWS_FIRST), TENSOR(topk_idx, 0), TENSOR(topk_weights, 0),
+         TENSOR(y, WRITTEN), EXPERTS(routed), EXPERTS(shared), TENSOR(shared_gate, 0), TENSOR(expert_map, 0),
+         INTEGER(activation), REAL(limit), REAL(alpha), REAL(beta), REAL(linear_beta), INTEGER(flags));
+#undef ARGS
+
 #define MOE_SHAPE \
     INTEGER(shape.ranks), INTEGER(shape.experts), INTEGER(shape.max_tokens), INTEGER(shape.topk), \
     INTEGER(shape.hidden), INTEGER(shape.intermediate), INTEGER(shape.weight_type)
@@ -137,5 +153,5 @@ const function *const all_functions[] = {
     &pack_weights,
     &gemm, &batched_gemm, &batch_reduce_gemm, &grouped_gemm, &moe_gate, &kv_store, &quantize, &swiglu_quantize,
     &rms_norm, &transform_scales, &pack_fp4, &mqa_logits, &paged_mqa_logits, &topk_logits, &hc_prenorm_gemm,
-    &moe_load_tokens, &mega_moe, NULL};
+    &moe_layer, &moe_load_tokens, &mega_moe, NULL};
 // clang-format on

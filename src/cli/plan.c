@@ -48,6 +48,8 @@ static dg_status format_one_call(const call_range *range, const device_info *dev
     text_printf(out, "config:     ");
     op_format_config(range->call.op, &config, out);
     text_printf(out, "\nworkspace:  %" PRIu64 " bytes\n", plan.workspace_bytes);
+    if (plan.passes > 1)
+        text_printf(out, "passes:     %d, each with all the kernels\n", plan.passes);
     for (int i = 0; i < plan.step_count; i++)
         format_step(&plan.steps[i], out);
     if (plan.step_count == 0)

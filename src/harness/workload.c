@@ -26,9 +26,13 @@ const workload *workload_find(const char *operator_name) {
     return NULL;
 }
 
-void trial_rotate(op_trial *trial, void *first, size_t bytes, void *copies[TRIAL_MAX_COPIES]) {
+void trial_count_copies(op_trial *trial, size_t bytes) {
     const bool rotates = trial->options.timed && bytes > 0;
     trial->copies = rotates ? (int)min64(ceil_div(ROTATED_BYTES, (int64_t)bytes), TRIAL_MAX_COPIES) : 1;
+}
+
+void trial_rotate(op_trial *trial, void *first, size_t bytes, void *copies[TRIAL_MAX_COPIES]) {
+    trial_count_copies(trial, bytes);
     trial_rotate_along(trial, first, bytes, copies);
 }
 

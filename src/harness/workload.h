@@ -79,7 +79,9 @@ const workload *workload_find(const char *operator_name);
 /* For `create`, after it queued the filling of the call's large input, `first`. A timed trial gets enough copies of it
  * that they come from HBM; any other has only `first`. Sets `copies[0..trial->copies)`. */
 void trial_rotate(op_trial *trial, void *first, size_t bytes, void *copies[TRIAL_MAX_COPIES]);
-/* After trial_rotate: as many copies of a further input that rotates with it, such as its scales. */
+/* In place of trial_rotate, for a call that reads only so many bytes of its large inputs. */
+void trial_count_copies(op_trial *trial, size_t bytes);
+/* After either: as many copies of a further input that rotates with it, such as its scales. */
 void trial_rotate_along(op_trial *trial, void *first, size_t bytes, void *copies[TRIAL_MAX_COPIES]);
 
 /* Marks the result wrong. The first reason is kept. */

@@ -1,7 +1,7 @@
 /* The calls of dense MLPs, and of expert layers in each way that engines run them. */
 #include "base/arith.h"
 #include "manifest/number.h"
-#include "model/calls.h"
+#include "model/expert_layer.h"
 #include "model/notes.h"
 
 #include <stdio.h>
@@ -62,15 +62,18 @@ static void use_second_linear(model_calls *calls, module_class kind, int64_t wid
         calls_cut(calls, CUT_ALONG_K, width);
 }
 
-static void add_dense_mlp(model_calls *calls, model_size whole_width, int64_t ranks) {
+static mlp_products add_dense_mlp(model_calls *calls, model_size whole_width, int64_t ranks) {
     const int64_t width = calls_split(calls, whole_width, ranks, "--tp");
     const mlp_config *mlp = &calls->layer.mlp;
     calls->biased = mlp->biased;
     use_first_linear(calls, MODULE_LINEAR, width);
+    mlp_products used = {width, {calls->products}};
     calls_add_linear(calls, mlp->separate_gate_up ? width : first_linear_width(calls, width), calls->model->hidden);
     use_second_linear(calls, MODULE_LINEAR, width, ranks);
     add_activation(calls, calls->options.max_tokens, width, 1, "");
     calls_add_linear(calls, calls->model->hidden, width);
+    used.linears[1] = calls->products;
+    return used;
 }
 
 static int64_t router_width(const experts_config *experts) {
@@ -190,7 +193,7 @@ static int64_t count_slots(model_calls *calls) {
     return slots;
 }
 
-static void add_routed_experts(model_calls *calls) {
+static void add_routed_experts(model_calls *calls, const mlp_products *shared) {
     const experts_config *experts = &calls->layer.mlp.experts;
     const model_options *options = &calls->options;
     const int64_t hidden = experts->hidden;
@@ -205,8 +208,10 @@ static void add_routed_experts(model_calls *calls) {
 
     use_first_linear(calls, MODULE_EXPERTS, width);
     const scheme_set first_schemes = calls->schemes;
+    mlp_products routed = {width, {calls->products}};
     add_grouped_gemms(calls, groups, max_rows, first_linear_width(calls, width), hidden);
     use_second_linear(calls, MODULE_EXPERTS, width, slices);
+    routed.linears[1] = calls->products;
     /* Some engines apply the router's weights here, and some as they combine the experts' results. */
     add_activation(calls, max_rows, width, 1, "");
     add_activation(calls, max_rows, width, 1, "row_weights=1");
@@ -218,18 +223,20 @@ static void add_routed_experts(model_calls *calls) {
         add_mega_moe(calls, first_schemes & calls->schemes, slots, width);
     else
         notes_add(calls->skipped, "experts as Mega MoE", "the two linear layers have different formats");
+    add_expert_layer(calls, &routed, shared, slots, all_tokens);
 }
 
-static void add_shared_experts(model_calls *calls) {
+static mlp_products add_shared_experts(model_calls *calls) {
     const experts_config *experts = &calls->layer.mlp.experts;
     calls_begin(calls, "shared experts", MLP_NAMES "." SHARED_NAMES);
-    add_dense_mlp(calls, experts->shared_width, calls->options.tp);
+    const mlp_products split = add_dense_mlp(calls, experts->shared_width, calls->options.tp);
     if (calls->options.ep > 1) /* With all-to-all dispatch, each rank holds them whole. */
         add_dense_mlp(calls, experts->shared_width, 1);
     if (experts->shared_gate) {
         calls_begin(calls, "shared experts' gate", NULL);
         calls_add_linear(calls, 1, calls->model->hidden);
     }
+    return split;
 }
 
 void add_mlp(model_calls *calls) {
@@ -242,12 +249,11 @@ void add_mlp(model_calls *calls) {
     if (mlp->experts.count.value == 0)
         return;
     add_router(calls);
-    if (mlp->experts.shared_width.value > 0)
-        add_shared_experts(calls);
+    const mlp_products shared = mlp->experts.shared_width.value > 0 ? add_shared_experts(calls) : (mlp_products){0};
     if (mlp->experts.hidden != hidden) {
         calls_begin(calls, "experts' latent projections", MLP_NAMES);
         calls_add_module(calls, "fc1_latent_proj|routed_expert_down_proj", mlp->experts.hidden, hidden);
         calls_add_module(calls, "fc2_latent_proj|routed_expert_up_proj", hidden, mlp->experts.hidden);
     }
-    add_routed_experts(calls);
+    add_routed_experts(calls, &shared);
 }

@@ -14,6 +14,7 @@ def make_inputs(tokens):
         "fp8": to_fp8(randn(2, 256, 512), (128, 128)),
         "fp4": to_fp4(randn(256, 512)),
         "int4": awq(64, 512).pack(),
+        "experts": dgjit.Experts(awq(2, 256, 512).pack(), awq(2, 512, 128).pack()),
         "bf16": randn(4, 64, 128),
         "fp32": randn(24, 512, dtype=torch.float32),
         "q": randn(tokens, 32, 128, dtype=E4M3),
@@ -25,7 +26,7 @@ def make_inputs(tokens):
     }
 
 
-def every_operator(x, fp8, fp4, int4, bf16, fp32, q, total, cache, slots, ends, zeros):
+def every_operator(x, fp8, fp4, int4, experts, bf16, fp32, q, total, cache, slots, ends, zeros):
     """Also writes to `total` and `cache`."""
     tokens, a = x.shape[0], dgjit.quantize(x)
     dense, grouped, heads = x.new_empty(tokens, 256), x.new_empty(tokens, 256), x.new_empty(tokens, 4, 64)
@@ -45,6 +46,7 @@ def every_operator(x, fp8, fp4, int4, bf16, fp32, q, total, cache, slots, ends, 
         *(dense, grouped, heads, narrow, weights, ids, logits, paged),
         *dgjit.hc_prenorm_gemm(x, fp32),
         dgjit.gemm(x, int4),
+        dgjit.moe_layer(x, ids[:, :2] % 2, weights[:, :2], experts, limit=7.0),
         dgjit.topk_logits(paged, 4),
         dgjit.rms_norm(x, x[0], residual=x * 2),
         dgjit.batch_reduce_gemm(bf16, bf16),

@@ -20,6 +20,7 @@ from ._indexer import hc_prenorm_gemm, mqa_logits, paged_mqa_logits, topk_logits
 from ._jit import Kernel, TensorMap, cache_kernel
 from ._kv_store import kv_page_bytes, kv_store
 from ._moe import MOE_TOKEN_ALIGNMENT, MoeBuffer, mega_moe
+from ._moe_layer import Experts, moe_layer
 from ._options import Options
 from ._packing import Shard, pack_weights
 from ._quantize import pack_fp4, quantize, rms_norm, rms_norm_quantize, swiglu_quantize, transform_scales
@@ -35,6 +36,7 @@ __all__ = [
     "CudaError",
     "EarlierFailureError",
     "Error",
+    "Experts",
     "InvalidError",
     "Kernel",
     "MoeBuffer",
@@ -59,6 +61,7 @@ __all__ = [
     "mega_moe",
     "moe_fused_gate",
     "moe_gate",
+    "moe_layer",
     "mqa_logits",
     "pack_fp4",
     "pack_weights",

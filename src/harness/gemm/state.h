@@ -97,6 +97,7 @@ void *tensor_element(const dg_tensor *view, int64_t matrix, int64_t row, int64_t
 void gemm_pack_weights(op_trial *trial);
 
 /* verify.c */
+reference_operand gemm_reference_operand(const gemm_trial *state, int slot, const gemm_part *part);
 void gemm_verify(op_trial *trial, trial_verdict *result);
 
 /* cases.c */

@@ -34,7 +34,7 @@ static int values_in(int64_t side) {
     return side == WHOLE || side == 0 ? INT32_MAX : (int)side;
 }
 
-static reference_operand operand_of(const gemm_trial *state, int slot, const gemm_part *part) {
+reference_operand gemm_reference_operand(const gemm_trial *state, int slot, const gemm_part *part) {
     const gemm_problem *problem = &state->problem;
     const bool is_a = slot == GEMM_A;
     const dg_tensor *values = &state->tensors[slot].view;
@@ -92,8 +92,9 @@ static void list_parts(const gemm_trial *state, int64_t step, reference_lists *l
         if (part->rows == 0)
             continue;
         const int64_t first_sample = one_sum ? 0 : lists->samples;
-        lists->pieces[lists->piece_count++] = (reference_piece){
-            operand_of(state, GEMM_A, part), operand_of(state, GEMM_B, part), part->rows, part->k, first_sample};
+        lists->pieces[lists->piece_count++] =
+            (reference_piece){gemm_reference_operand(state, GEMM_A, part), gemm_reference_operand(state, GEMM_B, part),
+                              part->rows, part->k, first_sample};
         if (one_sum)
             continue;
         const int64_t group = problem->kind == GEMM_ALONG_K ? part->d_matrix : part->b_matrix;

@@ -229,20 +229,24 @@ static void offer_clusters(const search *in, gemm_config config) {
         }
 }
 
+void gemm_tile_candidates(const gemm_problem *gemm, const gemm_tile *tile, const device_info *device,
+                          config_sink *sink) {
+    search in = {gemm, device, sink, {gemm_kernel_for(gemm, tile)}};
+    if (gemm->kind == GEMM_BATCH_REDUCE) {
+        const gemm_problem to_partials = gemm_main_problem(gemm, 2);
+        in.kernels[1] = gemm_kernel_for(&to_partials, tile);
+    }
+    offer_clusters(&in, (gemm_config){.tile = *tile, .partials = 1, .d_streams = gemm_output_streams(gemm, device)});
+}
+
 void gemm_candidates(const op_problem *problem, const device_info *device, config_sink *sink) {
-    search in = {as_gemm(problem), device, sink};
-    if (gemm_is_empty(in.gemm)) {
+    const gemm_problem *gemm = as_gemm(problem);
+    if (gemm_is_empty(gemm)) {
         sink->add(sink, &(op_config){0}, 0);
         return;
     }
-    const gemm_problem to_partials = gemm_main_problem(in.gemm, 2);
-    const bool d_streams = gemm_output_streams(in.gemm, device);
     gemm_tile tiles[GEMM_MAX_TILES];
-    const int tile_count = gemm_tiles_for(in.gemm, tiles);
-    for (const gemm_tile *tile = tiles; tile < tiles + tile_count; tile++) {
-        in.kernels[0] = gemm_kernel_for(in.gemm, tile);
-        if (in.gemm->kind == GEMM_BATCH_REDUCE)
-            in.kernels[1] = gemm_kernel_for(&to_partials, tile);
-        offer_clusters(&in, (gemm_config){.tile = *tile, .partials = 1, .d_streams = d_streams});
-    }
+    const int tile_count = gemm_tiles_for(gemm, tiles);
+    for (const gemm_tile *tile = tiles; tile < tiles + tile_count; tile++)
+        gemm_tile_candidates(gemm, tile, device, sink);
 }

@@ -66,38 +66,21 @@ const gemm_format gemm_formats[] = {
     DEQUANTIZED("int4", DG_UINT4X2, int4_scales, true, "DecodeUint4", "gemm/decode_uint4.cuh"),
     {0}};
 
-#define WEIGHTS(type, scale_type, block) ((int64_t)(block) << 16 | (scale_type) << 8 | (type))
-
-const field_choice gemm_weights[] = {
-    {"e4m3_block", WEIGHTS(DG_E4M3, DG_FP32, SCALE_128X128)},
-    {"e4m3_block64", WEIGHTS(DG_E4M3, DG_FP32, SCALE_64X64)},
-    {"e4m3_block32", WEIGHTS(DG_E4M3, DG_FP32, SCALE_32X32)},
-    {"e4m3_channel", WEIGHTS(DG_E4M3, DG_FP32, SCALE_ROW)},
-    {"e4m3_tensor", WEIGHTS(DG_E4M3, DG_FP32, SCALE_TENSOR)},
-    {"mxfp8", WEIGHTS(DG_E4M3, DG_UE8M0, SCALE_1X32)},
-    {"mxfp4", WEIGHTS(DG_E2M1X2, DG_UE8M0, SCALE_1X32)},
-    {"nvfp4", WEIGHTS(DG_E2M1X2, DG_E4M3, SCALE_1X16)},
-    {"int4", WEIGHTS(DG_UINT4X2, DG_BF16, SCALE_1X128)},
-    {"int4_g64", WEIGHTS(DG_UINT4X2, DG_BF16, SCALE_1X64)},
-    {"int4_g32", WEIGHTS(DG_UINT4X2, DG_BF16, SCALE_1X32)},
-    {"int4_fp16", WEIGHTS(DG_UINT4X2, DG_FP16, SCALE_1X128)},
-    {"int4_g64_fp16", WEIGHTS(DG_UINT4X2, DG_FP16, SCALE_1X64)},
-    {"int4_g32_fp16", WEIGHTS(DG_UINT4X2, DG_FP16, SCALE_1X32)},
-    {0}};
+const field_choice gemm_weights[] = {GEMM_WEIGHTS_CHOICES, {0}};
 
 const field_choice gemm_a_scales[] = {
     {"usual", 0},
-    {"token", WEIGHTS(DG_E4M3, DG_FP32, SCALE_ROW)},
-    {"tensor", WEIGHTS(DG_E4M3, DG_FP32, SCALE_TENSOR)},
-    {"block", WEIGHTS(DG_E4M3, DG_FP32, SCALE_1X128)},
-    {"block64", WEIGHTS(DG_E4M3, DG_FP32, SCALE_1X64)},
-    {"block32", WEIGHTS(DG_E4M3, DG_FP32, SCALE_1X32)},
-    {"ue8m0", WEIGHTS(DG_E4M3, DG_UE8M0, SCALE_1X32)},
+    {"token", GEMM_WEIGHTS(DG_E4M3, DG_FP32, SCALE_ROW)},
+    {"tensor", GEMM_WEIGHTS(DG_E4M3, DG_FP32, SCALE_TENSOR)},
+    {"block", GEMM_WEIGHTS(DG_E4M3, DG_FP32, SCALE_1X128)},
+    {"block64", GEMM_WEIGHTS(DG_E4M3, DG_FP32, SCALE_1X64)},
+    {"block32", GEMM_WEIGHTS(DG_E4M3, DG_FP32, SCALE_1X32)},
+    {"ue8m0", GEMM_WEIGHTS(DG_E4M3, DG_UE8M0, SCALE_1X32)},
     {0}};
 // clang-format on
 
 int64_t gemm_weights_value(const operand_format *format) {
-    return WEIGHTS(format->type, scale_value_type(format), format->scale_block);
+    return GEMM_WEIGHTS(format->type, scale_value_type(format), format->scale_block);
 }
 
 operand_format gemm_weights_format(int64_t value) {
@@ -107,8 +90,8 @@ operand_format gemm_weights_format(int64_t value) {
 /* Fine E4M3 weights usually meet scales of their own type and K. */
 static int64_t usual_a_scales(const operand_format *b) {
     if (b->type == DG_E4M3 && has_fine_scales(b))
-        return WEIGHTS(DG_E4M3, scale_value_type(b), SCALE_BLOCK(1, block_k(b->scale_block)));
-    return WEIGHTS(DG_E4M3, DG_FP32, SCALE_ROW);
+        return GEMM_WEIGHTS(DG_E4M3, scale_value_type(b), SCALE_BLOCK(1, block_k(b->scale_block)));
+    return GEMM_WEIGHTS(DG_E4M3, DG_FP32, SCALE_ROW);
 }
 
 int64_t gemm_a_scales_value(const operand_format *a, const operand_format *b) {

@@ -101,6 +101,25 @@ const gemm_format *gemm_format_for(int64_t a_type, int64_t b_type);
 /* The option that has the operand's scales. Null if none has. */
 const scale_option *scale_option_for(const scale_option *options, const operand_format *format);
 
+// clang-format off
+#define GEMM_WEIGHTS(type, scale_type, block) ((int64_t)(block) << 16 | (scale_type) << 8 | (type))
+#define GEMM_WEIGHTS_CHOICES \
+    {"e4m3_block", GEMM_WEIGHTS(DG_E4M3, DG_FP32, SCALE_128X128)}, \
+    {"e4m3_block64", GEMM_WEIGHTS(DG_E4M3, DG_FP32, SCALE_64X64)}, \
+    {"e4m3_block32", GEMM_WEIGHTS(DG_E4M3, DG_FP32, SCALE_32X32)}, \
+    {"e4m3_channel", GEMM_WEIGHTS(DG_E4M3, DG_FP32, SCALE_ROW)}, \
+    {"e4m3_tensor", GEMM_WEIGHTS(DG_E4M3, DG_FP32, SCALE_TENSOR)}, \
+    {"mxfp8", GEMM_WEIGHTS(DG_E4M3, DG_UE8M0, SCALE_1X32)}, \
+    {"mxfp4", GEMM_WEIGHTS(DG_E2M1X2, DG_UE8M0, SCALE_1X32)}, \
+    {"nvfp4", GEMM_WEIGHTS(DG_E2M1X2, DG_E4M3, SCALE_1X16)}, \
+    {"int4", GEMM_WEIGHTS(DG_UINT4X2, DG_BF16, SCALE_1X128)}, \
+    {"int4_g64", GEMM_WEIGHTS(DG_UINT4X2, DG_BF16, SCALE_1X64)}, \
+    {"int4_g32", GEMM_WEIGHTS(DG_UINT4X2, DG_BF16, SCALE_1X32)}, \
+    {"int4_fp16", GEMM_WEIGHTS(DG_UINT4X2, DG_FP16, SCALE_1X128)}, \
+    {"int4_g64_fp16", GEMM_WEIGHTS(DG_UINT4X2, DG_FP16, SCALE_1X64)}, \
+    {"int4_g32_fp16", GEMM_WEIGHTS(DG_UINT4X2, DG_FP16, SCALE_1X32)}
+// clang-format on
+
 /* The choices of the field `weights`, each of which stands for an element type, a scale type and a block. Ends with a
  * null name. */
 extern const field_choice gemm_weights[];

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 import dgjit
-from dgjit import _checkpoints, _constants, _gate, _gemm, _kv_store, _native, _quantize
+from dgjit import _checkpoints, _constants, _gate, _gemm, _kv_store, _moe_layer, _native, _quantize
 from reference import ACTIVATIONS
 from shapes import bf16
 
@@ -25,6 +25,9 @@ def test_every_enumerator_of_the_headers_is_exported():
         (_gemm.Grouping, _gemm._GROUPINGS),
         (_gate.Score, _gate.SCORES),
         (_kv_store.CacheFormat, _kv_store.FORMATS),
+        (_moe_layer.Activation, _moe_layer.ACTIVATIONS),
+        (_moe_layer.Gating, _moe_layer.GATINGS),
+        (_moe_layer.Precision, _moe_layer.PRECISIONS),
         (_quantize.Block, _quantize._BLOCKS),
         (_quantize.Rows, _quantize._ROWS),
     ],

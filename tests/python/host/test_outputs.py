@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import dgjit
+from checkpoints import plain
 from dgjit._kernel_writes import read_only_pointers
 from experts import HIDDEN, Layer, make_tokens
 from shapes import bf16, cache, f32, fp4, fp8, i32
@@ -45,6 +46,11 @@ WRITERS = {
         lambda logits, weights, ids: dgjit.moe_gate(logits, 2, weights=weights, ids=ids),
         lambda: [f32(3, 8)],
         lambda: [f32(3, 2), i32(3, 2)],
+    ),
+    "moe_layer": (
+        lambda x, ids, weights, l1, l2, y: dgjit.moe_layer(x, ids, weights, dgjit.Experts(l1, l2), y),
+        lambda: [bf16(3, 64), i32(3, 2), f32(3, 2), plain(4, 128, 64).pack(), plain(4, 64, 64).pack()],
+        lambda: [bf16(3, 64)],
     ),
     "kv_store": (
         lambda x, slots, pages: dgjit.kv_store(x, pages, slots, format="indexer", page_size=32),
@@ -95,9 +101,10 @@ def test_every_operator_is_listed():
 def test_only_the_outputs_versions_rise(gpu, name, backend):
     call, make_inputs, make_outputs = WRITERS[name]
     inputs, outputs = make_inputs(), make_outputs()
-    before = [tensor._version for tensor in inputs]
+    tensors = [given.data if isinstance(given, dgjit.PackedWeights) else given for given in inputs]
+    before = [tensor._version for tensor in tensors]
     run_by(backend, call)(*inputs, *outputs)
-    assert [tensor._version for tensor in inputs] == before
+    assert [tensor._version for tensor in tensors] == before
     assert min(tensor._version for tensor in outputs) > 0
 
 
