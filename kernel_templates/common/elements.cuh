@@ -35,6 +35,14 @@ __forceinline__ float load_element(const char *from) {
     return TYPE == TYPE_FP32 ? *(const float *)from : element_to_float<TYPE>(*(const u16 *)from);
 }
 
+// The same where the type is known only at run time.
+__forceinline__ float load_any_float(const void *array, int type, i64 index) {
+    const char *from = (const char *)array + index * type_bytes(type);
+    return type == TYPE_FP32   ? load_element<TYPE_FP32>(from)
+           : type == TYPE_BF16 ? load_element<TYPE_BF16>(from)
+                               : load_element<TYPE_FP16>(from);
+}
+
 template <int TYPE>
 __forceinline__ float2 load_pair(const char *from) {
     return TYPE == TYPE_FP32 ? *(const float2 *)from : unpack_pair<TYPE>(*(const u32 *)from);

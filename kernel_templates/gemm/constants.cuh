@@ -17,12 +17,13 @@ extern const int HAS_GROUP_MAPS;    // Each matrix of D has tensor maps of its o
 
 // The tile. tile.cuh explains X and Y.
 extern const int TILE_M, TILE_N;
-extern const int WARPGROUPS; // Of consumers.
-extern const int SWAPPED;    // B is wgmma's first operand, X, and A its second, Y.
-extern const int MMA_WIDTH;  // Rows of Y in one wgmma.
-extern const int WIDTH_STEP; // A tile with few rows takes a wgmma that is narrower by a multiple of this.
-extern const int MATH_LOOP;  // How the main loop overlaps its wgmmas: a LOOP_ value.
-extern const int CAN_SPLIT;  // The blocks of a cluster may share a tile's K.
+extern const int WARPGROUPS;  // Of consumers.
+extern const int SWAPPED;     // B is wgmma's first operand, X, and A its second, Y.
+extern const int MMA_WIDTH;   // Rows of Y in one wgmma.
+extern const int WIDTH_STEP;  // A tile with few rows takes a wgmma that is narrower by a multiple of this.
+extern const int LEAST_WIDTH; // Of those.
+extern const int MATH_LOOP;   // How the main loop overlaps its wgmmas: a LOOP_ value.
+extern const int CAN_SPLIT;   // The blocks of a cluster may share a tile's K.
 
 // A stage.
 extern const int STAGE_K;                  // Its depth, in elements.

@@ -19,12 +19,8 @@ struct alignas(8) ColumnTerms {
 // Which terms there are, and the bias's type, are run-time values. They cost time only where they are loaded, and so
 // need no kernels of their own.
 __forceinline__ float load_term(const VectorView &view, int type, int batch, int index, float if_absent) {
-    const char *from = (const char *)view.data + (batch * view.batch_stride + index * view.stride) * type_bytes(type);
-    if (!AFFINE || !view.data)
-        return if_absent;
-    return type == TYPE_FP32   ? load_element<TYPE_FP32>(from)
-           : type == TYPE_BF16 ? load_element<TYPE_BF16>(from)
-                               : load_element<TYPE_FP16>(from);
+    return AFFINE && view.data ? load_any_float(view.data, type, batch * view.batch_stride + index * view.stride)
+                               : if_absent;
 }
 
 __forceinline__ float load_row_factor(const OutputParams &p, int batch, int row) {

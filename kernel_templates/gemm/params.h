@@ -98,7 +98,8 @@ typedef struct {
     TileGrid grid;
     int k_blocks;
     int part_blocks, longer_parts; /* K blocks for each part of a split, and how many of the first take one more. */
-    int reduces; /* The parts run over the K blocks of all batches, and `batches` counts partial sums. */
+    int reduces;   /* The parts run over the K blocks of all batches, and `batches` counts partial sums. */
+    int tile_rows; /* TILE_M, unless the kernel has narrower wgmmas. */
 } UniformParams;
 
 typedef struct {
@@ -169,7 +170,6 @@ typedef struct {
 typedef struct {
     TensorMap d_map;
     OutputParams out;
-    int m;
     int head_left, head_mid, head_width;
     int staging_offset, terms_offset; /* In shared memory. */
     int staged_subtiles;              /* How many subtiles a warpgroup can stage at once. 0: K is split. */

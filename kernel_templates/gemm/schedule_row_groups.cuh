@@ -16,6 +16,12 @@ struct RowGroupsSchedule {
 
     static __forceinline__ void set_up(const Params &, int) {}
 
+    // Many groups take several steps, each of which would wait for its own line of the layout.
+    __forceinline__ RowGroupsSchedule(const Params &p, const ClusterPlace &place) : p(p), place(place) {
+        if (p.row_layout != ROWS_BY_RUNS && 32 * lane_index() < p.grid.batches)
+            asm volatile("prefetch.global.L1 [%0];" ::"l"(p.layout + 32 * lane_index()));
+    }
+
     // The block's first tile, as far as B goes, if every group has rows for just one.
     static __forceinline__ Tile guess(const Params &p, const ClusterPlace &place) {
         Tile tile{};

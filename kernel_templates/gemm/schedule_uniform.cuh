@@ -16,7 +16,8 @@ struct UniformSchedule {
         const int batch = index / grid.batch_tiles;
         if (batch >= grid.batches)
             return tile;
-        place_tile(tile, grid, place, index - batch * grid.batch_tiles.value, grid.m_tiles, grid.m, TILE_M);
+        place_tile(tile, grid, place, index - batch * grid.batch_tiles.value, grid.m_tiles, grid.m,
+                   WIDTH_STEP < MMA_WIDTH ? p.tile_rows : TILE_M);
         tile.a_batch = tile.b_batch = tile.d_batch = batch;
 
         const int part = (p.reduces ? batch * place.shape.split : 0) + place.k;

@@ -8,6 +8,8 @@
 #include "ptx/global_memory.cuh"
 
 constexpr bool STAGED = SUBTILE_BYTES > 0;
+constexpr bool CLIPS_ROWS =
+    HAS_PADDING || WIDTH_STEP < MMA_WIDTH; // A tile may end before D does, and short of its size.
 constexpr int CHUNK_COLUMNS = CHUNK_BYTES / OUTPUT_BYTES;
 static_assert(!STAGED || (SUBTILE_BYTES == Subtile::BYTES && (OUTPUT_BYTES == 2 || !SWAPPED)));
 static_assert(!(UNALIGNED_OUTPUT && HEAD_GAPS));
@@ -147,7 +149,7 @@ struct StagedStore {
                c.row_stride == d.row_stride && c.batch_stride == d.batch_stride;
     }
 
-    // TMA clips at the edges of D, but not at the end of a group: such a subtile is copied by the lanes.
+    // Lanes copy what TMA cannot: rows that are not aligned, or strips that a head gap would cut.
     template <int STORING_WARPS>
     __forceinline__ void store_subtile(int warp, u32 start, int first_row, int first_column, bool paced) const {
         const int rows = min(uniform(tile.rows) - first_row, Subtile::ROWS);
@@ -159,16 +161,19 @@ struct StagedStore {
             const UnalignedStore<STORING_WARPS> store{start, d.at(first_row, first_column), d.row_bytes, rows, columns};
             store.store_chunks(warp, p.d_streams ? L2_EVICT_FIRST : L2_EVICT_NORMAL);
             store.store_ends(warp);
-        } else if (p.store_by_tma && rows > 0 && (rows == Subtile::ROWS || corner.outer + rows == p.m)) {
+        } else if (p.store_by_tma && rows > 0) {
 #pragma unroll 1
             for (int column = warp * STRIP_COLUMNS; column < columns; column += STORING_WARPS * STRIP_COLUMNS) {
                 const Coordinates at = {output_column(p, corner.inner + column), corner.outer, corner.batch};
                 const u32 from = shared_address(start + column * Subtile::ROWS * OUTPUT_BYTES);
                 if (elect_one()) {
-                    if (adds_in_place(p))
+                    const u64 policy = p.d_streams ? L2_EVICT_FIRST : L2_EVICT_NORMAL;
+                    if constexpr (CLIPS_ROWS)
+                        store_box_top(&p.d_map, at, rows, Subtile::ROWS, from, policy);
+                    else if (adds_in_place(p))
                         add_box(&p.d_map, at, from);
                     else
-                        store_box(&p.d_map, at, from, p.d_streams ? L2_EVICT_FIRST : L2_EVICT_NORMAL);
+                        store_box(&p.d_map, at, from, policy);
                 }
                 if (paced)
                     wait_for_box_stores();

@@ -134,7 +134,7 @@ struct Width {
 
 // Calls `run` with the least multiple of WIDTH_STEP that covers `y_count`, or with MMA_WIDTH, so that a tile with few
 // rows pays for a narrower wgmma.
-template <int WIDTH = WIDTH_STEP, class Run>
+template <int WIDTH = LEAST_WIDTH, class Run>
 __forceinline__ void with_width_for(int y_count, Run run) {
     if constexpr (WIDTH >= MMA_WIDTH)
         run(Width<MMA_WIDTH>{});

@@ -64,8 +64,8 @@ struct WarpSums {
 #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const int down = i / 4, across = i % 4, row = first_row + 16 * down;
-                mma_fp16(part.values[down][across], a.fragment(row, step), a.fragment(row + 8, step),
-                         b.fragment(first_column + 8 * across, step));
+                mma_16_bit<TYPE_FP16>(part.values[down][across], a.fragment(row, step), a.fragment(row + 8, step),
+                                      b.fragment(first_column + 8 * across, step));
             }
         for_each_pair([&](int index, int row, int column) {
             pair(index)[0] += part.pair(index)[0] * (a.scales[row] * b.scales[column]);

@@ -121,7 +121,7 @@ static void offer_scratch(const search *in, const gemm_kernel *kernel, const gem
     if (load->fills_sms)
         wanted = min64(wanted,
                        max64(SM_WEIGHT_BYTES / (load->resident * config.tile.n * gemm_row_bytes(in->gemm, GEMM_B)), 4));
-    const int64_t least = min64(wanted, (load->resident > 1 ? 3 : 2) * gemm_k_warpgroups(&config.tile));
+    const int64_t least = min64(wanted, (int64_t)(load->resident > 1 ? 3 : 2) * gemm_k_warpgroups(&config.tile));
 
     config.scratch = SCRATCH_WHOLE_TILE;
     config.stages = gemm_fit_stages(kernel, &config, in->device, load->resident, wanted);

@@ -38,9 +38,20 @@ static void budget_registers(const gemm_tile *tile, int needed, gemm_kernel *ker
     }
 }
 
-gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
+/* Weights that are decoded in registers come in few widths along N. So the tiles' rows are fitted to the SMs instead,
+ * and one kernel serves several heights. */
+static bool has_free_height(const gemm_problem *gemm, const gemm_tile *tile) {
+    return gemm_format_of(gemm)->decoder && !gemm_groups_rows(gemm) && tile->m > 64 && tile->n > 64;
+}
+
+gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given) {
     const gemm_math *math = gemm_math_of(gemm);
+    const bool free_height = has_free_height(gemm, given);
+    gemm_tile compiled = *given;
+    compiled.m = free_height ? (int32_t)power_of_two_from(given->m) : given->m;
+    const gemm_tile *tile = &compiled;
     gemm_kernel kernel = {
+        .rows = tile->m,
         .x_passes = (tile->swapped ? tile->n : tile->m) * gemm_k_warpgroups(tile) / (64 * tile->warpgroups),
         .y_rows = tile->swapped ? tile->m : tile->n,
         .threads = 128 * (tile->warpgroups + 1),
@@ -50,7 +61,8 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
         .terms_bytes = gemm_is_affine(gemm) ? (int)sizeof(float) * (tile->m + 2 * tile->n) : 0};
     kernel.mma_width = kernel.y_rows > math->widest_mma ? kernel.y_rows / 2 : kernel.y_rows;
     const bool ragged = gemm_groups_rows(gemm) && tile->swapped && kernel.mma_width >= 32;
-    kernel.width_step = !ragged ? kernel.mma_width : kernel.mma_width > 96 ? 32 : 16;
+    kernel.width_step = free_height ? 16 : !ragged ? kernel.mma_width : kernel.mma_width > 96 ? 32 : 16;
+    kernel.least_width = kernel.width_step + (free_height ? kernel.mma_width / 2 : 0);
 
     const bool only_rounds = !gemm->has_c && !gemm_is_affine(gemm) && gemm->activation == DG_ACTIVATION_IDENTITY;
     const bool scales_along_y = tile->swapped ? scaled_in_loop(&gemm->a_format) : gemm_b_has_row_blocks(gemm);
@@ -71,12 +83,13 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
         kernel.subtile_bytes = 64 * subtile_y * dtype_bytes(gemm->out);
     }
     kernel.strip_columns = (int)common_power_of_two(tile->n, GEMM_STRIP_BYTES / dtype_bytes(gemm->out));
-    kernel.can_split = !gemm_groups_rows(gemm) && gemm->kind != GEMM_ALONG_K && tile->m * tile->n <= 128 * 192;
+    kernel.can_split =
+        !gemm_groups_rows(gemm) && gemm->kind != GEMM_ALONG_K && (free_height || tile->m * tile->n <= 128 * 192);
     return kernel;
 }
 
 gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_config *config) {
-    const int fragments = config->tile.m * config->tile.n / (16 * 8);
+    const int fragments = kernel->rows * config->tile.n / (16 * 8);
     const int terms_offset = GEMM_CONTROL_BYTES + config->stages * kernel->scale_bytes;
     gemm_shared_layout layout = {
         .terms_offset = terms_offset,

@@ -44,7 +44,8 @@ extern const char *const gemm_config_names[];
 
 /* What a tile's kernel needs. */
 typedef struct {
-    int x_passes, y_rows, mma_width, width_step;
+    int rows; /* That it has room for. */
+    int x_passes, y_rows, mma_width, width_step, least_width;
     int threads, blocks_per_sm;
     int consumer_registers, producer_registers; /* 0: warps keep what they were launched with. */
     int operand_bytes, scale_bytes;             /* In a stage. */
@@ -61,7 +62,7 @@ typedef struct {
     int terms_offset, ring_offset, scratch_offset, staged_subtiles, total_bytes;
 } gemm_shared_layout;
 
-gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile);
+gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given);
 gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_config *config);
 /* The most stages, up to `wanted`, with which `resident` blocks share an SM. 0 if none fit. */
 int gemm_fit_stages(const gemm_kernel *kernel, const gemm_config *config, const device_info *device, int resident,

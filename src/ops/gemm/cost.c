@@ -83,6 +83,8 @@ static math_step fp8_groups_step(const gemm_problem *gemm, const gemm_tile *tile
 static math_step decoding_step(const gemm_problem *gemm, const gemm_tile *tile, double area) {
     const double panels = tile->n / 64.0 * (tile->n > 64 * tile->warpgroups ? SECOND_PASS : 1);
     const int turns = gemm_k_warpgroups(tile);
+    /* On the tensor cores, a wide tile of one panel runs differently. */
+    area *= tile->n > 64 || tile->m <= 64 ? 1 : turns > 1 ? WIDE_IN_TURNS : WIDE_ALONE;
     if (gemm->a_format.type == DG_E4M3)
         return (math_step){INT4_FP8_PER_AREA * area + INT4_FP8_PER_PANEL * panels,
                            (INT4_FP8_LATENCY + INT4_FP8_LATENCY_PER_AREA * area * 64 / tile->n) / turns,

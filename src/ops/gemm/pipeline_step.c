@@ -13,7 +13,7 @@ static void add_mmas(plan_step *step, const gemm_problem *gemm, const gemm_tile 
                       .a_in_registers = gemm_math_of(gemm)->b_in_registers,
                       .a_transposed = tile->swapped ? b_transposed : a_transposed,
                       .b_transposed = tile->swapped ? a_transposed : b_transposed};
-    for (int width = kernel->width_step; mma.width < kernel->mma_width; width += kernel->width_step) {
+    for (int width = kernel->least_width; mma.width < kernel->mma_width; width += kernel->width_step) {
         mma.width = (int16_t)(width < kernel->mma_width ? width : kernel->mma_width);
         step_add_mma(step, mma);
     }
@@ -43,12 +43,13 @@ static void add_constants(plan_step *step, const gemm_policies *policies, const 
                                          {"B_HAS_GAP", kernel->b_has_gap},
                                          {"B_TILE_GRAIN", kernel->b_tile_grain},
                                          {"HAS_GROUP_MAPS", gemm->kind == GEMM_ALONG_K},
-                                         {"TILE_M", tile->m},
+                                         {"TILE_M", kernel->rows},
                                          {"TILE_N", tile->n},
                                          {"WARPGROUPS", tile->warpgroups},
                                          {"SWAPPED", tile->swapped},
                                          {"MMA_WIDTH", kernel->mma_width},
                                          {"WIDTH_STEP", kernel->width_step},
+                                         {"LEAST_WIDTH", kernel->least_width},
                                          {"MATH_LOOP", tile->loop},
                                          {"CAN_SPLIT", kernel->can_split},
                                          {"STAGE_K", gemm_math_of(gemm)->stage_k},
@@ -71,7 +72,7 @@ plan_step *gemm_begin_step(op_plan *plan, const gemm_policies *policies, const g
                            const gemm_config *config, const gemm_kernel *kernel) {
     const gemm_tile *tile = &config->tile;
     const gemm_math *math = gemm_math_of(gemm);
-    plan_step *step = plan_add_step(plan, "dg_%s_%s_%dx%d%s", gemm_format_of(gemm)->name, policies->name, tile->m,
+    plan_step *step = plan_add_step(plan, "dg_%s_%s_%dx%d%s", gemm_format_of(gemm)->name, policies->name, kernel->rows,
                                     tile->n, tile->swapped ? "_swapped" : "");
     step->threads = (uint32_t)kernel->threads;
     step->grid[0] = (uint32_t)config->blocks;

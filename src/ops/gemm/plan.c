@@ -69,6 +69,15 @@ static int64_t tiled_batches(const gemm_problem *gemm, const gemm_config *config
     return gemm->kind == GEMM_BATCH_REDUCE ? config->partials : gemm->batches;
 }
 
+/* For store_box_top. The map then starts before D, where nothing is written. */
+static void list_rows_twice(tensor_map_layout *map, tensor_place *start) {
+    map->rank = 4;
+    map->extent[3] = map->extent[2], map->stride_bytes[3] = map->stride_bytes[2], map->box[3] = 1;
+    map->extent[2] = map->extent[1] + 1, map->stride_bytes[2] = map->stride_bytes[1];
+    map->extent[1] = map->box[1];
+    start->offset -= map->box[1] * map->stride_bytes[1];
+}
+
 static void append_epilogue(plan_step *step, const main_launch *launch) {
     const gemm_problem *gemm = &launch->source.gemm;
     const gemm_config *config = launch->config;
@@ -78,7 +87,6 @@ static void append_epilogue(plan_step *step, const main_launch *launch) {
         gemm->head_mid == 0 || (gemm->head_left | gemm->head_right) % kernel->strip_columns == 0;
     const bool unaligned = gemm_has_unaligned_output(gemm);
     const StoreParams params = {.out = gemm_output_params(gemm),
-                                .m = (int)gemm->m,
                                 .head_left = (int)gemm->head_left,
                                 .head_mid = (int)gemm->head_mid,
                                 .head_width = (int)(gemm->head_left + gemm->head_right),
@@ -94,10 +102,12 @@ static void append_epilogue(plan_step *step, const main_launch *launch) {
         return;
     const int64_t extent[] = {gemm_output_columns(gemm), gemm->m,
                               gemm->kind == GEMM_CONTIGUOUS ? 1 : tiled_batches(gemm, config)};
-    const tensor_map_layout d =
+    tensor_map_layout d =
         gemm_map_layout(gemm->out, extent, gemm->d, kernel->strip_columns,
                         config->tile.swapped ? kernel->subtile_bytes / (64 * dtype_bytes(gemm->out)) : 64);
-    const tensor_place to = launch->source.places[GEMM_D];
+    tensor_place to = launch->source.places[GEMM_D];
+    if (gemm_groups_rows(gemm) || kernel->width_step < kernel->mma_width)
+        list_rows_twice(&d, &to);
     step_bind_map(step, at + offsetof(StoreParams, d_map), to.slot, to.offset, &d);
 }
 
@@ -122,7 +132,8 @@ static UniformParams uniform_params(const gemm_problem *gemm, const gemm_config 
                            .k_blocks = (int)gemm_k_blocks(gemm),
                            .part_blocks = (int)(all_blocks / parts),
                            .longer_parts = (int)(all_blocks % parts),
-                           .reduces = reduces && all_blocks > 0};
+                           .reduces = reduces && all_blocks > 0,
+                           .tile_rows = config->tile.m};
 }
 
 static RowGroupsParams row_groups_params(const gemm_problem *gemm, const gemm_config *config) {

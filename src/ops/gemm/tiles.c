@@ -77,6 +77,10 @@ static const tile_option fp4_row_groups_tiles[] = {
 
 /* Two warpgroups for 64 columns take turns along K. Decoding ahead pays where few warps hide latency. */
 #define AHEAD(m, n, groups) {m, n, .warpgroups = (groups), .swapped = 1, .loop = LOOP_SCALES_AHEAD}
+/* These four share a kernel. */
+#define HEIGHTS(step, n, after) \
+    {B_IN_REGISTERS(5 * (step), n), after, 0}, {B_IN_REGISTERS(6 * (step), n), after, 0}, \
+    {B_IN_REGISTERS(7 * (step), n), after, 0}, {B_IN_REGISTERS(8 * (step), n), after, 0}
 #define IN_TURNS(m) {m, 64, .warpgroups = 2, .swapped = 1}
 
 static const tile_option dequantize_uniform_tiles[] = {
@@ -84,7 +88,7 @@ static const tile_option dequantize_uniform_tiles[] = {
     {AHEAD(16, 64, 1), 8, 16}, {AHEAD(16, 64, 2), 8, 16}, {AHEAD(16, 128, 2), 8, 16},
     {AHEAD(32, 64, 1), 16, 128}, {AHEAD(32, 64, 2), 16, 64}, {AHEAD(32, 128, 2), 16, 128},
     {AHEAD(64, 64, 1), 32, 512}, {AHEAD(64, 64, 2), 32, 128}, {AHEAD(64, 128, 2), 32, 0}, {B_IN_REGISTERS(64, 256), 32, 512},
-    {AHEAD(128, 64, 1), 64, 512}, {B_IN_REGISTERS(128, 128), 64, 0}, {B_IN_REGISTERS(128, 256), 64, 0}};
+    {AHEAD(128, 64, 1), 64, 512}, HEIGHTS(16, 128, 64), HEIGHTS(16, 256, 64)};
 
 static const tile_option dequantize_row_groups_tiles[] = {
     {AHEAD(8, 64, 1), 0, 4}, {AHEAD(8, 128, 2), 0, 4}, {AHEAD(16, 128, 2), 2, 16}, {B_IN_REGISTERS(32, 128), 8, 32}, {B_IN_REGISTERS(64, 128), 16, 64},
@@ -96,7 +100,7 @@ static const tile_option int4_fp8_uniform_tiles[] = {
     {B_IN_REGISTERS(16, 64), 8, 16}, {IN_TURNS(16), 8, 16}, {B_IN_REGISTERS(16, 128), 8, 16},
     {B_IN_REGISTERS(32, 64), 16, 128}, {IN_TURNS(32), 16, 64}, {B_IN_REGISTERS(32, 128), 16, 128},
     {B_IN_REGISTERS(64, 64), 32, 512}, {IN_TURNS(64), 32, 128}, {B_IN_REGISTERS(64, 128), 32, 0},
-    {B_IN_REGISTERS(128, 64), 64, 512}, {IN_TURNS(128), 64, 128}, {B_IN_REGISTERS(128, 128), 64, 0}, {B_IN_REGISTERS(256, 128), 128, 0}};
+    {B_IN_REGISTERS(128, 64), 64, 512}, {IN_TURNS(128), 64, 128}, HEIGHTS(16, 128, 64), HEIGHTS(32, 128, 128)};
 
 static const tile_option int4_fp8_row_groups_tiles[] = {
     {B_IN_REGISTERS(8, 64), 0, 4}, {B_IN_REGISTERS(8, 128), 0, 4}, {B_IN_REGISTERS(16, 128), 2, 16}, {B_IN_REGISTERS(32, 128), 8, 32}, {B_IN_REGISTERS(64, 128), 16, 64},
@@ -111,8 +115,9 @@ static bool suits(const gemm_problem *gemm, const gemm_tile *tile) {
         return false;
     if (gemm->a_major == MAJOR_MN && tile->m % 64 != 0)
         return false;
+    const int rows = tile->swapped && gemm->has_c ? gemm_kernel_for(gemm, tile).rows : tile->m;
     /* Swapped FP32 results are not staged, and the addresses of many rows of C and D do not fit the registers. */
-    if (tile->swapped && tile->m > 96 && gemm->out == DG_FP32 && gemm->has_c)
+    if (tile->swapped && rows > 96 && gemm->out == DG_FP32 && gemm->has_c)
         return false;
     /* Nor do the deepest tile's, if C is read one element at a time. */
     if (tile->m == 256 && !tile->swapped && tile->n > 104 && gemm->has_c && gemm_has_unaligned_output(gemm))
@@ -122,7 +127,7 @@ static bool suits(const gemm_problem *gemm, const gemm_tile *tile) {
         (gemm_fp8_group_count(gemm) > 2 || gemm->out == DG_FP32))
         return false;
     /* Nor do those of C beside two passes of sums. */
-    if (tile->swapped && tile->m == 128 && tile->n == 256 && gemm->has_c)
+    if (tile->swapped && rows == 128 && tile->n == 256 && gemm->has_c)
         return false;
     /* 16-bit results are staged 16 columns at a time. */
     return gemm->out == DG_FP32 || tile->n % 16 == 0;
