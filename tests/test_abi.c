@@ -176,9 +176,45 @@ static void expect_struct(const char *name, size_t bytes, size_t pinned_bytes, c
     *names = scratch_format("%s%s ", *names, name);
 }
 
+/* Returns their names. */
+static const char *pin_expert_structs(void) {
+    const char *names = " ";
+    // clang-format off
+    STRUCT(dg_moe_shape, 32, AT(0, int32_t, ranks), AT(4, int32_t, experts), AT(8, int32_t, max_tokens),
+        AT(12, int32_t, topk), AT(16, int32_t, hidden), AT(20, int32_t, intermediate), AT(24, int32_t, weight_type),
+        AT(28, int32_t, reserved));
+    STRUCT(dg_moe_view, 48, AT(0, uint64_t, offset), AT(8, int32_t, dtype), AT(12, int32_t, reserved),
+        AT(16, int64_t[2], shape), AT(32, int64_t[2], stride));
+    STRUCT(dg_moe_layout, 408, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, uint64_t, bytes),
+        AT(16, int64_t, pool_tokens), AT(24, dg_moe_view, x), AT(72, dg_moe_view, x_sf),
+        AT(120, dg_moe_view, topk_idx), AT(168, dg_moe_view, topk_weights), AT(216, dg_moe_view, l1_acts),
+        AT(264, dg_moe_view, l1_acts_sf), AT(312, dg_moe_view, l2_acts), AT(360, dg_moe_view, l2_acts_sf));
+    STRUCT(dg_moe_load_tokens_args, 288, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_moe_shape, shape),
+        AT(40, void *, buffer), AT(48, dg_tensor, x), AT(128, dg_tensor, topk_idx), AT(208, dg_tensor, topk_weights));
+    STRUCT(dg_mega_moe_args, 552, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_moe_shape, shape),
+        AT(40, void *const *, buffers), AT(48, int32_t, rank), AT(52, int32_t, first_expert),
+        AT(56, dg_tensor, l1_weights), AT(136, dg_tensor, l1_scales), AT(216, dg_tensor, l2_weights),
+        AT(296, dg_tensor, l2_scales), AT(376, dg_tensor, y), AT(456, dg_tensor, received), AT(536, float, limit),
+        AT(540, int32_t, expected_tokens), AT(544, int32_t, timeout_ms), AT(548, int32_t, reserved));
+    STRUCT(dg_moe_transform_weights_args, 328, AT(0, uint32_t, size), AT(4, uint32_t, flags),
+        AT(8, dg_tensor, weights), AT(88, dg_tensor, scales), AT(168, dg_tensor, out_weights),
+        AT(248, dg_tensor, out_scales));
+    STRUCT(dg_experts, 408, AT(0, dg_weights, l1), AT(120, dg_weights, l2), AT(240, dg_tensor, l1_bias),
+        AT(320, dg_tensor, l2_bias), AT(400, int32_t, precision), AT(404, int32_t, reserved));
+    STRUCT(dg_moe_layer_args, 1328, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, x),
+        AT(88, dg_tensor, topk_idx), AT(168, dg_tensor, topk_weights), AT(248, dg_tensor, y),
+        AT(328, dg_experts, routed), AT(736, dg_experts, shared), AT(1144, dg_tensor, shared_gate),
+        AT(1224, dg_tensor, expert_map), AT(1304, int32_t, activation), AT(1308, float, limit), AT(1312, float, alpha),
+        AT(1316, float, beta), AT(1320, float, linear_beta), AT(1324, int32_t, reserved));
+    STRUCT(dg_moe_failure, 16, AT(0, int32_t, kind), AT(4, int32_t, reporter), AT(8, int32_t, culprit),
+        AT(12, uint32_t, call));
+    // clang-format on
+    return names;
+}
+
 static void structs_keep_their_layouts_and_have_no_padding(void **state) {
     (void)state;
-    const char *names = " ";
+    const char *names = pin_expert_structs();
     // clang-format off
     STRUCT(dg_tensor, 80, AT(0, void *, data), AT(8, int32_t, dtype), AT(12, int32_t, ndim), AT(16, int64_t[4], shape),
         AT(48, int64_t[4], stride));
@@ -241,34 +277,6 @@ static void structs_keep_their_layouts_and_have_no_padding(void **state) {
         AT(68, int32_t, reserved));
     STRUCT(dg_kv_store_args, 256, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),
         AT(88, dg_tensor, indices), AT(168, dg_tensor, cache), AT(248, int32_t, format), AT(252, int32_t, page_size));
-    STRUCT(dg_moe_shape, 32, AT(0, int32_t, ranks), AT(4, int32_t, experts), AT(8, int32_t, max_tokens),
-        AT(12, int32_t, topk), AT(16, int32_t, hidden), AT(20, int32_t, intermediate), AT(24, int32_t, weight_type),
-        AT(28, int32_t, reserved));
-    STRUCT(dg_moe_view, 48, AT(0, uint64_t, offset), AT(8, int32_t, dtype), AT(12, int32_t, reserved),
-        AT(16, int64_t[2], shape), AT(32, int64_t[2], stride));
-    STRUCT(dg_moe_layout, 408, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, uint64_t, bytes),
-        AT(16, int64_t, pool_tokens), AT(24, dg_moe_view, x), AT(72, dg_moe_view, x_sf),
-        AT(120, dg_moe_view, topk_idx), AT(168, dg_moe_view, topk_weights), AT(216, dg_moe_view, l1_acts),
-        AT(264, dg_moe_view, l1_acts_sf), AT(312, dg_moe_view, l2_acts), AT(360, dg_moe_view, l2_acts_sf));
-    STRUCT(dg_moe_load_tokens_args, 288, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_moe_shape, shape),
-        AT(40, void *, buffer), AT(48, dg_tensor, x), AT(128, dg_tensor, topk_idx), AT(208, dg_tensor, topk_weights));
-    STRUCT(dg_mega_moe_args, 552, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_moe_shape, shape),
-        AT(40, void *const *, buffers), AT(48, int32_t, rank), AT(52, int32_t, first_expert),
-        AT(56, dg_tensor, l1_weights), AT(136, dg_tensor, l1_scales), AT(216, dg_tensor, l2_weights),
-        AT(296, dg_tensor, l2_scales), AT(376, dg_tensor, y), AT(456, dg_tensor, received), AT(536, float, limit),
-        AT(540, int32_t, expected_tokens), AT(544, int32_t, timeout_ms), AT(548, int32_t, reserved));
-    STRUCT(dg_moe_transform_weights_args, 328, AT(0, uint32_t, size), AT(4, uint32_t, flags),
-        AT(8, dg_tensor, weights), AT(88, dg_tensor, scales), AT(168, dg_tensor, out_weights),
-        AT(248, dg_tensor, out_scales));
-    STRUCT(dg_experts, 408, AT(0, dg_weights, l1), AT(120, dg_weights, l2), AT(240, dg_tensor, l1_bias),
-        AT(320, dg_tensor, l2_bias), AT(400, int32_t, precision), AT(404, int32_t, reserved));
-    STRUCT(dg_moe_layer_args, 1328, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, x),
-        AT(88, dg_tensor, topk_idx), AT(168, dg_tensor, topk_weights), AT(248, dg_tensor, y),
-        AT(328, dg_experts, routed), AT(736, dg_experts, shared), AT(1144, dg_tensor, shared_gate),
-        AT(1224, dg_tensor, expert_map), AT(1304, int32_t, activation), AT(1308, float, limit), AT(1312, float, alpha),
-        AT(1316, float, beta), AT(1320, float, linear_beta), AT(1324, int32_t, reserved));
-    STRUCT(dg_moe_failure, 16, AT(0, int32_t, kind), AT(4, int32_t, reporter), AT(8, int32_t, culprit),
-        AT(12, uint32_t, call));
     STRUCT(dg_quantize_args, 344, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),
         AT(88, dg_tensor, output), AT(168, dg_tensor, scales), AT(248, int32_t, block), AT(252, int32_t, reserved),
         AT(256, dg_tensor, static_scale), AT(336, float, scale_ub), AT(340, int32_t, reserved2));

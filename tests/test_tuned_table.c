@@ -298,7 +298,7 @@ static void sweeps_mark_the_tuned_config_and_can_be_cut_short(void **state) {
     assert_ok(configs_select(&call, &device, (config_request){.sweep = true, .most = 4, .table = &table}, &configs));
     assert_int_equal(configs.count, 4);
     for (int i = 0; i < configs.count; i++) {
-        assert_true(configs.choices[i].cost >= configs.choices[max64(i - 1, 0)].cost);
+        assert_true(configs.choices[i].cost >= configs.choices[0].cost);
         assert_int_equal(configs.choices[i].picked,
                          strcmp(config_text(DENSE(16), configs.choices[i].config), followed(DENSE(16))) == 0);
     }

@@ -16,7 +16,7 @@ static int below(int limit) {
 }
 
 static float weight_at(const host_tensor *inputs, int64_t row, int64_t k) {
-    return ldexpf(e2m1_value(nibble_at(&inputs[GEMM_B], row, k)),
+    return ldexpf((float)e2m1_value(nibble_at(&inputs[GEMM_B], row, k)),
                   *byte_at(&inputs[GEMM_B_SCALE], row, k / GROUP) - UE8M0_ONE);
 }
 

@@ -44,7 +44,7 @@ static uint8_t *beside_weight(const weights *of, int slot, int64_t row, int64_t 
 static double to_precision_of(int64_t dtype, double value) {
     int exponent;
     const int bits = dtype == DG_BF16 ? 8 : 11;
-    const double fraction = frexp((float)value, &exponent);
+    const double fraction = frexpf((float)value, &exponent);
     return ldexp(nearbyint(ldexp(fraction, bits)), exponent - bits);
 }
 

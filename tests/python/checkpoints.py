@@ -22,15 +22,15 @@ class Weights(NamedTuple):
     values: torch.Tensor  # [.., N, K]. For INT4, the code less the zero point.
     scales: torch.Tensor  # [.., N, K]
     tensor_scale: torch.Tensor | float = 1.0  # [.., 1, 1]
-    is_int4: bool = False
+    is_rounded: bool = False
 
     @property
     def exact(self):
         return self.values * self.scales * self.tensor_scale
 
     def as_multiplied_by(self, dtype):
-        """With 16-bit activations, INT4 weights are rounded once to their type. They are exact in FP32."""
-        return self.exact.float().to(dtype).double() if self.is_int4 and dtype != E4M3 else self.exact
+        """With 16-bit activations, INT4 weights and E4M3 ones in blocks are rounded once to their type."""
+        return self.exact.float().to(dtype).double() if self.is_rounded and dtype != E4M3 else self.exact
 
 
 def nibbles(packed):
@@ -53,7 +53,7 @@ def read_int4(codes, zero_points, scales, group, order=None):
     order = torch.arange(k, device=codes.device) // (k if group == -1 else group) if order is None else order.long()
     places = order[..., None, :].expand(codes.shape)
     zero_points = 8 if zero_points is None else zero_points.gather(-1, places)
-    return Weights((codes - zero_points).double(), scales.double().gather(-1, places), is_int4=True)
+    return Weights((codes - zero_points).double(), scales.double().gather(-1, places), is_rounded=True)
 
 
 def read_fp4(codes, scales, tensor_scale=None):
@@ -66,7 +66,8 @@ def read_fp8(codes, scales, block):
     *experts, n, k = codes.shape
     if block is None:
         return Weights(codes.double(), real(scales).reshape(*experts, -1, 1).expand(codes.shape))
-    return Weights(codes.double(), expand(real(scales).reshape(*experts, -(-n // block[0]), -1), (n, k), block))
+    spread = expand(real(scales).reshape(*experts, -(-n // block[0]), -1), (n, k), block)
+    return Weights(codes.double(), spread, is_rounded=True)
 
 
 def read_compressed_tensors(tensors, block):

@@ -103,7 +103,8 @@ def assert_close(actual, expected, tolerance=None):
 def assert_same(actual, expected):
     """Bit for bit."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    assert torch.equal(*(tensor.flatten().clone().view(torch.uint8) for tensor in (actual, expected)))
+    copies = (tensor.flatten().clone(memory_format=torch.contiguous_format) for tensor in (actual, expected))
+    assert torch.equal(*(copy.view(torch.uint8) for copy in copies))
 
 
 def assert_untouched(part):

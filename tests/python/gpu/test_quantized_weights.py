@@ -109,7 +109,7 @@ def test_blocks_of_128_that_ranks_cut_to_192():
     layer = fp8_blocks(384, 384)
     packed = layer.pack(n_shard=Shard(1, 2), k_shard=Shard(1, 2))
     for dtype in (BF16, E4M3):
-        assert_holds("fp8_blocks_of_64", packed, dtype, layer.read().exact[192:, 192:])
+        assert_holds("fp8_blocks_of_64", packed, dtype, layer.read().as_multiplied_by(dtype)[192:, 192:])
 
 
 def test_activation_order_with_e4m3_activations():
