@@ -7,7 +7,8 @@
 
 #include <math.h>
 
-enum { T = 5, E = 12, TOPK = 4, H = 256, INTER = 384 };
+/* With so many tokens, the plan is the chain. */
+enum { T = 9, E = 12, TOPK = 4, H = 256, INTER = 384 };
 
 static const dg_function function = DG_FN_MOE_LAYER;
 static dg_moe_layer_args good, args;
@@ -51,6 +52,7 @@ static void tokens(void **state) {
     (void)state;
     ACCEPTED(5, (void)0);
     ACCEPTED(5, args.x.stride[0] = H + 1, args.y.stride[0] = H + 3, args.x.data = somewhere + 2);
+    ACCEPTED(2, args.x.shape[0] = args.y.shape[0] = args.topk_idx.shape[0] = args.topk_weights.shape[0] = 1);
     ACCEPTED(0, args.x.shape[0] = args.y.shape[0] = args.topk_idx.shape[0] = args.topk_weights.shape[0] = 0,
              args.x.data = args.y.data = args.topk_idx.data = args.topk_weights.data = NULL);
     UNSERVED("x.dtype", args.x.dtype = DG_FP32);

@@ -65,7 +65,9 @@ static void warm_up_finds_every_kernel(void **state) {
                 device.sm_budget = variant == 2 ? 7 : device.sm_count;
                 make_plan(&call, &device);
                 for (int step = 0; step < plan.step_count; step++)
-                    assert_int_equal(count_kernel(&set, &plan.steps[step].kernel), 1);
+                    if (count_kernel(&set, &plan.steps[step].kernel) != 1)
+                        fail_test("%s with %d tokens: warm-up lacks %s", layers[i], (int)tokens,
+                                  plan.steps[step].kernel.name);
             }
             kernel_set_free(&set);
         }
@@ -99,7 +101,8 @@ static void any_size_takes_five_launches(void **state) {
     static const char *const formats[] = {
         "16_bit", "fp8",  "fp8 acts=16_bit",      "mxfp8",       "mxfp4", "mxfp4 acts=16_bit",
         "nvfp4",  "int4", "int4 acts=e4m3_token", "e4m3_channel"};
-    const device_info device = h100();
+    device_info device = h100();
+    device.batch_invariant = true; /* So that it is the chain. */
     for (int i = 0; i < COUNT_OF(formats); i++)
         for (int k = 1; k <= 270; k++) {
             const op_call call =

@@ -1,30 +1,11 @@
 // Turns the first linear's sums into the second's input. A team takes a row at a time.
 // Constants: ACTIVATION, GATING, SCALE_K.
-#include "common/activation.cuh"
+#include "layer/expert_activation.cuh"
 #include "layer/linear_input.cuh"
 
 static_assert(sizeof(activate_params) == PARAM_BYTES);
 
 constexpr int RUN = LAYER_RUN_VALUES;
-
-inline float activate_gate(const activate_params &p, float gate) {
-    if constexpr (ACTIVATION == EXPERT_SWIGLUSTEP)
-        return min_or_nan(gate * fast_sigmoid(gate), p.limit);
-    gate = min_or_nan(gate, p.limit);
-    return ACTIVATION == EXPERT_SILU         ? gate * fast_sigmoid(gate)
-           : ACTIVATION == EXPERT_GELU       ? gelu(gate)
-           : ACTIVATION == EXPERT_GELU_TANH  ? gelu_tanh(gate)
-           : ACTIVATION == EXPERT_RELU2      ? relu2(gate)
-           : ACTIVATION == EXPERT_SWIGLU_OAI ? gate * fast_sigmoid(p.alpha * gate)
-                                             : p.beta * tanhf(gate * p.inverse_beta) * fast_sigmoid(gate);
-}
-
-inline float activate_pair(const activate_params &p, float gate, float up) {
-    up = max_or_nan(min_or_nan(up, p.limit), -p.limit);
-    if (ACTIVATION == EXPERT_SITU && p.linear_beta != 0)
-        up = p.linear_beta * tanhf(up * p.inverse_linear_beta);
-    return activate_gate(p, gate) * (ACTIVATION == EXPERT_SWIGLU_OAI ? up + 1 : up);
-}
 
 // Whole warps call it. Columns from `columns` on give 0, as every activation does for a gate of 0.
 inline void activate_run(const activate_params &p, const char *row, u32 column, u32 columns, float (&values)[RUN]) {
@@ -38,11 +19,11 @@ inline void activate_run(const activate_params &p, const char *row, u32 column, 
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
         if constexpr (GATING == GATING_HALVES)
-            values[i] = activate_pair(p, first[i], ups[i]);
+            values[i] = activate_pair(p.activation, first[i], ups[i]);
         else if constexpr (GATING == GATING_INTERLEAVED)
-            values[i] = activate_pair(p, first[2 * i], first[2 * i + 1]);
+            values[i] = activate_pair(p.activation, first[2 * i], first[2 * i + 1]);
         else
-            values[i] = activate_gate(p, first[i]);
+            values[i] = activate_gate(p.activation, first[i]);
     }
 }
 

@@ -60,12 +60,16 @@ typedef struct {
 } gather_params;
 
 typedef struct {
+    float limit, alpha, beta, inverse_beta, linear_beta, inverse_linear_beta;
+} activation_params;
+
+typedef struct {
     const char *sums;
     const int *rows_in_use; /* Null: all. */
     linear_input output;
     long long sums_stride;
     unsigned rows, inter, team_size, pieces /* Of a row, each a run for every thread of the team. */;
-    float limit, alpha, beta, inverse_beta, linear_beta, inverse_linear_beta;
+    activation_params activation;
 } activate_params;
 
 typedef struct {
@@ -76,3 +80,38 @@ typedef struct {
     long long results_stride, y_stride;
     unsigned hidden;
 } combine_params;
+
+/* direct.cuh explains the terms. */
+enum {
+    DIRECT_SLAB_ROWS = 16,
+    DIRECT_UNIT_K = 128,
+    DIRECT_MAX_DEPTH = 8,
+    DIRECT_MAX_TERMS = 32,
+    DIRECT_INVERSE_BITS = 20
+};
+
+/* A linear of the routed or of the shared experts. Its matrices are packed, as src/ops/weights/layout.h says. */
+typedef struct {
+    const char *weights, *bias /* May be null. */;
+    long long expert_bytes;
+    long long scales; /* Their offset in a matrix. For panels, that of the channel scales. */
+    unsigned row_bytes;
+    unsigned scale_row_stride, scale_column_stride; /* In words. */
+    unsigned n, k_blocks;
+    int k, k_lead, bias_type;
+} direct_linear;
+
+typedef struct {
+    routing_params routing;
+    direct_linear linears[2]; /* Routed, then shared. */
+    activation_params activation;
+    const char *x, *shared_gate;
+    char *h;      /* [tokens, terms, I] */
+    float *gates; /* [tokens] */
+    char *y;
+    long long x_stride, h_stride, y_stride;
+    unsigned slabs, team;                /* A block's slabs, and the warps for each. */
+    unsigned inverse_k_blocks;           /* 2^DIRECT_INVERSE_BITS over the routed linear's, rounded up. */
+    unsigned depth;                      /* The slots in each warp's ring. */
+    unsigned scales_offset, ring_offset; /* In shared memory, after the vector. */
+} direct_params;

@@ -49,6 +49,18 @@ __forceinline__ void store_box(const void *map, Coordinates at, u32 from, u64 l2
                  : "memory");
 }
 
+// Stores only the first `rows` of a box of `box_rows`, wherever they lie. TMA clips a box at a dimension's end, so the
+// map has the rows twice: a dimension of `box_rows`, in which the box hangs over, and one of all. It starts `box_rows`
+// early.
+__forceinline__ void store_box_top(const void *map, Coordinates at, int rows, int box_rows, u32 from, u64 l2_policy) {
+    jitter();
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], [%5], %6;"
+        :
+        : "l"(map), "r"(at.inner), "r"(box_rows - rows), "r"(at.outer + rows), "r"(at.batch), "r"(from), "l"(l2_policy)
+        : "memory");
+}
+
 // The sums are made in L2.
 __forceinline__ void add_box(const void *map, Coordinates at, u32 from) {
     jitter();
@@ -107,6 +119,27 @@ __forceinline__ void copy_part_of_word(u32 to, const void *from, u32 bytes) {
 
 __forceinline__ void copy_quad(u32 to, const void *from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// L2 fetches the whole line. Unless the bytes `exist`, it writes zeros. It takes no L2 policy: where the address in
+// shared memory has a uniform part, ptxas 13.0 then makes an illegal instruction.
+__forceinline__ void stream_quad(u32 to, const void *from, bool exist = true) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exist ? 16 : 0)
+                 : "memory");
+}
+
+// Makes a group of this thread's copies since the last one.
+__forceinline__ void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Returns once at most `pending` of this thread's latest groups, or else MOST, are still on their way.
+template <int MOST>
+__forceinline__ void wait_for_copies(u32 pending) {
+    if constexpr (MOST > 0)
+        if (pending < MOST)
+            return wait_for_copies<MOST - 1>(pending);
+    asm volatile("cp.async.wait_group %0;" ::"n"(MOST) : "memory");
 }
 
 // One arrival on the barrier, once this thread's words have landed.

@@ -28,6 +28,50 @@ static void assert_all_right(const char *const *calls, int count, layer_variatio
     assert_int_equal(wrong, 0);
 }
 
+/* Runs the `most` cheapest configs of the direct design, or all if that is 0, and returns how many were wrong. */
+static int count_wrong_direct(op_trial *trial, int most) {
+    config_list list;
+    int wrong = 0;
+    assert_ok(configs_select(&trial->call, gpu_device(trial->gpu),
+                             (config_request){.sweep = true, .values = "design=1", .most = most}, &list));
+    assert_true(list.count > 0);
+    for (int i = 0; i < list.count; i++) {
+        trial_verdict verdict;
+        assert_ok(trial_check(trial, &list.choices[i].config, &verdict));
+        wrong += !is_ok(verdict.wrong ? FAIL(DG_CUDA_FAILED, "config %d: %s", i, verdict.reason) : DG_OK);
+    }
+    configs_free(&list);
+    return wrong;
+}
+
+#define FEW " tokens=3 experts=5 topk=4 hidden=1160 inter=336"
+
+static void the_direct_design_takes_every_format_and_option(void **state) {
+    (void)state;
+    static const char *const calls[] = {
+        "weights=16_bit type=fp16 weights_on_input=1 activation=relu2 gating=none" FEW,
+        "weights=fp8 shared_inter=400 shared_gate=1 bias=bf16 limit=1.5" FEW,
+        "weights=e4m3_block64 l2_weights=e4m3_block32 acts=16_bit" FEW,
+        "weights=mxfp8 power_of_two=1 mapped_experts=12 ids=int64" FEW,
+        "weights=e4m3_channel shared_inter=48 weights_on_input=1" FEW,
+        "weights=mxfp4" FEW,
+        "weights=mxfp4 acts=16_bit activation=swiglu_oai gating=interleaved bias=fp32 tokens=2 experts=5 topk=4 hidden=133 inter=77",
+        "weights=nvfp4 shared_inter=336 activation=situ" FEW,
+        "weights=int4_g32 packing=zero_points type=fp16" FEW,
+        "weights=int4 acts=e4m3_token" FEW};
+    int wrong = 0;
+    for (int i = 0; i < COUNT_OF(calls); i++) {
+        op_trial trial;
+        create(&trial, calls[i], (layer_variation){.strided = i % 2, .in_place = i % 3 == 1});
+        wrong += count_wrong_direct(&trial, i == 1 || i == 7 ? 0 : 2);
+        for (int ids = LAYER_IDS_DISTINCT; ids <= LAYER_IDS_ALL_NONE; ids++) {
+            layer_reroute(&trial, (layer_ids)ids);
+            wrong += count_wrong_direct(&trial, 1);
+        }
+    }
+    assert_int_equal(wrong, 0);
+}
+
 static void every_format_and_precision(void **state) {
     (void)state;
     static const char *const calls[] = {"weights=16_bit" SMALL,
@@ -165,7 +209,8 @@ static void a_token_has_the_same_bits_in_any_batch_and_config(void **state) {
     configs_free(&list);
 }
 
-static const struct CMUnitTest tests[] = {cmocka_unit_test(every_format_and_precision),
+static const struct CMUnitTest tests[] = {cmocka_unit_test(the_direct_design_takes_every_format_and_option),
+                                          cmocka_unit_test(every_format_and_precision),
                                           cmocka_unit_test(every_activation),
                                           cmocka_unit_test(shared_experts),
                                           cmocka_unit_test(any_size_at_any_stride),

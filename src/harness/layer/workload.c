@@ -22,6 +22,8 @@ static void bench_cases(text *lines) {
 static void check_cases(text *lines) {
     static const char *const cases[] = {
         "weights=fp8 tokens=5 experts=40 topk=8 hidden=768 inter=256 shared_inter=384 shared_gate=1 limit=1.5",
+        "weights=mxfp4 tokens=1 experts=64 topk=8 hidden=2048 inter=256",
+        "weights=nvfp4 tokens=2 experts=64 topk=6 hidden=1024 inter=384 shared_inter=256 shared_gate=1",
         "weights=mxfp4 tokens=700 experts=12 topk=6 hidden=512 inter=384 mapped_experts=24 ids=int64 skew=1",
         "weights=mxfp4 tokens=37 experts=8 topk=4 hidden=360 inter=360 acts=16_bit activation=swiglu_oai "
         "gating=interleaved limit=2 bias=bf16",

@@ -3,9 +3,8 @@
 
 #include "base/arith.h"
 #include "ops/layer/linears.h"
+#include "ops/layer/steps.h"
 #include "ops/tensor.h"
-
-#include <math.h>
 
 _Static_assert((int)LAYER_MAX_EXPERTS == DG_LAYER_MAX_EXPERTS && (int)LAYER_MAX_TOPK == DG_LAYER_MAX_TOPK &&
                    (int)EXPERT_SILU == DG_EXPERT_SILU && (int)EXPERT_GELU == DG_EXPERT_GELU &&
@@ -49,24 +48,9 @@ static plan_step *add_step(const chain *in, const char *name, const char *templa
 
 /* ---- What several kernels take ---- */
 
-static routing_params routing_of(const chain *in) {
-    const layer_problem *layer = in->layer;
-    return (routing_params){.chunk = {.size = (unsigned)in->chunks.tokens, .all_tokens = (unsigned)layer->tokens},
-                            .ids_stride = layer->ids_stride * dtype_bytes(layer->id_type),
-                            .slot_weights_stride = layer->slot_weights_stride * (int64_t)sizeof(float),
-                            .experts = (unsigned)layer->experts,
-                            .id_count = (unsigned)(layer->mapped_experts ? layer->mapped_experts : layer->experts)};
-}
-
 /* For parameters that begin with routing_params. */
 static void bind_routing(const chain *in, plan_step *step) {
-    step_add_constant(step, "TOPK", in->layer->topk);
-    step_add_constant(step, "ID_BYTES", dtype_bytes(in->layer->id_type));
-    step_bind_address(step, offsetof(routing_params, chunk.pass), SLOT_PASS, 0);
-    step_bind_address(step, offsetof(routing_params, ids), LAYER_IDS, 0);
-    step_bind_address(step, offsetof(routing_params, slot_weights), LAYER_SLOT_WEIGHTS, 0);
-    if (in->layer->mapped_experts)
-        step_bind_address(step, offsetof(routing_params, expert_map), LAYER_EXPERT_MAP, 0);
+    layer_bind_ids(step, in->layer);
     bind_workspace(step, offsetof(routing_params, offsets), in->at.offsets);
     bind_workspace(step, offsetof(routing_params, slot_rows), in->at.slot_rows);
     bind_workspace(step, offsetof(routing_params, counts), in->at.counts);
@@ -82,18 +66,6 @@ static void bind_input(const chain *in, plan_step *step, size_t param_offset, in
     bind_workspace(step, param_offset + offsetof(linear_input, scales), in->at.linears[linear].scales);
 }
 
-static void add_input_constants(const chain *in, plan_step *step, int linear) {
-    step_add_constant(step, "TYPE", in->layer->type);
-    step_add_constant(step, "POWER_OF_TWO", in->layer->power_of_two);
-    step_add_constant(step, "SCALE_K", layer_scale_k(in->layer, linear));
-}
-
-static void add_slot_constants(const chain *in, plan_step *step) {
-    step_add_constant(step, "WEIGHTS_ON_INPUT", in->layer->weights_on_input);
-    step_add_constant(step, "HAS_SHARED", layer_mlp_count(in->layer) > 1);
-    step_add_constant(step, "HAS_SHARED_GATE", in->layer->has_shared_gate);
-}
-
 /* The whole warps that take so many runs in the fewest pieces, all alike. */
 static int64_t threads_for(int64_t runs) {
     return round_up(ceil_div(runs, ceil_div(runs, ROW_MAX_THREADS)), 32);
@@ -102,7 +74,7 @@ static int64_t threads_for(int64_t runs) {
 /* ---- The steps ---- */
 
 static void add_route_step(const chain *in, bool places) {
-    const routing_params params = routing_of(in);
+    const routing_params params = layer_routing_params(in->layer, in->chunks.tokens);
     plan_step *step = add_step(in, places ? "place" : "count", "layer/route.cuh", SEGMENT_SLOTS);
     step->grid[0] = (uint32_t)ceil_div(in->chunks.tokens * in->layer->topk, SEGMENT_SLOTS);
     step_add_constant(step, "PLACES", places);
@@ -113,7 +85,7 @@ static void add_route_step(const chain *in, bool places) {
 static void add_gather_step(const chain *in) {
     const layer_problem *layer = in->layer;
     const bool has_shared = layer_mlp_count(layer) > 1;
-    const gather_params params = {.routing = routing_of(in),
+    const gather_params params = {.routing = layer_routing_params(in->layer, in->chunks.tokens),
                                   .routed = input_of(in, LINEAR_1),
                                   .shared = has_shared ? input_of(in, LINEAR_SHARED_1) : (linear_input){0},
                                   .x_stride = layer->x_stride * dtype_bytes(layer->type),
@@ -124,8 +96,8 @@ static void add_gather_step(const chain *in) {
     step->grid[1] = (uint32_t)min64(max64(in->device->sm_count / in->chunks.tokens, 1), layer->topk + has_shared);
     step_add_constant(step, "ROUTES", has_few_slots(in));
     step_add_constant(step, "SHARED_SCALE_K", has_shared ? layer_scale_k(layer, LINEAR_SHARED_1) : NO_SCALES);
-    add_input_constants(in, step, LINEAR_1);
-    add_slot_constants(in, step);
+    layer_add_input_constants(step, in->layer, LINEAR_1);
+    layer_add_slot_constants(step, layer);
     step_set_params(step, &params, sizeof params);
     bind_routing(in, step);
     step_bind_address(step, offsetof(gather_params, x), LAYER_X, 0);
@@ -145,12 +117,7 @@ static activate_params activate_params_of(const chain *in, int mlp) {
                              .inter = (unsigned)layer->mlps[mlp].inter,
                              .team_size = (unsigned)team,
                              .pieces = (unsigned)ceil_div(runs, team),
-                             .limit = layer->limit > 0 ? (float)layer->limit : INFINITY,
-                             .alpha = (float)layer_alpha(layer),
-                             .beta = (float)layer_beta(layer),
-                             .inverse_beta = (float)(1 / layer_beta(layer)),
-                             .linear_beta = (float)layer->linear_beta,
-                             .inverse_linear_beta = layer->linear_beta > 0 ? (float)(1 / layer->linear_beta) : 0};
+                             .activation = layer_activation_params(layer)};
 }
 
 static void add_activate_step(const chain *in, int mlp) {
@@ -164,7 +131,7 @@ static void add_activate_step(const chain *in, int mlp) {
         (uint32_t)min64(ceil_div(params.rows, step->threads / params.team_size), sms * ACTIVATE_BLOCKS_PER_SM);
     step_add_constant(step, "ACTIVATION", in->layer->activation);
     step_add_constant(step, "GATING", in->layer->gating);
-    add_input_constants(in, step, second);
+    layer_add_input_constants(step, in->layer, second);
     step_set_params(step, &params, sizeof params);
     bind_workspace(step, offsetof(activate_params, sums), in->at.linears[first].output);
     bind_input(in, step, offsetof(activate_params, output), second);
@@ -176,7 +143,7 @@ static void add_activate_step(const chain *in, int mlp) {
 
 static void add_combine_step(const chain *in) {
     const layer_problem *layer = in->layer;
-    const combine_params params = {.routing = routing_of(in),
+    const combine_params params = {.routing = layer_routing_params(in->layer, in->chunks.tokens),
                                    .results_stride = layer_output_stride(layer, LINEAR_2),
                                    .y_stride = layer->y_stride * dtype_bytes(layer->type),
                                    .hidden = (unsigned)layer->hidden};
@@ -184,7 +151,7 @@ static void add_combine_step(const chain *in) {
     step->grid[0] = (uint32_t)in->chunks.tokens;
     step->grid[1] = (uint32_t)ceil_div(layer->hidden, (int64_t)COMBINE_THREADS * LAYER_RUN_VALUES);
     step_add_constant(step, "TYPE", layer->type);
-    add_slot_constants(in, step);
+    layer_add_slot_constants(step, layer);
     step_set_params(step, &params, sizeof params);
     bind_routing(in, step);
     bind_workspace(step, offsetof(combine_params, results), in->at.linears[LINEAR_2].output);

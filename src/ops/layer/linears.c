@@ -74,7 +74,7 @@ dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_
 /* ---- Configs ---- */
 
 static bool is_named(const gemm_tile *tile, layer_tile name) {
-    return tile->m == name.m && tile->n == name.n && tile->loop == name.loop;
+    return tile->m == name.m && tile->n == name.n && tile->warpgroups == name.warpgroups;
 }
 
 static int add_tiles(const gemm_problem *gemm, gemm_tile *tiles, int count) {
@@ -158,8 +158,11 @@ void layer_add_gemm_steps(op_plan *plan, const layer_problem *layer, int linear,
                                                  [GEMM_BIAS] = {LAYER_BIAS + linear, 0},
                                                  [GEMM_B_CHANNEL_SCALE] = {weights, (uint64_t)parts.channel_scales},
                                                  [GEMM_K_ORDER] = {weights, (uint64_t)parts.order}};
+    /* The activation comes between a second linear and all that it reads but A. */
+    op_problem problem = search.call.problem;
+    ((gemm_problem *)&problem)->b_is_settled = linear % 2;
     const int first = plan->step_count;
-    gemm_plan(&search.call.problem, device, &chosen.config, plan);
+    gemm_plan(&problem, device, &chosen.config, plan);
     for (plan_step *step = plan->steps + first; step < plan->steps + plan->step_count; step++) {
         for (int i = 0; i < step->address_count; i++)
             move_address(&step->addresses[i], places);

@@ -17,7 +17,7 @@ typedef struct {
 } layer_gemm_search;
 
 static inline layer_tile layer_tile_name(const gemm_tile *tile) {
-    return (layer_tile){tile->m, tile->n, tile->loop};
+    return (layer_tile){tile->m, tile->n, tile->warpgroups};
 }
 
 layer_gemm_search layer_begin_search(const layer_problem *layer, int linear);

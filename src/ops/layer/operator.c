@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "ops/fields.h"
 #include "ops/layer/chain.h"
+#include "ops/layer/direct.h"
 #include "ops/layer/linears.h"
 #include "ops/tensor.h"
 #include "ops/weights/layout.h"
@@ -67,9 +68,10 @@ static const op_field fields[] = {
     REAL("skew", skew, "check and bench choose the expert of rank r in proportion to r^-skew"),
     {0}};
 
-#define TILE_NAMES(prefix) prefix "tile_m", prefix "tile_n", prefix "loop"
+#define TILE_NAMES(prefix) prefix "tile_m", prefix "tile_n", prefix "warpgroups"
 static const char *const config_names[] = {
-    "design", TILE_NAMES("l1_"), TILE_NAMES("l2_"), TILE_NAMES("shared_l1_"), TILE_NAMES("shared_l2_"), NULL};
+    "design", TILE_NAMES("l1_"), TILE_NAMES("l2_"), TILE_NAMES("shared_l1_"), TILE_NAMES("shared_l2_"),
+    "l1_slabs", "l1_team", "l2_slabs", "l2_team", NULL};
 // clang-format on
 
 static void derive(op_problem *untyped) {
@@ -139,15 +141,22 @@ static dg_status check(const op_problem *untyped, const device_info *device) {
 }
 
 static void candidates(const op_problem *untyped, const device_info *device, config_sink *sink) {
-    if (as_layer(untyped)->tokens == 0)
+    if (as_layer(untyped)->tokens == 0) {
         sink->add(sink, &(op_config){0}, 0);
-    else
-        layer_chain_candidates(as_layer(untyped), device, sink);
+        return;
+    }
+    layer_chain_candidates(as_layer(untyped), device, sink);
+    layer_direct_candidates(as_layer(untyped), device, sink);
 }
 
 static void make_plan(const op_problem *untyped, const device_info *device, const op_config *config, op_plan *plan) {
-    if (as_layer(untyped)->tokens > 0)
-        layer_chain_plan(as_layer(untyped), device, (const layer_choices *)config, plan);
+    const layer_choices *choices = (const layer_choices *)config;
+    if (as_layer(untyped)->tokens == 0)
+        return;
+    if (choices->design == DESIGN_DIRECT)
+        layer_direct_plan(as_layer(untyped), device, choices, plan);
+    else
+        layer_chain_plan(as_layer(untyped), device, choices, plan);
 }
 
 const op_definition moe_layer_op = {.name = "moe_layer",

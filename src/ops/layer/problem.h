@@ -55,17 +55,23 @@ typedef struct {
 
 _Static_assert(sizeof(layer_problem) <= sizeof(op_problem), "a layer's members fit the memo key");
 
-/* The chain is a launch for each step, and serves every call. */
-typedef enum { DESIGN_CHAIN } layer_design;
+/* The chain is a launch for each step, and serves every call. The direct design is for a few tokens. */
+typedef enum { DESIGN_CHAIN, DESIGN_DIRECT } layer_design;
 
 /* Names one of the GEMM's tiles. Its planner chooses the rest. */
 typedef struct {
-    int32_t m, n, loop;
+    int32_t m, n, warpgroups;
 } layer_tile;
 
+/* As in direct_params. */
 typedef struct {
-    int32_t design; /* layer_design */
-    layer_tile tiles[LAYER_LINEARS];
+    int32_t slabs, team;
+} layer_block;
+
+typedef struct {
+    int32_t design;                  /* layer_design */
+    layer_tile tiles[LAYER_LINEARS]; /* Of the chain. */
+    layer_block blocks[2];           /* Of the direct design. */
 } layer_choices;
 
 _Static_assert(sizeof(layer_choices) <= sizeof(op_config), "a layer's config fits");

@@ -1,0 +1,276 @@
+#include "ops/layer/direct.h"
+
+#include "base/arith.h"
+#include "ops/gemm/maths.h"
+#include "ops/layer/linears.h"
+#include "ops/layer/steps.h"
+#include "ops/tensor.h"
+#include "ops/weights/layout.h"
+#include "weights/panels.h"
+
+#include <math.h>
+
+enum {
+    MAX_TOKENS = 8,
+    MAX_VECTOR_BYTES = 48 << 10,
+    STATIC_BYTES = 4 << 10, /* Of shared memory: the kernel's own, and what the driver keeps. */
+    MOST_WARPS = 16,
+    LEAST_WARPS = 6
+};
+
+/* In microseconds, and bytes a microsecond. */
+#define FIXED_TIME 2.5
+#define ROUND_TRIP 0.7
+#define SM_RATE 40e3
+#define SHARE_OF_BANDWIDTH 0.75
+#define BLOCK_TIME 0.3
+#define UNIT_TIME 0.2 /* For a warp alone. */
+
+static int64_t terms_of(const layer_problem *layer) {
+    return layer->topk + layer_mlp_count(layer) - 1;
+}
+
+static int64_t k_blocks_of(const layer_problem *layer, int linear) {
+    return ceil_div(layer->linears[linear].packed_k, DIRECT_UNIT_K);
+}
+
+/* The most that a block's vector has. */
+static int64_t units_of(const layer_problem *layer, int linear) {
+    const int64_t shared = layer_mlp_count(layer) > 1 ? k_blocks_of(layer, linear + 2) : 0;
+    return linear == LINEAR_1 ? max64(k_blocks_of(layer, linear), shared)
+                              : layer->topk * k_blocks_of(layer, linear) + shared;
+}
+
+static int64_t vector_bytes(int64_t units) {
+    return (1 + units) * 2 * DIRECT_UNIT_K + units * DIRECT_UNIT_K / 32 * (int64_t)sizeof(float);
+}
+
+static int64_t slabs_of(const layer_problem *layer, int linear) {
+    const int64_t shared = layer_mlp_count(layer) > 1 ? layer_n(layer, linear + 2) : 0;
+    return ceil_div(max64(layer_n(layer, linear), shared), DIRECT_SLAB_ROWS);
+}
+
+/* One kernel serves the routed and the shared experts, so they need the same format. */
+static bool serves(const layer_problem *layer, const device_info *device) {
+    if (layer->tokens > MAX_TOKENS || terms_of(layer) > DIRECT_MAX_TERMS || device->batch_invariant ||
+        device->sm_budget < device->sm_count)
+        return false;
+    for (int linear = 0; linear < layer_linear_count(layer); linear++) {
+        const layer_linear own = layer_linear_of(layer, linear), routed = layer_linear_of(layer, linear % 2);
+        if (own.packing & DG_WEIGHTS_REORDERED || own.weights != routed.weights || own.packing != routed.packing ||
+            layer_precision_of(layer, linear / 2) != layer_precision_of(layer, MLP_ROUTED) ||
+            (layer->gating == GATING_HALVES && layer->mlps[linear / 2].inter % DIRECT_SLAB_ROWS != 0))
+            return false;
+    }
+    /* From the fields alone, as they decide the kernels. A lead may add a unit to each term. */
+    const int64_t second = layer->topk * ceil_div(layer_k(layer, LINEAR_2), DIRECT_UNIT_K) +
+                           ceil_div(layer->mlps[MLP_SHARED].inter, DIRECT_UNIT_K);
+    return vector_bytes(max64(ceil_div(layer->hidden, DIRECT_UNIT_K), second) + terms_of(layer)) <= MAX_VECTOR_BYTES;
+}
+
+static double matrix_bytes(const layer_problem *layer, int linear) {
+    const dg_weights_format format = layer_format_of(layer, linear);
+    return (double)weights_layout_of(&format).bytes;
+}
+
+/* The slots that name an expert here, and the shared experts, of all tokens. */
+static double expected_bytes(const layer_problem *layer, int linear) {
+    const double slots = (double)(layer->topk * layer->experts) / (double)max64(layer->experts, layer->mapped_experts);
+    return (double)layer->tokens *
+           (slots * matrix_bytes(layer, linear) + (layer_mlp_count(layer) > 1 ? matrix_bytes(layer, linear + 2) : 0));
+}
+
+/* As the kernel's Weights policy has it. */
+static int64_t slot_bytes(const layer_problem *layer, int linear) {
+    const dg_weights_format format = layer_format_of(layer, linear);
+    const weights_layout parts = weights_layout_of(&format);
+    if (parts.in_panels)
+        return parts.unit_bytes * DIRECT_SLAB_ROWS / PANEL_ROWS;
+    const int64_t scale_bytes = format.scales == DG_UE8M0 ? 4 * DIRECT_SLAB_ROWS : format.block.k > 0 ? 16 : 0;
+    return DIRECT_SLAB_ROWS * row_bytes_of(&(operand_format){format.codes}, DIRECT_UNIT_K) + scale_bytes;
+}
+
+/* Two such blocks share an SM's registers, of which a unit of wider weights takes more. */
+static int max_warps(const layer_problem *layer, int linear) {
+    const int64_t weight_bytes = slot_bytes(layer, linear) / ((int64_t)DIRECT_SLAB_ROWS * DIRECT_UNIT_K);
+    return weight_bytes == 0 ? MOST_WARPS : weight_bytes == 1 ? 12 : 8;
+}
+
+typedef struct {
+    int64_t scales_offset, ring_offset, depth, total;
+} shared_layout;
+
+/* The rings are as deep as leaves half the SM to a block of the other linear. A depth of 0: they do not fit. */
+static shared_layout lay_out_shared(const layer_problem *layer, int linear, const device_info *device,
+                                    layer_block shape) {
+    const int64_t units = units_of(layer, linear), level_bytes = slot_bytes(layer, linear) * shape.slabs * shape.team;
+    const int64_t scales = linear == LINEAR_2 ? terms_of(layer) * shape.slabs * DIRECT_SLAB_ROWS : 0;
+    shared_layout layout = {vector_bytes(units), round_up(vector_bytes(units) + scales * (int64_t)sizeof(float), 128)};
+    const int64_t room = device->shared_bytes_per_sm / 2 - STATIC_BYTES - layout.ring_offset;
+    layout.depth = min64(min64(max64(room, 0) / level_bytes, DIRECT_MAX_DEPTH), ceil_div(units, shape.team));
+    layout.total = layout.ring_offset + layout.depth * level_bytes;
+    return layout;
+}
+
+/* ---- Configs ---- */
+
+/* Memory, the busiest SM, or a warp's chain of units is the limit. Each wave of blocks also starts anew. */
+static double cost_of(const layer_problem *layer, int linear, const device_info *device, layer_block shape) {
+    const shared_layout shared = lay_out_shared(layer, linear, device, shape);
+    if (shared.depth == 0)
+        return INFINITY;
+    const double bytes = expected_bytes(layer, linear),
+                 rows = (double)layer->tokens * (double)(linear == LINEAR_1 ? terms_of(layer) : 1);
+    const double per_sm = ceil(rows * (double)ceil_div(slabs_of(layer, linear), shape.slabs) / device->sm_count);
+    const int64_t resident = min64(2 * max_warps(layer, linear) / (shape.slabs * shape.team),
+                                   device->shared_bytes_per_sm / (shared.total + STATIC_BYTES));
+    const double warp_units = (double)ceil_div(units_of(layer, linear), shape.team);
+    const double limits[] = {bytes / (SHARE_OF_BANDWIDTH * 1e3 * fmax(device->memory_gb_per_s, 1)),
+                             per_sm * bytes / rows * shape.slabs / (double)slabs_of(layer, linear) / SM_RATE,
+                             ceil(per_sm / (double)resident) *
+                                 (2 * ROUND_TRIP + warp_units * fmax(UNIT_TIME, ROUND_TRIP / (double)shared.depth))};
+    double sum = 0;
+    for (int i = 0; i < COUNT_OF(limits); i++)
+        sum += pow(limits[i], 6);
+    return pow(sum, 1.0 / 6) + BLOCK_TIME * per_sm;
+}
+
+typedef struct {
+    layer_block shapes[MOST_WARPS * MOST_WARPS];
+    double costs[MOST_WARPS * MOST_WARPS];
+    int count, best;
+} shape_list;
+
+static void list_shapes(const layer_problem *layer, int linear, const device_info *device, shape_list *list) {
+    const int step = linear == LINEAR_1 && layer->gating == GATING_HALVES ? 2 : 1;
+    for (int slabs = step; slabs <= MOST_WARPS; slabs += step)
+        for (int team = (int)ceil_div(LEAST_WARPS, slabs); slabs * team <= max_warps(layer, linear); team++) {
+            const int at = list->count;
+            list->shapes[at] = (layer_block){slabs, team};
+            list->costs[at] = cost_of(layer, linear, device, list->shapes[at]);
+            list->count += !isinf(list->costs[at]);
+            list->best = list->costs[at] < list->costs[list->best] ? at : list->best;
+        }
+}
+
+/* Each shape of either linear, beside the other's best. */
+void layer_direct_candidates(const layer_problem *layer, const device_info *device, config_sink *sink) {
+    if (!serves(layer, device))
+        return;
+    shape_list lists[2] = {0};
+    for (int linear = 0; linear < 2; linear++)
+        list_shapes(layer, linear, device, &lists[linear]);
+    for (int linear = 0; linear < 2 && lists[0].count > 0 && lists[1].count > 0; linear++) {
+        int picks[] = {lists[0].best, lists[1].best};
+        for (picks[linear] = 0; picks[linear] < lists[linear].count; picks[linear]++) {
+            op_config untyped = {0};
+            *(layer_choices *)&untyped =
+                (layer_choices){DESIGN_DIRECT, .blocks = {lists[0].shapes[picks[0]], lists[1].shapes[picks[1]]}};
+            if (linear == 0 || picks[linear] != lists[linear].best)
+                sink->add(sink, &untyped, FIXED_TIME + lists[0].costs[picks[0]] + lists[1].costs[picks[1]]);
+        }
+    }
+}
+
+/* ---- Steps ---- */
+
+static direct_linear linear_params(const layer_problem *layer, int linear) {
+    const dg_weights_format format = layer_format_of(layer, linear);
+    const weights_layout parts = weights_layout_of(&format);
+    const int64_t k_blocks = k_blocks_of(layer, linear);
+    return (direct_linear){.expert_bytes = parts.bytes + layer->linears[linear].expert_gap,
+                           .scales = parts.in_panels ? parts.channel_scales : parts.scales,
+                           .row_bytes = (unsigned)parts.row_bytes,
+                           .scale_row_stride = (unsigned)parts.scale_row_stride,
+                           .scale_column_stride = (unsigned)parts.scale_column_stride,
+                           .n = (unsigned)format.n,
+                           .k_blocks = (unsigned)k_blocks,
+                           .k = format.k,
+                           .k_lead = format.k_lead,
+                           .bias_type = (int)layer_linear_of(layer, linear).bias_type};
+}
+
+/* The weights' constants are those of the GEMM that the chain would run. */
+static void add_weights_policy(plan_step *step, const layer_problem *layer, int linear) {
+    op_call call;
+    (void)layer_gemm(layer, linear, layer->tokens, &call);
+    const gemm_problem *gemm = as_gemm(&call.problem);
+    const gemm_format *format = gemm_format_of(gemm);
+    const operand_format *b = &gemm->b_format;
+    step_add_constant(step, "B_SCALE_TYPE", b->scale_type);
+    step_add_constant(step, "B_SCALE_K", gemm_scale_k(gemm, GEMM_B));
+    if (format->in_panels) {
+        step_add_policy(step, "WEIGHTS", "PanelWeights", "layer/direct_panels.cuh");
+        step_add_policy(step, "CODES", format->decoder, format->decoder_path);
+        step_add_constant(step, "A_TYPE", gemm->a_format.type);
+        step_add_constant(step, "B_HAS_ZERO_POINT", b->has_zero_point);
+    } else {
+        step_add_policy(step, "WEIGHTS", "RowWeights", "layer/direct_rows.cuh");
+        step_add_constant(step, "B_TYPE", b->type);
+        step_add_constant(step, "B_SCALE_ROWS", scaled_in_loop(b) ? block_rows(b->scale_block) : 1);
+    }
+}
+
+typedef struct {
+    uint64_t h, gates;
+    int64_t h_stride;
+} direct_places;
+
+static void add_linear_step(op_plan *plan, const layer_problem *layer, int linear, const device_info *device,
+                            layer_block shape, const direct_places *at) {
+    const bool is_second = linear == LINEAR_2;
+    const shared_layout shared = lay_out_shared(layer, linear, device, shape);
+    direct_params params = {.routing = layer_routing_params(layer, layer->tokens),
+                            .activation = layer_activation_params(layer),
+                            .x_stride = layer->x_stride * dtype_bytes(layer->type),
+                            .y_stride = layer->y_stride * dtype_bytes(layer->type),
+                            .h_stride = at->h_stride,
+                            .slabs = (unsigned)shape.slabs,
+                            .team = (unsigned)shape.team,
+                            .inverse_k_blocks =
+                                (unsigned)ceil_div(1 << DIRECT_INVERSE_BITS, k_blocks_of(layer, linear)),
+                            .depth = (unsigned)shared.depth,
+                            .scales_offset = (unsigned)shared.scales_offset,
+                            .ring_offset = (unsigned)shared.ring_offset};
+    for (int mlp = 0; mlp < layer_mlp_count(layer); mlp++)
+        params.linears[mlp] = linear_params(layer, linear + 2 * mlp);
+
+    plan_step *step = plan_add_step(plan, "dg_layer_direct_%d", 1 + is_second);
+    step->threads = 32 * params.slabs * params.team;
+    step->grid[0] = (uint32_t)ceil_div(slabs_of(layer, linear), shape.slabs);
+    step->grid[1] = (uint32_t)(layer->tokens * (is_second ? 1 : terms_of(layer)));
+    step->shared_bytes = (uint32_t)shared.total;
+    step_add_template(step, "layer/direct.cuh");
+    step_add_constant(step, "SLOT_BYTES", slot_bytes(layer, linear));
+    step_add_constant(step, "MAX_WARPS", max_warps(layer, linear));
+    step_add_constant(step, "IS_SECOND", is_second);
+    step_add_constant(step, "ACTIVATION", is_second ? 0 : layer->activation);
+    step_add_constant(step, "GATING", is_second ? 0 : layer->gating);
+    add_weights_policy(step, layer, linear);
+    layer_add_input_constants(step, layer, linear);
+    layer_add_slot_constants(step, layer);
+    step_set_params(step, &params, sizeof params);
+
+    layer_bind_ids(step, layer);
+    step_bind_address(step, offsetof(direct_params, x), LAYER_X, 0);
+    step_bind_address(step, offsetof(direct_params, y), LAYER_Y, 0);
+    step_bind_address(step, offsetof(direct_params, shared_gate), LAYER_SHARED_GATE, 0);
+    step_bind_address(step, offsetof(direct_params, h), SLOT_WORKSPACE, at->h);
+    step_bind_address(step, offsetof(direct_params, gates), SLOT_WORKSPACE, at->gates);
+    for (int mlp = 0; mlp < layer_mlp_count(layer); mlp++) {
+        const size_t own = offsetof(direct_params, linears) + (size_t)mlp * sizeof(direct_linear);
+        step_bind_address(step, own + offsetof(direct_linear, weights), LAYER_WEIGHTS + linear + 2 * mlp, 0);
+        if (params.linears[mlp].bias_type != DG_NONE)
+            step_bind_address(step, own + offsetof(direct_linear, bias), LAYER_BIAS + linear + 2 * mlp, 0);
+    }
+}
+
+void layer_direct_plan(const layer_problem *layer, const device_info *device, const layer_choices *config,
+                       op_plan *plan) {
+    const int64_t inter = max64(layer->mlps[MLP_ROUTED].inter, layer->mlps[MLP_SHARED].inter);
+    direct_places at = {.h_stride = round_up(inter * dtype_bytes(layer->type), 32)};
+    at.h = plan_reserve_workspace(plan, (uint64_t)(layer->tokens * terms_of(layer) * at.h_stride));
+    at.gates = plan_reserve_workspace(plan, (uint64_t)layer->tokens * sizeof(float));
+    for (int linear = 0; linear < 2; linear++)
+        add_linear_step(plan, layer, linear, device, config->blocks[linear], &at);
+}

@@ -1,0 +1,44 @@
+#include "ops/layer/steps.h"
+
+#include "ops/tensor.h"
+
+#include <math.h>
+
+routing_params layer_routing_params(const layer_problem *layer, int64_t tokens) {
+    return (routing_params){.chunk = {.size = (unsigned)tokens, .all_tokens = (unsigned)layer->tokens},
+                            .ids_stride = layer->ids_stride * dtype_bytes(layer->id_type),
+                            .slot_weights_stride = layer->slot_weights_stride * (int64_t)sizeof(float),
+                            .experts = (unsigned)layer->experts,
+                            .id_count = (unsigned)(layer->mapped_experts ? layer->mapped_experts : layer->experts)};
+}
+
+void layer_bind_ids(plan_step *step, const layer_problem *layer) {
+    step_add_constant(step, "TOPK", layer->topk);
+    step_add_constant(step, "ID_BYTES", dtype_bytes(layer->id_type));
+    step_bind_address(step, offsetof(routing_params, chunk.pass), SLOT_PASS, 0);
+    step_bind_address(step, offsetof(routing_params, ids), LAYER_IDS, 0);
+    step_bind_address(step, offsetof(routing_params, slot_weights), LAYER_SLOT_WEIGHTS, 0);
+    if (layer->mapped_experts)
+        step_bind_address(step, offsetof(routing_params, expert_map), LAYER_EXPERT_MAP, 0);
+}
+
+activation_params layer_activation_params(const layer_problem *layer) {
+    return (activation_params){.limit = layer->limit > 0 ? (float)layer->limit : INFINITY,
+                               .alpha = (float)layer_alpha(layer),
+                               .beta = (float)layer_beta(layer),
+                               .inverse_beta = (float)(1 / layer_beta(layer)),
+                               .linear_beta = (float)layer->linear_beta,
+                               .inverse_linear_beta = layer->linear_beta > 0 ? (float)(1 / layer->linear_beta) : 0};
+}
+
+void layer_add_input_constants(plan_step *step, const layer_problem *layer, int linear) {
+    step_add_constant(step, "TYPE", layer->type);
+    step_add_constant(step, "POWER_OF_TWO", layer->power_of_two);
+    step_add_constant(step, "SCALE_K", layer_scale_k(layer, linear));
+}
+
+void layer_add_slot_constants(plan_step *step, const layer_problem *layer) {
+    step_add_constant(step, "WEIGHTS_ON_INPUT", layer->weights_on_input);
+    step_add_constant(step, "HAS_SHARED", layer_mlp_count(layer) > 1);
+    step_add_constant(step, "HAS_SHARED_GATE", layer->has_shared_gate);
+}

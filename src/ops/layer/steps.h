@@ -1,0 +1,14 @@
+/* What the steps of both designs tell their kernels about a layer. */
+#pragma once
+
+#include "ops/layer/formats.h"
+
+/* For passes of so many tokens. */
+routing_params layer_routing_params(const layer_problem *layer, int64_t tokens);
+/* The constants of layer/slots.cuh, and the caller's addresses among the routing_params that begin the step's. */
+void layer_bind_ids(plan_step *step, const layer_problem *layer);
+activation_params layer_activation_params(const layer_problem *layer);
+/* The constants of layer/linear_input.cuh. */
+void layer_add_input_constants(plan_step *step, const layer_problem *layer, int linear);
+/* Where the routing weights apply, and whether there are shared experts and their gate. */
+void layer_add_slot_constants(plan_step *step, const layer_problem *layer);
