@@ -159,7 +159,7 @@ static void assert_described_as(const char *line) {
 /* So a tuned entry or a manifest's line meets the real call, however it was spelled. */
 static void a_call_has_one_problem(void **state) {
     (void)state;
-#define SIZES " tokens=5 experts=12 topk=4 hidden=256 inter=384"
+#define SIZES " tokens=9 experts=12 topk=4 hidden=256 inter=384"
     args = good;
     assert_described_as("moe_layer weights=fp8" SIZES);
     assert_described_as("moe_layer weights=e4m3_block acts=e4m3_block l2_weights=fp8 shared_weights=int4" SIZES);
