@@ -31,14 +31,13 @@ extern const int A_ROW_BYTES, B_ROW_BYTES; // That depth in bytes.
 extern const int SCALE_BYTES;              // The room for its scales.
 
 // The results.
-extern const int OUTPUT_TYPE;      // Of C and D.
-extern const int AFFINE;           // Sums are multiplied by alpha and by scales that cover all of K, and get a bias.
-extern const int HAS_C;            // C is added last.
-extern const int HAS_PADDING;      // Tiles may have padding rows, to be set to zero.
-extern const int HEAD_GAPS;        // D has columns that are left out.
-extern const int UNALIGNED_OUTPUT; // Rows of C and D start at any element. Only store_tile.cuh has it.
-extern const int SUBTILE_BYTES;    // Of the parts in which results are staged in shared memory. 0: they are not.
-extern const int STRIP_COLUMNS;    // Of one TMA box of D.
+extern const int OUTPUT_TYPE;   // Of C and D.
+extern const int AFFINE;        // Sums are multiplied by alpha and by scales that cover all of K, and get a bias.
+extern const int HAS_C;         // C is added last.
+extern const int HAS_PADDING;   // Tiles may have padding rows, to be set to zero.
+extern const int HEAD_GAPS;     // D has columns that are left out.
+extern const int SUBTILE_BYTES; // Of the parts in which results are staged in shared memory. 0: they are not.
+extern const int STRIP_COLUMNS; // Of one TMA box of D.
 
 // The launch.
 extern const int BLOCKS_PER_SM;

@@ -27,7 +27,7 @@ struct DecodeE4m3 {
             const float *matrix = p.scales.data + tile.b_batch * p.scales.batch_stride;
             jitter();
 #pragma unroll 1
-            for (u32 i = lane_index(); i < WORDS * GRAINS; i += 32) {
+            for (u32 i = lane_index(); int(i) < WORDS * GRAINS; i += 32) {
                 const int row = i % GRAINS * GRAIN, word = first_word + i / GRAINS;
                 const u32 bytes = row < tile.columns ? clamp(p.row_bytes - 4 * word, 0, 4) : 0;
                 const i64 offset = (tile.column + row) / B_SCALE_ROWS * p.scales.row_stride + word * p.scales.k_stride;

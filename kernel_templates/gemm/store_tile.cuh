@@ -7,9 +7,11 @@
 #include "gemm/subtile.cuh"
 #include "ptx/global_memory.cuh"
 
+extern const int UNALIGNED_OUTPUT; // Rows of C and D start at any element.
+
 constexpr bool STAGED = SUBTILE_BYTES > 0;
-constexpr bool CLIPS_ROWS =
-    HAS_PADDING || WIDTH_STEP < MMA_WIDTH; // A tile may end before D does, and short of its size.
+// A tile may end before D does, and short of its size.
+constexpr bool CLIPS_ROWS = HAS_PADDING || WIDTH_STEP < MMA_WIDTH;
 constexpr int CHUNK_COLUMNS = CHUNK_BYTES / OUTPUT_BYTES;
 static_assert(!STAGED || (SUBTILE_BYTES == Subtile::BYTES && (OUTPUT_BYTES == 2 || !SWAPPED)));
 static_assert(!(UNALIGNED_OUTPUT && HEAD_GAPS));

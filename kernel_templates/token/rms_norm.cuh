@@ -7,6 +7,8 @@ static_assert(sizeof(rms_norm_params) == PARAM_BYTES);
 
 using Row = Share<INPUT_TYPE, RUNS>;
 using Values = float[TEAM_RUN_VALUES];
+// The weights are requested with the rest, unless the registers cannot hold all three.
+constexpr bool WEIGHTS_FIRST = RUNS <= 2;
 
 // Rounds `values` into a run of `share`. With STORE, also into that run of the row at `to`.
 template <bool STORE>
@@ -40,11 +42,13 @@ inline float sum_of_squares(const Row &share) {
     return sums[0] + sums[1];
 }
 
-inline void normalize(const rms_norm_params &p, Row &share, const Row &weights, float squares, u32 row,
+inline void normalize(const rms_norm_params &p, Row &share, Row &weights, float squares, u32 row,
                       const Columns &columns) {
     const float inverse_rms = __frsqrt_rn(fmaf(squares, p.inverse_columns, p.epsilon));
 #pragma unroll
     for (int r = 0; r < RUNS; r++) {
+        if constexpr (!WEIGHTS_FIRST)
+            weights.runs[r].load(Row::run_address(p.weight, columns, r), columns.available(r));
         Values values;
 #pragma unroll
         for (int i = 0; i < TEAM_RUN_VALUES; i++)
@@ -88,8 +92,6 @@ extern "C" __global__ void __launch_bounds__(TEAM_MAX_THREADS, 1)
         Row::prefetch(p.weight, columns);
     begin_kernel();
 
-    // The weights are requested with the rest, unless the registers cannot hold all three.
-    constexpr bool WEIGHTS_FIRST = RUNS <= 2;
     Row share, residual, weights;
     share.load(input, columns);
     if constexpr (RESIDUAL)
@@ -100,8 +102,6 @@ extern "C" __global__ void __launch_bounds__(TEAM_MAX_THREADS, 1)
     if constexpr (RESIDUAL)
         add_residual(share, residual, residual_row, columns);
     const float squares = team.sum(sum_of_squares(share));
-    if constexpr (!WEIGHTS_FIRST)
-        weights.load(p.weight, columns);
     normalize(p, share, weights, squares, row, columns);
 
     char *const output = row_address(q.output, q.output_strides, row);

@@ -200,7 +200,10 @@ __forceinline__ void store_codes(const pack_params &p, CodeTile &tile, int first
     }
 }
 
-extern "C" __global__ void __launch_bounds__(PACK_THREADS, 4) KERNEL_NAME(const __grid_constant__ pack_params p) {
+constexpr int BLOCKS_PER_SM = __CUDA_ARCH__ >= 900 ? 4 : 3; // Older targets need a few more registers.
+
+extern "C" __global__ void __launch_bounds__(PACK_THREADS, BLOCKS_PER_SM)
+    KERNEL_NAME(const __grid_constant__ pack_params p) {
     __shared__ Shared shared;
     const TilePlace place(p);
     const int first_row = place.first_row, first_column = place.column * TILE_K, origin = p.first_k - p.lead;

@@ -74,6 +74,8 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given) {
             kernel.mma_width / 2 * (tile->loop == LOOP_IN_PAIRS ? 2 : 1) + (scales_along_y ? kernel.mma_width / 4 : 0);
     else if (math->b_in_registers)
         registers += math->conversion_registers * (kernel.x_passes - 1) - (tile->m <= 16 ? 12 : 0);
+    if (gemm_format_of(gemm)->decoder && gemm->has_c && gemm->out == DG_FP32)
+        registers += kernel.y_rows / 2; /* C, which such a tile reads straight into registers. */
     budget_registers(tile, registers + math->conversion_registers, &kernel);
 
     /* With fewer rows, stores straight from registers finish sooner. */
