@@ -357,7 +357,8 @@ static void constants_are_those_that_the_kernel_declares(void **state) {
     assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
     const kernel_spec *kernel = &plan.steps[0].kernel;
     const char *declared = "", *prefix = "extern const int";
-    const char *at = scratch_format("%s%s", scratch_read(TEST_SOURCE_DIR "/kernel_templates/gemm/constants.cuh"),
+    const char *at = scratch_format("%s%s%s", scratch_read(TEST_SOURCE_DIR "/kernel_templates/gemm/constants.cuh"),
+                                    scratch_read(TEST_SOURCE_DIR "/kernel_templates/gemm/store_tile.cuh"),
                                     scratch_read(TEST_SOURCE_DIR "/kernel_templates/gemm/panel_unit.cuh"));
     while ((at = strstr(at, prefix)) != NULL) {
         at += strlen(prefix);

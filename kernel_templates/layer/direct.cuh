@@ -298,7 +298,7 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 2) KERNEL_NAME(cons
     if constexpr (IS_SECOND)
         read_settled_memory();
     else
-        begin_kernel();
+        wait_for_earlier_kernels();
     // The first linear needs no id to find its input, so the two loads overlap.
     InputBatch first_inputs{block, IS_SECOND ? 0 : block.unit_count() * UNIT_RUNS};
     first_inputs.load(0);
@@ -329,6 +329,9 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 2) KERNEL_NAME(cons
     finish_vector(block, vector);
     sync_block(); // [barrier]
 
+    // Any sooner, and the second linear's weights would delay these inputs.
+    if constexpr (!IS_SECOND)
+        let_next_kernel_start();
     float2 sums = weights.multiply(vector);
     sums = {Team::over_lanes<true>(sums.x, 4), Team::over_lanes<true>(sums.y, 4)};
     if (lane_index() % 4 == 0)

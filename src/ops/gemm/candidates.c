@@ -118,7 +118,9 @@ static void offer_scratch(const search *in, const gemm_kernel *kernel, const gem
     int64_t wanted = groups ? INT32_MAX : max64(load->waves * load->tile_blocks, 2);
     if (reduces && !config.b_streams)
         wanted = min64(wanted, short_ring_stages(kernel, &config));
-    if (load->fills_sms)
+    /* The narrowest tiles of 8-bit experts gain nothing from a short ring, and inside a layer lose a tenth to it. */
+    const bool needs_long_ring = groups && config.tile.m <= 16 && gemm_row_bytes(in->gemm, GEMM_B) >= 128;
+    if (load->fills_sms && !needs_long_ring)
         wanted = min64(wanted,
                        max64(SM_WEIGHT_BYTES / (load->resident * config.tile.n * gemm_row_bytes(in->gemm, GEMM_B)), 4));
     const int64_t least = min64(wanted, (int64_t)(load->resident > 1 ? 3 : 2) * gemm_k_warpgroups(&config.tile));

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#define LAUNCH_MICROSECONDS 1.5
+#define LAUNCH_MICROSECONDS 2.5
 #define SHARE_OF_BANDWIDTH 0.85
 
 typedef struct {
