@@ -24,15 +24,29 @@ EASIER_PROBLEM = "cublaslt_tensor"
 PEER_NAMES = {
     "cublas": "cuBLAS",
     "cublaslt_block": "cuBLASLt",
+    "cublaslt_channel": "cuBLASLt",
     "deep_gemm": "DeepGEMM",
+    "deep_gemm_mega_moe": "DeepGEMM's Mega MoE",
     "deep_gemm_fp8": "DeepGEMM in FP8",
     "deep_gemm_two_gemms": "DeepGEMM's two FP8 GEMMs",
+    "humming": "Humming",
     "sglang": "SGLang",
+    "sglang_1": "SGLang 1.0.1",
+    "sglang_triton": "SGLang's Triton MoE",
     "torch": "PyTorch",
 }
 
 # A title, and a pattern for "OPERATOR key=value ... ". A case belongs to the first that matches.
 WORKLOADS = (
+    ("Expert layer, 1 token", r"moe_layer .* tokens=1 "),
+    ("Expert layer, 16 to 128 tokens", r"moe_layer .* tokens=(16|128) "),
+    ("Expert layer, 4096 tokens", r"moe_layer .* tokens=4096 "),
+    ("Packed dense, 1 to 16 tokens", r"quant_dense .* m=(1|16) "),
+    ("Packed dense, 128 tokens", r"quant_dense .* m=128 "),
+    ("Packed dense, 4096 tokens", r"quant_dense .* m=4096 "),
+    ("Packed masked groups, 4 rows", r"quant_masked .* rows=4 "),
+    ("Packed masked groups, 64 rows", r"quant_masked .* rows=64 "),
+    ("Packed contiguous groups", r"quant_contiguous "),
     ("FP8 dense, 1 to 16 tokens", r"fp8_dense m=(1|16) "),
     ("FP8 dense, 64 to 128 tokens", r"fp8_dense m=(64|128) "),
     ("FP8 dense, 512 tokens", r"fp8_dense m=512 "),
@@ -54,6 +68,7 @@ WORKLOADS = (
     ("Mega MoE in FP8, 768 to 4096 tokens", r"moe_fp8 tokens=(768|4096) "),
     ("Indexer logits, ragged", r"mqa_logits "),
     ("Indexer logits, paged", r"paged_mqa_logits "),
+    ("Indexer top-k", r"topk_logits "),
     ("Pre-norm GEMM", r"hc_prenorm "),
     ("MoE gate", r"moe_gate "),
     ("KV-cache stores", r"kv_store_\w+ "),
