@@ -11,9 +11,13 @@
 static const char *const operators[] = {"topk_logits", NULL};
 
 static void bench_cases(text *lines) {
-    text_printf(lines, "topk_logits rows=1 columns=131072 k=2048\n"
+    text_printf(lines, "topk_logits rows=1 columns=8192 k=2048\n"
+                       "topk_logits rows=1 columns=131072 k=2048\n"
+                       "topk_logits rows=16 columns=131072 k=2048\n"
                        "topk_logits rows=64 columns=32768 k=2048\n"
-                       "topk_logits rows=2048 columns=8192 k=2048\n");
+                       "topk_logits rows=256 columns=8192 k=2048\n"
+                       "topk_logits rows=2048 columns=8192 k=2048\n"
+                       "topk_logits rows=2048 columns=65536 k=2048\n");
 }
 
 static void check_cases(text *lines) {
