@@ -64,13 +64,6 @@ bool config_matches(const op_config *config, const config_filter *filter) {
     return true;
 }
 
-typedef struct {
-    config_sink sink;
-    const config_filter *filter;
-    config_candidate *cheapest;
-    bool found;
-} cheapest_sink;
-
 static void keep_cheapest(config_sink *sink, const op_config *config, double cost) {
     cheapest_sink *search = (cheapest_sink *)sink;
     if ((search->found && cost >= search->cheapest->cost) || !config_matches(config, search->filter))
@@ -79,8 +72,12 @@ static void keep_cheapest(config_sink *sink, const op_config *config, double cos
     search->found = true;
 }
 
+cheapest_sink config_cheapest_sink(const config_filter *filter, config_candidate *cheapest) {
+    return (cheapest_sink){.sink = {keep_cheapest}, .filter = filter, .cheapest = cheapest};
+}
+
 bool config_find(const op_call *call, const device_info *device, const config_filter *filter, config_candidate *found) {
-    cheapest_sink search = {.sink = {keep_cheapest}, .filter = filter, .cheapest = found};
+    cheapest_sink search = config_cheapest_sink(filter, found);
     call->op->candidates(&call->problem, device, &search.sink);
     return search.found;
 }

@@ -20,6 +20,16 @@ dg_status config_filter_parse(const op_definition *op, const char *words, config
 config_filter config_filter_of(const op_config *config);
 bool config_matches(const op_config *config, const config_filter *filter);
 
+typedef struct {
+    config_sink sink;
+    const config_filter *filter;
+    config_candidate *cheapest;
+    bool found;
+} cheapest_sink;
+
+/* A sink that writes to `cheapest` each candidate that matches and costs less than those before. */
+cheapest_sink config_cheapest_sink(const config_filter *filter, config_candidate *cheapest);
+
 /* Finds the cheapest candidate that matches, for a call that has passed op_check. */
 bool config_find(const op_call *call, const device_info *device, const config_filter *filter, config_candidate *found);
 /* The same, with an error that names the first value that no candidate has. */

@@ -109,27 +109,18 @@ layer_gemm_search layer_begin_search(const layer_problem *layer, int linear) {
     return search;
 }
 
-typedef struct {
-    config_sink sink;
-    config_candidate cheapest;
-} cheapest_sink;
-
-static void keep_if_cheaper(config_sink *sink, const op_config *config, double cost) {
-    config_candidate *cheapest = &((cheapest_sink *)sink)->cheapest;
-    if (cost < cheapest->cost)
-        *cheapest = (config_candidate){*config, cost};
-}
-
 config_candidate layer_cheapest_with(const layer_gemm_search *search, const device_info *device, layer_tile name) {
-    cheapest_sink found = {{keep_if_cheaper}, {.cost = INFINITY}};
+    const config_filter any = {0};
+    config_candidate cheapest = {.cost = INFINITY};
+    cheapest_sink found = config_cheapest_sink(&any, &cheapest);
     for (int i = 0; i < search->count; i++) {
         if (!is_named(&search->tiles[i], name))
             continue;
         gemm_tile_candidates(&search->costed, &search->tiles[i], device, &found.sink);
         /* The cost model was fitted only to the rows that a tile usually serves. */
-        found.cheapest.cost *= i < search->usual_count ? 1 : 2;
+        cheapest.cost *= i < search->usual_count ? 1 : 2;
     }
-    return found.cheapest;
+    return cheapest;
 }
 
 /* ---- Steps ---- */
