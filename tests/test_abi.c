@@ -64,6 +64,9 @@ static const pin functions[] = {
     FUNCTION(dg_moe_buffer_layout, int32_t, const dg_moe_shape *, dg_moe_layout *),
     OPERATOR(dg_moe_load_tokens, dg_moe_load_tokens_args),
     OPERATOR(dg_moe_layer, dg_moe_layer_args),
+    OPERATOR(dg_moe_dispatch, dg_moe_exchange_args),
+    OPERATOR(dg_moe_combine, dg_moe_exchange_args),
+    OPERATOR(dg_linear, dg_linear_args),
     OPERATOR(dg_mega_moe, dg_mega_moe_args),
     OPERATOR(dg_moe_transform_weights, dg_moe_transform_weights_args),
     FUNCTION(dg_moe_check, int32_t, dg_context *, const void *, const dg_queue *, dg_moe_failure *),
@@ -102,6 +105,8 @@ static const pin constants[] = {
     CONSTANT(DG_KV_FLASHMLA, 0), CONSTANT(DG_KV_INDEXER, 1), CONSTANT(DG_FN_MEGA_MOE, 48),
     CONSTANT(DG_FN_MOE_LOAD_TOKENS, 49), CONSTANT(DG_MOE_MAX_RANKS, 16), CONSTANT(DG_MOE_TOKEN_ALIGNMENT, 384),
     CONSTANT(DG_MOE_BUFFER_ALIGNMENT, 256), CONSTANT(DG_MOE_CLAMP, 1), CONSTANT(DG_MOE_FAST_MATH, 2),
+    CONSTANT(DG_FN_MOE_DISPATCH, 50), CONSTANT(DG_FN_MOE_COMBINE, 51), CONSTANT(DG_FN_LINEAR, 29),
+    CONSTANT(DG_LINEAR_ACTIVATED, 16), CONSTANT(DG_LINEAR_CONSTANT_WEIGHTS, 32), CONSTANT(DG_GEMM_CONSTANT_WEIGHTS, 8),
     CONSTANT(DG_FN_MOE_LAYER, 30), CONSTANT(DG_LAYER_MAX_EXPERTS, 1024),
     CONSTANT(DG_LAYER_MAX_TOPK, 64), CONSTANT(DG_PRECISION_DEFAULT, 0),
     CONSTANT(DG_PRECISION_16_BIT, 1), CONSTANT(DG_PRECISION_E4M3_BLOCK, 2),
@@ -185,10 +190,19 @@ static const char *pin_expert_structs(void) {
         AT(28, int32_t, reserved));
     STRUCT(dg_moe_view, 48, AT(0, uint64_t, offset), AT(8, int32_t, dtype), AT(12, int32_t, reserved),
         AT(16, int64_t[2], shape), AT(32, int64_t[2], stride));
-    STRUCT(dg_moe_layout, 408, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, uint64_t, bytes),
+    STRUCT(dg_moe_layout, 552, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, uint64_t, bytes),
         AT(16, int64_t, pool_tokens), AT(24, dg_moe_view, x), AT(72, dg_moe_view, x_sf),
         AT(120, dg_moe_view, topk_idx), AT(168, dg_moe_view, topk_weights), AT(216, dg_moe_view, l1_acts),
-        AT(264, dg_moe_view, l1_acts_sf), AT(312, dg_moe_view, l2_acts), AT(360, dg_moe_view, l2_acts_sf));
+        AT(264, dg_moe_view, l1_acts_sf), AT(312, dg_moe_view, l2_acts), AT(360, dg_moe_view, l2_acts_sf),
+        AT(408, dg_moe_view, pool_idx), AT(456, dg_moe_view, pool_weights), AT(504, dg_moe_view, expert_map));
+    STRUCT(dg_moe_exchange_args, 384, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_moe_shape, shape),
+        AT(40, void *const *, buffers), AT(48, int32_t, rank), AT(52, int32_t, first_expert), AT(56, dg_tensor, y),
+        AT(136, dg_tensor, shared), AT(216, dg_tensor, shared_gate), AT(296, dg_tensor, received),
+        AT(376, int32_t, most_tokens), AT(380, int32_t, timeout_ms));
+    STRUCT(dg_linear_args, 680, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, x),
+        AT(88, dg_experts, linears), AT(496, dg_tensor, y), AT(576, dg_tensor, y_scale), AT(656, int32_t, activation),
+        AT(660, float, limit), AT(664, float, alpha), AT(668, float, beta), AT(672, float, linear_beta),
+        AT(676, int32_t, reserved));
     STRUCT(dg_moe_load_tokens_args, 288, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_moe_shape, shape),
         AT(40, void *, buffer), AT(48, dg_tensor, x), AT(128, dg_tensor, topk_idx), AT(208, dg_tensor, topk_weights));
     STRUCT(dg_mega_moe_args, 552, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_moe_shape, shape),

@@ -2,8 +2,7 @@
 #include "base/arith.h"
 #include "manifest/call.h"
 #include "ops/layer/problem.h"
-#include "ops/weights/layout.h"
-#include "support/arguments.h"
+#include "support/packed_arguments.h"
 
 #include <math.h>
 
@@ -12,26 +11,6 @@ enum { T = 9, E = 12, TOPK = 4, H = 256, INTER = 384 };
 
 static const dg_function function = DG_FN_MOE_LAYER;
 static dg_moe_layer_args good, args;
-
-static const dg_weights_format fp8 = {.codes = DG_E4M3, .scales = DG_FP32, .block = {128, 128}},
-                               channels = {.codes = DG_E4M3, .scales = DG_FP32, .block = {1, DG_WHOLE}},
-                               mxfp4 = {.codes = DG_E2M1X2, .scales = DG_UE8M0, .block = {1, 32}},
-                               int4 = {.codes = DG_UINT4X2, .scales = DG_BF16, .block = {1, 128}},
-                               bf16 = {.codes = DG_BF16};
-
-static dg_weights_format with_flags(dg_weights_format format, int32_t flags) {
-    format.flags = flags;
-    return format;
-}
-
-/* No experts: a single matrix. */
-static dg_weights weights_of(dg_weights_format format, int64_t experts, int32_t n, int32_t k) {
-    format.version = DG_WEIGHTS_VERSION;
-    format.n = n;
-    format.k = format.packed_k = k;
-    const int64_t bytes = weights_layout_of(&format).bytes;
-    return (dg_weights){experts ? TENSOR(DG_UINT8, experts, bytes) : TENSOR(DG_UINT8, bytes), format};
-}
 
 static dg_experts experts_of(dg_weights_format format, int64_t experts) {
     return (dg_experts){weights_of(format, experts, 2 * INTER, H), weights_of(format, experts, H, INTER)};
@@ -100,7 +79,7 @@ static void optional_tensors(void **state) {
 
 static void options(void **state) {
     (void)state;
-    ACCEPTED_AS("ACTIVATION", args.activation, DG_EXPERT_SITU);
+    ACCEPTED_AS("EXPERT_ACTIVATION", args.activation, DG_EXPERT_SITU);
     ACCEPTED(5, args.flags = DG_LAYER_UNGATED, args.routed.l1 = weights_of(fp8, E, INTER, H));
     UNSERVED("activation = 7", args.activation = 7);
     UNSERVED("flags", args.flags = 16);

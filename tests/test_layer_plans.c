@@ -76,14 +76,21 @@ static void warm_up_finds_every_kernel(void **state) {
 static void a_config_chooses_each_tile(void **state) {
     (void)state;
     const device_info device = h100();
-    const op_call call = layer_call(layers[0], 4096);
+    const op_call call = layer_call("weights=fp8 experts=256 topk=8 hidden=7168 inter=2048", 4096);
     config_filter filter;
     config_candidate found;
-    assert_ok(config_filter_parse(call.op, "l1_tile_m=128 l1_tile_n=128 l2_tile_m=128 l2_tile_n=256", &filter));
-    assert_ok(config_require(&call, &device, &filter, &found));
-    assert_ok(op_make_plan(&call, &device, &found.config, NULL, &plan));
-    assert_string_equal(plan.steps[3].kernel.name, "dg_fp8_grouped_128x128");
-    assert_string_equal(plan.steps[5].kernel.name, "dg_fp8_grouped_128x256");
+    const struct {
+        const char *values, *kernel;
+        int step;
+    } cases[] = {{"l1_tile_m=128 l1_tile_n=128 l1_gathers=0", "dg_fp8_grouped_128x128", 3},
+                 {"l1_tile_m=128 l1_tile_n=192 l1_gathers=1", "dg_fp8_gathering_128x192", 3},
+                 {"l2_tile_m=128 l2_tile_n=128", "dg_fp8_grouped_128x128", 5}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        assert_ok(config_filter_parse(call.op, cases[i].values, &filter));
+        assert_ok(config_require(&call, &device, &filter, &found));
+        assert_ok(op_make_plan(&call, &device, &found.config, NULL, &plan));
+        assert_string_equal(plan.steps[cases[i].step].kernel.name, cases[i].kernel);
+    }
 }
 
 static void gemms_expect_the_rows_of_a_local_expert(void **state) {

@@ -90,7 +90,8 @@ static void bad_shapes_are_refused(void **state) {
                  {{1, 8, 1, 1, 2896, 128, DG_E4M3}, "shape.hidden = 2896: must be a multiple of 32"},
                  {{1, 8, 1, 1, 128, 180, DG_E4M3}, "shape.intermediate = 180: must be a multiple of 8"},
                  {{1, 8, 1, 1, 128, 0, DG_E4M3}, "shape.intermediate = 0", true},
-                 {{1, 8, 1, 1, 128, 128, DG_BF16}, "shape.weight_type = 2"},
+                 {{1, 8, 1, 1, 128, 128, DG_FP32}, "shape.weight_type = 1"},
+                 {{1, 8, 1, 1, 132, 0, DG_BF16}, "shape.hidden = 132: must be a multiple of 8"},
                  {{1, 8, 1, 1, 128, 128, DG_E4M3, 1}, "reserved = 1", true},
                  {{16, 1024, 1 << 20, 32, 65536, 65536, DG_E4M3}, "may have 2^38"}};
     dg_moe_layout layout = {.size = sizeof layout};

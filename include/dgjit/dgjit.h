@@ -9,6 +9,7 @@
 #include "dgjit/indexer.h"
 #include "dgjit/jit.h"
 #include "dgjit/kv_store.h"
+#include "dgjit/linear.h"
 #include "dgjit/moe.h"
 #include "dgjit/moe_layer.h"
 #include "dgjit/quantize.h"

@@ -24,6 +24,10 @@ enum {
 /* A bit of `flags`, in both argument structs: multiply by dg_epilogue.alpha. Without it, alpha must be left 0. */
 enum { DG_GEMM_ALPHA = 4 };
 
+/* A bit for dg_gemm alone: no kernel that may still run writes B or its scales. With PDL they are then loaded while the
+ * kernel before runs. */
+enum { DG_GEMM_CONSTANT_WEIGHTS = 8 };
+
 /* What happens to the FP32 sums before C is added and they are rounded. All zeros: nothing. */
 typedef struct dg_epilogue {
     dg_tensor bias; /* Optional. FP32, BF16 or FP16 [N] or, for batches and groups, one row for each. */

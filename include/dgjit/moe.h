@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-enum { DG_FN_MEGA_MOE = 48, DG_FN_MOE_LOAD_TOKENS = 49 };
+enum { DG_FN_MEGA_MOE = 48, DG_FN_MOE_LOAD_TOKENS = 49, DG_FN_MOE_DISPATCH = 50, DG_FN_MOE_COMBINE = 51 };
 
 enum {
     DG_MOE_MAX_RANKS = 16,
@@ -25,7 +25,9 @@ typedef struct dg_moe_shape {
     int32_t topk;         /* Slots for each token. */
     int32_t hidden;       /* H, a multiple of 32. */
     int32_t intermediate; /* I, a multiple of 8. */
-    int32_t weight_type;  /* DG_E4M3, or DG_E2M1X2 for MXFP4, packed or not. */
+    /* DG_E4M3, or DG_E2M1X2 for MXFP4, packed or not. Or, for dg_moe_dispatch and weights of any format, the tokens'
+     * type, DG_BF16 or DG_FP16: H is then a multiple of 8, and I is not read. */
+    int32_t weight_type;
     int32_t reserved;
 } dg_moe_shape;
 
@@ -49,6 +51,11 @@ typedef struct dg_moe_layout {
     dg_moe_view topk_weights; /* FP32 [max tokens, topk] */
     /* The pool, which a call fills: E4M3 [pool, H] and [pool, I], with a column-major FP32 scale for each 128. */
     dg_moe_view l1_acts, l1_acts_sf, l2_acts, l2_acts_sf;
+    /* With 16-bit tokens, x has their type, and l1_acts is [R max tokens, H] of it. There are no scales and no l2_acts,
+     * but these, for dg_moe_layer. A view that a buffer lacks is all zeros. */
+    dg_moe_view pool_idx;     /* int32 [R max tokens, topk] */
+    dg_moe_view pool_weights; /* FP32 [R max tokens, topk] */
+    dg_moe_view expert_map;   /* int32 [1, E] */
 } dg_moe_layout;
 
 /* Needs no GPU. The caller sets layout->size. Each rank owns a buffer of layout->bytes, zeroed before its first use. */
@@ -63,7 +70,8 @@ typedef struct dg_moe_load_tokens_args {
     dg_tensor topk_weights; /* FP32 [T, topk] */
 } dg_moe_load_tokens_args;
 
-/* Quantizes T tokens and writes them, with their routing, to the first rows of the buffer's inputs. */
+/* Converts T tokens to the type of the view x, and writes them, with their routing, to the first rows of the buffer's
+ * inputs. */
 DG_API dg_status dg_moe_load_tokens(dg_context *context, const dg_moe_load_tokens_args *args, const dg_queue *queue);
 
 /* Bits of dg_mega_moe_args.flags. */
@@ -94,6 +102,26 @@ typedef struct dg_mega_moe_args {
 /* Every rank makes the same sequence of calls. After a failure on the GPU, y is NaN and a later call returns
  * DG_EARLIER_FAILURE: see dg_moe_check. */
 DG_API dg_status dg_mega_moe(dg_context *context, const dg_mega_moe_args *args, const dg_queue *queue);
+
+/* For a buffer of 16-bit tokens. A layer is dg_moe_load_tokens, dg_moe_dispatch, dg_moe_layer in place on the pool's
+ * first R x most_tokens rows, and dg_moe_combine. Both calls here take the same arguments. */
+typedef struct dg_moe_exchange_args {
+    uint32_t size, flags;
+    dg_moe_shape shape;
+    void *const *buffers; /* These three, and timeout_ms, are as in dg_mega_moe_args. */
+    int32_t rank, first_expert;
+    dg_tensor y;           /* [T, H], of the tokens' type, in 16-byte-aligned rows. T may be 0. */
+    dg_tensor shared;      /* Optional, like y, and may be y: the shared experts' result, which is added last. */
+    dg_tensor shared_gate; /* Optional, [H], 16-byte aligned: `shared` is multiplied by sigmoid(x . shared_gate). */
+    dg_tensor received;    /* As in dg_mega_moe_args. */
+    int32_t most_tokens;   /* The same on every rank, and at least each one's T. 0: max_tokens. */
+    int32_t timeout_ms;
+} dg_moe_exchange_args;
+
+/* Brings every rank's tokens that have an expert here into the pool, with their routing. Counts `received`. */
+DG_API dg_status dg_moe_dispatch(dg_context *context, const dg_moe_exchange_args *args, const dg_queue *queue);
+/* Sets y to the sum of what the ranks' pools hold for each token, in the order of the ranks. */
+DG_API dg_status dg_moe_combine(dg_context *context, const dg_moe_exchange_args *args, const dg_queue *queue);
 
 typedef struct dg_moe_transform_weights_args {
     uint32_t size, flags;

@@ -7,6 +7,8 @@
 extern const int A_TYPE, B_TYPE;
 extern const int A_MN_MAJOR, B_MN_MAJOR; // Stride 1 runs along M, or N, and not along K. For 16-bit types only.
 extern const int A_SCALE_K, B_SCALE_K;   // The K that shares a scale. 0: the main loop applies no scale to it.
+extern const int A_IS_GATHERED;          // Lanes copy its rows, and not TMA.
+extern const int A_BRINGS_SCALES;        // The ALoader puts them in the stages, and not the scale warp.
 extern const int B_SCALE_ROWS;           // The rows of B that share one. Each row of A has its own.
 extern const int B_IN_PANELS;            // See weights/panels.h. A row of B then has its scales among its bytes.
 extern const int B_SCALES_IN_WORDS; // Known to lie in aligned words, which leaves out the code that gathers others.

@@ -1,11 +1,16 @@
 // Math for MXFP4 weights and E4M3 activations. Weights are converted to E4M3 in registers, with their groups' exponents
-// folded in, and feed wgmma from there. As in math_fp8.cuh, every K block is then scaled into FP32 registers.
+// folded in, and feed wgmma from there. As in math_fp8.cuh, products start from zero and are promoted into FP32.
+//
+// Where A has a scale for each K block, every block is promoted. Otherwise every RUN_STAGES are. A product with a 4-bit
+// weight has two bits fewer than one of two E4M3 values, so wgmma's 13 fraction bits last for four times the K.
 #pragma once
 #include "gemm/mxfp4_weights.cuh"
 
 struct MathMxfp4 {
     using Params = Mxfp4ScaleParams;
-    static_assert(SWAPPED && (X_PASSES == 1 || (X_PASSES == 2 && Y_PASSES == 1)) && STAGE_K == 128 &&
+    static constexpr bool IN_RUNS = A_SCALE_K == 0;
+    static constexpr int RUN_STAGES = 4;
+    static_assert(SWAPPED && (Y_PASSES == 1 || (X_PASSES == 1 && !IN_RUNS)) && X_PASSES <= 2 && STAGE_K == 128 &&
                   SCALE_BYTES == 4 * (TILE_M + TILE_N));
     using ScaleLoad = Mxfp4ScaleLoad;
 
@@ -14,6 +19,8 @@ struct MathMxfp4 {
     Accumulator &sum;
     const WarpWeights weights{warp};
     Windows windows[X_PASSES];
+    Accumulator unpromoted; // IN_RUNS: the run's products so far. They, and not the sums, are in the windows' units.
+    bool in_run = false;
 
     // One pass's weights of a stage.
     struct LaneWeights {
@@ -21,19 +28,17 @@ struct MathMxfp4 {
         LaneCodes codes[2][4];
         u32 converted[4][4];
 
-        __forceinline__ void convert() {
+        __forceinline__ void convert(int group) {
 #pragma unroll
-            for (int group = 0; group < 4; group++) {
-#pragma unroll
-                for (int half = 0; half < 2; half++)
-                    codes[half][group].convert(pick_bytes(shifts[half], 0, 0x4440 + group), converted[group][half],
-                                               converted[group][half + 2]);
-                pin_registers<4>(converted[group]);
-            }
+            for (int half = 0; half < 2; half++)
+                codes[half][group].convert(pick_bytes(shifts[half], 0, 0x4440 + group), converted[group][half],
+                                           converted[group][half + 2]);
+            pin_registers<4>(converted[group]);
         }
     };
 
-    // Multiplies a stage's weights by WIDTH tokens at a time, and adds the products to the sum.
+    // Multiplies a stage's weights by WIDTH tokens at a time, and adds the products to the sum. A warp stalls at a
+    // wgmma until its registers are read, so the scales are requested after the first, and not the last.
     template <int WIDTH>
     __forceinline__ void multiply_stage(const Stage &stage, LaneWeights (&held)[X_PASSES]) {
         constexpr int FRAGMENTS = WIDTH / 8, PRODUCTS = X_PASSES * Y_PASSES;
@@ -44,20 +49,28 @@ struct MathMxfp4 {
         for (int product = 0; product < PRODUCTS; product++) {
             const int pass = product / Y_PASSES, first_fragment = product % Y_PASSES * FRAGMENTS;
             float part[4 * FRAGMENTS];
-            if (first_fragment == 0)
-                held[pass].convert();
+            const auto read_scales = [&] {
+#pragma unroll
+                for (int i = 0; i < FRAGMENTS && pass == 0; i++)
+                    scales[i] = weights.token_scales(stage, first_fragment + i);
+            };
+#pragma unroll
+            for (int group = 0; group < 4 && first_fragment == 0; group++)
+                held[pass].convert(group);
             wgmma_begin();
 #pragma unroll
-            for (int group = 0; group < 4; group++)
+            for (int group = 0; group < 4; group++) {
                 Wgmma<WIDTH>::issue(part, held[pass].converted[group],
                                     stage.descriptor(Y_OFFSET + group * 32, 8 * first_fragment), group > 0);
+                if (READ_EARLY && group == 0)
+                    read_scales();
+            }
             wgmma_commit();
             promote<0, READ_EARLY, 4 * FRAGMENTS>(
                 stages, part, product == PRODUCTS - 1,
                 [&] {
-#pragma unroll
-                    for (int i = 0; i < FRAGMENTS && pass == 0; i++)
-                        scales[i] = weights.token_scales(stage, first_fragment + i);
+                    if (!READ_EARLY)
+                        read_scales();
                 },
                 [&] {
 #pragma unroll
@@ -66,6 +79,35 @@ struct MathMxfp4 {
                             part[i] * (i % 2 == 0 ? scales[i / 4].x : scales[i / 4].y);
                 },
                 [&] { stages.release(stage); });
+        }
+    }
+
+    // Adds a stage's products to the run, and promotes that if it `ends`.
+    template <int WIDTH>
+    __forceinline__ void extend_run(const Stage &stage, LaneWeights (&held)[X_PASSES], bool ends) {
+#pragma unroll
+        for (int i = 0; i < 4 * X_PASSES; i++) {
+            const int group = i / X_PASSES, pass = i % X_PASSES;
+            held[pass].convert(group);
+            wgmma_begin();
+            Wgmma<WIDTH>::issue(unpromoted.values[pass], held[pass].converted[group],
+                                stage.descriptor(Y_OFFSET + group * 32), group > 0 || in_run);
+        }
+        wgmma_commit();
+        stages.look_ahead();
+        wgmma_wait<0>();
+#pragma unroll
+        for (int pass = 0; pass < X_PASSES; pass++)
+            pin_registers<WIDTH / 2>(unpromoted.values[pass]);
+        stages.release(stage);
+        in_run = !ends;
+        if (in_run)
+            return;
+#pragma unroll
+        for (int i = 0; i < X_PASSES * WIDTH / 2; i++) {
+            const int pass = i % X_PASSES, value = i / X_PASSES;
+            float &total = sum.values[pass][value];
+            total = fmaf(unpromoted.values[pass][value], windows[pass].unit(value % 4 / 2), total);
         }
     }
 
@@ -91,9 +133,18 @@ struct MathMxfp4 {
             for_each_row([&](int pass, int half) { weights.read(stage, pass, half, held[pass].codes[half]); });
             if (__any_sync(ALL_LANES, misfits))
                 break;
-            multiply_stage<WIDTH>(stages.take_peeked(), held);
+            if constexpr (IN_RUNS)
+                extend_run<WIDTH>(stages.take_peeked(), held, u32(left) % RUN_STAGES == 1);
+            else
+                multiply_stage<WIDTH>(stages.take_peeked(), held);
         }
         return left;
+    }
+
+    template <int PASS>
+    __forceinline__ void refit(const Params &p, const Tile &tile, int left) {
+        Refit<PASS>{stages.peek(), {p, tile, left}, warp, weights, windows[PASS], sum}.run(
+            [&](int half, float factor) { (IN_RUNS ? unpromoted : sum).scale_row(PASS, half, factor); });
     }
 
     __forceinline__ void run(const Params &p, const Tile &tile, int left, int y_count) {
@@ -105,11 +156,12 @@ struct MathMxfp4 {
                            [&](auto width) { left = consume_fitting<decltype(width)::value>(left); });
             if (left == 0)
                 break;
-            Refit<0>{stages.peek(), {p, tile, left}, warp, weights, windows[0], sum}.run();
+            refit<0>(p, tile, left);
             if constexpr (X_PASSES > 1)
-                Refit<X_PASSES - 1>{stages.peek(), {p, tile, left}, warp, weights, windows[X_PASSES - 1], sum}.run();
+                refit<X_PASSES - 1>(p, tile, left);
         }
-        for_each_row([&](int pass, int half) { sum.scale_row(pass, half, windows[pass].unit(half)); });
+        if constexpr (!IN_RUNS)
+            for_each_row([&](int pass, int half) { sum.scale_row(pass, half, windows[pass].unit(half)); });
     }
 
     static __forceinline__ void multiply(const Params &p, const Tile &tile, StageReader &stages, ConsumerWarp warp,

@@ -32,7 +32,8 @@ struct Mxfp4ScaleLoad {
     static constexpr int COMMITS = WORD_AND_BULK_COMMITS, BATCH = 8;
     const Mxfp4ScaleParams &p;
     const Tile &tile;
-    ScaleColumn<A_SCALE_K ? TILE_M : 0, 1, 1, true> a{p.a, tile.row, tile.rows, tile.a_batch, tile.k_first};
+    ScaleColumn<A_SCALE_K && !A_BRINGS_SCALES ? TILE_M : 0, 1, 1, true> a{p.a, tile.row, tile.rows, tile.a_batch,
+                                                                          tile.k_first};
     ScaleColumn<TILE_N> words{p.b, tile.column, tile.columns, tile.b_batch, tile.k_first};
     int lane_group = 4 * tile.k_first + lane_index() % 4;
 

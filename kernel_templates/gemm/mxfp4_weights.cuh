@@ -96,14 +96,15 @@ struct Refit {
 
     // Moves only the windows that this stage does not fit. A row's bits then depend on no other row, such as one past
     // N, whose exponents are whatever the stage held before.
-    __forceinline__ void move_windows() const {
+    template <class Rescale>
+    __forceinline__ void move_windows(Rescale rescale) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int old_floor = windows.floor(half);
             const u32 exponents = weights.exponents(stage, PASS, half);
             if (Windows::misfits(windows.shifts(half, exponents)))
                 windows.move_to(half, exponents);
-            sum.scale_row(PASS, half, __int_as_float((127 + old_floor - windows.floor(half)) << 23));
+            rescale(half, __int_as_float((127 + old_floor - windows.floor(half)) << 23));
         }
     }
 
@@ -146,15 +147,17 @@ struct Refit {
             if (misfit && nonzero) {
                 codes.convert(UNSHIFTED, converted[half], converted[half + 2]);
                 factors[half] = scales.value(shift + windows.floor(half), warp.lane_x(PASS) + 8 * half, group) *
-                                windows.inverse_unit(half);
+                                (A_SCALE_K == 0 ? 1 : windows.inverse_unit(half));
             }
         }
         if (__any_sync(ALL_LANES, factors[0] != 0 || factors[1] != 0))
             add_product(group, converted, factors);
     }
 
-    __forceinline__ void run() const {
-        move_windows();
+    // Calls rescale(half, factor) for the sums of each of the lane's rows, whose unit may have changed.
+    template <class Rescale>
+    __forceinline__ void run(Rescale rescale) const {
+        move_windows(rescale);
 #pragma unroll 1
         for (int group = 0; group < 4; group++)
             take_out(group);

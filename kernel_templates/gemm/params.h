@@ -4,7 +4,7 @@
 #include "ptx/map_bytes.h"
 
 /* The start of shared memory, which holds barriers and tiles. Scale stages follow it. */
-enum { GEMM_CONTROL_BYTES = 896, GEMM_MAX_STAGES = 24 };
+enum { GEMM_CONTROL_BYTES = 896, GEMM_MAX_STAGES = 24, GEMM_TERMS_SLOTS = 2, GEMM_MAILBOX_SLOTS = 32 };
 
 /* The loops of gemm/math_fp8.cuh, for MATH_LOOP. With the last, gemm/math_dequantize.cuh decodes ahead. */
 enum { LOOP_PLAIN, LOOP_IN_PAIRS, LOOP_SCALES_AHEAD, LOOP_WHOLE_STAGE /* Of gemm/math_fp8_groups.cuh. */ };
@@ -57,8 +57,8 @@ typedef struct {
     /* The next kernel may start once B's last load has been issued, and not at once. Its prefetches would compete with
      * those loads, but now fill the gap that follows them. */
     int next_starts_late;
-    int b_is_settled; /* B and the schedule's memory are [settled], so B is loaded while the kernel before still runs.
-                       */
+    /* B and the schedule's memory are [settled], so B is loaded while the kernel before still runs. */
+    int b_is_settled;
 } PipelineParams;
 
 /* One operand, for load_tma.cuh. */
@@ -86,6 +86,15 @@ typedef struct {
     int unused;
 } PanelParams;
 
+/* A, for load_gathered.cuh. */
+typedef struct {
+    const char *data;
+    const int *rows; /* For each row of the product, its row of `data`, which lies within 4 GiB. */
+    unsigned row_stride, row_bytes;
+    int lead_bytes;   /* As k_lead in TmaParams. */
+    int table_offset; /* In shared memory. */
+} GatherParams;
+
 /* Tiles here are whole clusters'. They are walked down a raster group of rows, then across, so that those that run
  * together share operands in L2. */
 typedef struct {
@@ -102,7 +111,15 @@ typedef struct {
     int tile_rows; /* TILE_M, unless the kernel has narrower wgmmas. */
 } UniformParams;
 
+/* For claims.cuh. */
 typedef struct {
+    unsigned *counter;  /* From 0. */
+    int mailbox_offset; /* In shared memory. */
+    int unused;
+} ClaimParams;
+
+typedef struct {
+    ClaimParams claims; /* With a counter, a cluster claims each tile after its first. Every tile must have stages. */
     const int *layout;
     const RowRun *runs; /* ROWS_BY_RUNS: layout[0] of them, then one that has only a start, m. */
     TileGrid grid;
@@ -110,6 +127,8 @@ typedef struct {
     int row_layout; /* A ROWS_ value. */
     int alignment;
     int zero_padding; /* A ZERO_ value. */
+    int span;         /* So many tiles along N are found together, and count as one in `grid`. */
+    int claims_ahead; /* A tile is claimed as the one before starts, and not as its loads end. */
 } RowGroupsParams;
 
 typedef struct {
@@ -167,14 +186,19 @@ typedef struct {
     float alpha;
 } OutputParams;
 
+/* The rows that share a counter of progress.cuh. */
+enum { PROGRESS_ROWS = 32 };
+
 typedef struct {
     TensorMap d_map;
     OutputParams out;
+    unsigned *progress; /* May be null. */
     int head_left, head_mid, head_width;
     int staging_offset, terms_offset; /* In shared memory. */
     int staged_subtiles;              /* How many subtiles a warpgroup can stage at once. 0: K is split. */
     int store_by_tma;
-    int d_streams; /* D is too large to stay in L2, so it should leave first. */
+    int paces_stores; /* See StagedStore::drain. */
+    int d_streams;    /* D is too large to stay in L2, so it should leave first. */
 } StoreParams;
 
 /* Adds up the partial sums of a batch-reduced product. */

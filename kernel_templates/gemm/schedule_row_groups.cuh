@@ -1,6 +1,6 @@
 // Schedule for groups of rows, each with its own B, whose sizes are in GPU memory.
 #pragma once
-#include "gemm/tile.cuh"
+#include "gemm/claims.cuh"
 #include "ptx/scan.cuh"
 
 // The warp holds 32 groups at a time, one in each lane, and moves on as tile indices grow.
@@ -13,8 +13,10 @@ struct RowGroupsSchedule {
     int padding = 0;   // Rows after this lane's run, to be set to zero.
     u32 tiles_end = 0; // Tiles up to and including this lane's run.
     int next_run = 0;
+    int span_left = 0; // Tiles.
+    Claims claims{p.claims, place};
 
-    static __forceinline__ void set_up(const Params &, int) {}
+    static __forceinline__ void set_up(const Params &p, int warp) { Claims::set_up(p.claims, warp); }
 
     // Many groups take several steps, each of which would wait for its own line of the layout.
     __forceinline__ RowGroupsSchedule(const Params &p, const ClusterPlace &place) : p(p), place(place) {
@@ -26,7 +28,8 @@ struct RowGroupsSchedule {
     static __forceinline__ Tile guess(const Params &p, const ClusterPlace &place) {
         Tile tile{};
         tile.b_batch = cluster_index() / u32(p.grid.n_tiles);
-        tile.column = ((cluster_index() - tile.b_batch * p.grid.n_tiles) * place.shape.cluster_n + place.n) * TILE_N;
+        tile.column =
+            ((cluster_index() - tile.b_batch * p.grid.n_tiles) * p.span * place.shape.cluster_n + place.n) * TILE_N;
         tile.columns = clamp(p.grid.n - tile.column, 0, TILE_N);
         tile.k_count = tile.b_batch < p.grid.batches ? p.k_blocks : 0;
         return tile;
@@ -34,9 +37,12 @@ struct RowGroupsSchedule {
 
     __forceinline__ int run_count() const { return p.row_layout == ROWS_BY_RUNS ? p.layout[0] : p.grid.batches; }
     __forceinline__ int read_row(int index) const { return clamp(p.layout[index], 0, p.grid.m); }
-    __forceinline__ int aligned(int row) const { return min(ceil_div(row, p.alignment) * p.alignment, p.grid.m); }
+    __forceinline__ int aligned(int row) const {
+        return p.alignment == 1 ? row : min(ceil_div(row, p.alignment) * p.alignment, p.grid.m);
+    }
     __forceinline__ u32 m_tiles(int rows) const {
-        return u32(ceil_div(rows, TILE_M) + place.shape.cluster_m - 1) / place.shape.cluster_m;
+        const int sharers_log2 = place.shape.cluster_m - 1; // There are one or two.
+        return u32(ceil_div(rows, TILE_M) + sharers_log2) >> sharers_log2;
     }
 
     // Ends never fall, so groups cannot overlap whatever the memory holds.
@@ -65,7 +71,33 @@ struct RowGroupsSchedule {
     // Short padding is zeroed along with its group's last tile. Any other is blank: it gets tiles that only zero.
     __forceinline__ bool is_blank(int rows, int padding_rows) const { return rows == 0 || padding_rows >= p.alignment; }
 
+    // Moves to the span's next tile, if it has one. Finding a tile takes longer than loading one of few stages.
+    __forceinline__ bool follow(const Tile &last, Tile &tile) {
+        if (span_left == 0)
+            return false;
+        __syncwarp(); // [barrier] One lane wrote `last`.
+        span_left--;
+        tile = last;
+        tile.column += place.shape.cluster_n * TILE_N;
+        tile.columns = clamp(p.grid.n - tile.column, 0, TILE_N);
+        return true;
+    }
+
+    __forceinline__ u32 claim(u32 index) {
+        if (index >= cluster_count()) {
+            if (!p.claims_ahead)
+                claims.request();
+            claims.take();
+            index = cluster_count() + claims.unit;
+        }
+        if (p.claims_ahead)
+            claims.request();
+        return index;
+    }
+
     __forceinline__ Tile tile(u32 index) {
+        if (p.claims.counter)
+            index = claim(index);
         Tile tile{};
         for (u32 passed; index >= (passed = __shfl_sync(ALL_LANES, tiles_end, 31)); next_run += 32) {
             const int runs = run_count();
@@ -96,9 +128,11 @@ struct RowGroupsSchedule {
 
         // Where narrower tiles cost less, a group's rows are spread evenly and not left as a short tail.
         constexpr int GRAIN = SWAPPED ? WIDTH_STEP * Y_PASSES : TILE_M;
-        const int step =
-            GRAIN == TILE_M ? TILE_M : ceil_div(end - start, GRAIN * height * place.shape.cluster_m) * GRAIN;
-        place_tile<true>(tile, p.grid, place, index - first, height, end - start, step);
+        const int step = GRAIN == TILE_M || height * place.shape.cluster_m == 1
+                             ? TILE_M
+                             : ceil_div(end - start, GRAIN * height * place.shape.cluster_m) * GRAIN;
+        place_tile<true>(tile, p.grid, place, index - first, height, end - start, step, p.span);
+        span_left = p.span - 1;
         tile.row += start;
         if (only_zeroes) {
             tile.padding_rows = tile.rows;

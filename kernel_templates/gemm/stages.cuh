@@ -94,6 +94,9 @@ struct StageReader {
     }
 
     __forceinline__ Stage take_peeked() {
+        // wgmma will read what lanes wrote: [proxy].
+        if constexpr (A_IS_GATHERED)
+            fence_proxy_async();
         next_is_full = false;
         const Stage stage = addresses.of(ring.at.slot);
         ring.at.advance<K_WARPGROUPS>(ring.slots);
@@ -126,10 +129,10 @@ struct TileReader {
     __forceinline__ const Tile &tile() const { return shared_pointer<Tile>(TILES)[ring.at.slot]; }
 
     // The next tile is published once this one's B has been requested.
-    __forceinline__ TileSize wait_for_next() const {
-        TileReader next = *this;
-        next.ring.advance();
-        return next.wait();
+    __forceinline__ TileReader next() const {
+        TileReader ahead = *this;
+        ahead.ring.advance();
+        return ahead;
     }
 
     __forceinline__ void release() {

@@ -2,9 +2,11 @@
 // straight from registers. Others are staged in shared memory, and the store warp sends them on during the next tile.
 #pragma once
 #include "gemm/elementwise.cuh"
+#include "gemm/progress.cuh"
 #include "gemm/stages.cuh"
 #include "gemm/store_unaligned.cuh"
 #include "gemm/subtile.cuh"
+#include "gemm/tile_terms.cuh"
 #include "ptx/global_memory.cuh"
 
 extern const int UNALIGNED_OUTPUT; // Rows of C and D start at any element.
@@ -16,9 +18,13 @@ constexpr int CHUNK_COLUMNS = CHUNK_BYTES / OUTPUT_BYTES;
 static_assert(!STAGED || (SUBTILE_BYTES == Subtile::BYTES && (OUTPUT_BYTES == 2 || !SWAPPED)));
 static_assert(!(UNALIGNED_OUTPUT && HEAD_GAPS));
 
-using TermsRing = Ring<EPILOGUE_BARRIERS, 1>;
 enum : u32 { STAGING_FREE = TermsRing::END, STAGING_FULL = STAGING_FREE + BARRIER_BYTES /* For each warpgroup. */ };
 static_assert(STAGING_FULL + WARPGROUPS * BARRIER_BYTES <= TILES);
+
+// Only groups of rows do. The store warp then stores every tile, even a block's last.
+__forceinline__ bool reports_progress(const StoreParams &p) {
+    return HAS_PADDING && STAGED && p.progress;
+}
 
 // The column of D for a column of the product.
 __forceinline__ int output_column(const StoreParams &p, int column) {
@@ -82,30 +88,6 @@ struct TileOutput {
     __forceinline__ void store_fragment(int x, int y, float4 values) const {
         store_along_y(x, y, {values.x, values.y});
         store_along_y(x + 8, y, {values.z, values.w});
-    }
-};
-
-// A tile's terms in shared memory. The store warp fetches them during the main loop, which hides their latency.
-struct TileTerms {
-    float rows[TILE_M];
-    ColumnTerms columns[TILE_N];
-
-    // Weights and a bias belong to B's matrix, except along K, where only D has several.
-    __forceinline__ void load(const OutputParams &p, const Tile &tile) {
-#pragma unroll 2
-        for (int column = lane_index(); column < tile.columns; column += 32)
-            columns[column] = load_column_terms(p, max(tile.b_batch, tile.d_batch), tile.column + column);
-#pragma unroll 2
-        for (int row = lane_index(); row < tile.rows; row += 32)
-            rows[row] = load_row_factor(p, tile.a_batch, tile.row + row);
-    }
-
-    __forceinline__ float finish(int x, int y, float sum) const {
-        return finish_sum(sum, rows[SWAPPED ? y : x], columns[SWAPPED ? x : y]);
-    }
-
-    __forceinline__ float4 finish(int x, int y, float4 sums) const {
-        return {finish(x, y, sums.x), finish(x, y + 1, sums.y), finish(x + 8, y, sums.z), finish(x + 8, y + 1, sums.w)};
     }
 };
 
@@ -206,14 +188,14 @@ struct StagedStore {
     }
 
     // For the store warp. The next tile's loads would queue behind a burst of stores until the ring ran dry, so boxes
-    // go one at a time, unless the consumers are waiting for the room.
+    // go one at a time, unless the consumers are waiting for the room, or soon will be.
     __forceinline__ void drain(u32 &parity, bool is_last) const {
 #pragma unroll 1
         for (int first = 0; first < Subtile::COUNT - (is_last ? p.staged_subtiles : 0); first += p.staged_subtiles) {
 #pragma unroll 1
             for (int warpgroup = 0; warpgroup < WARPGROUPS; warpgroup++) {
                 barrier_wait(barrier_at(STAGING_FULL, warpgroup), parity);
-                start<1>(0, warpgroup, first, first + p.staged_subtiles == Subtile::COUNT);
+                start<1>(0, warpgroup, first, p.paces_stores && first + p.staged_subtiles == Subtile::COUNT);
             }
             wait_for_box_stores();
             barrier_arrive(barrier_at(STAGING_FREE));
@@ -235,11 +217,26 @@ struct StoreTile {
     TermsRing::Consumer terms_ring;
     u32 staging_parity = 0;
 
-    static __forceinline__ TileTerms &terms(const Params &p) { return *shared_pointer<TileTerms>(p.terms_offset); }
+    static __forceinline__ TileTerms &terms(const Params &p, u32 slot) {
+        return shared_pointer<TileTerms>(p.terms_offset)[slot];
+    }
+
+    // Those of the next tile and, at first, of this one. One copy of the code keeps the warp within its registers.
+    static __forceinline__ void request_terms(const Params &p, TermsRing::Producer &ring, TileReader tiles,
+                                              bool is_first) {
+#pragma unroll 1
+        for (int ahead = 0; AFFINE && ahead < 2 && tiles.wait().exists; ahead++, tiles.ring.advance()) {
+            if (is_first || ahead > 0) {
+                const u32 slot = ring.acquire();
+                terms(p, slot).request(p.out, tiles.tile(), slot);
+            }
+        }
+    }
 
     static __forceinline__ void set_up(const Params &p) {
-        if constexpr (AFFINE)
-            TermsRing::init(0, 32, 32 * CONSUMER_WARPS);
+#pragma unroll
+        for (int slot = 0; slot < AFFINE * GEMM_TERMS_SLOTS; slot++)
+            TermsRing::init(slot, TileTerms::COMMITS, 32 * CONSUMER_WARPS);
         if constexpr (STAGED) {
             if constexpr (!UNALIGNED_OUTPUT)
                 prefetch_tensor_map(&p.d_map);
@@ -278,33 +275,44 @@ struct StoreTile {
     }
 
     static __forceinline__ void run_in_store_warp(const Params &p) {
+#pragma unroll 1
+        for (int slot = 0; slot < AFFINE * GEMM_TERMS_SLOTS; slot++)
+            terms(p, slot).set_defaults(p.out);
         wait_for_earlier_kernels();
         TermsRing::Producer ring;
         u32 parity = 0;
+        bool is_first = true;
+        ProgressReport of_last_tile;
         for (TileReader tiles; tiles.wait().exists; tiles.release()) {
-            if constexpr (AFFINE) {
-                ring.acquire();
-                terms(p).load(p.out, tiles.tile());
-                TermsRing::commit(0);
-            }
             zero_padding_and_prefetch_c(p, tiles.tile());
+            request_terms(p, ring, tiles, is_first);
+            is_first = false;
+            if (reports_progress(p)) {
+                of_last_tile.send(p.progress);
+                of_last_tile = ProgressReport::of(tiles.tile());
+            }
             if (STAGED && (!CAN_SPLIT || p.staged_subtiles > 0))
-                StagedStore{p, tiles.tile()}.drain(parity, !tiles.wait_for_next().exists);
+                StagedStore{p, tiles.tile()}.drain(parity, !reports_progress(p) && !tiles.next().wait().exists);
         }
+        if (reports_progress(p))
+            of_last_tile.send(p.progress);
+        // The warp outlives its copies.
+        if constexpr (AFFINE)
+            wait_for_words();
     }
 
     struct FragmentWriter {
-        const TileTerms &tile_terms;
+        const Params &p;
         const TileOutput c, d;
 
         __forceinline__ FragmentWriter(const Params &p, const Tile &tile)
-            : tile_terms(terms(p)), c(p, p.out.c, tile), d(p, p.out.d, tile) {
+            : p(p), c(p, p.out.c, tile), d(p, p.out.d, tile) {
             if constexpr (AFFINE)
                 TermsRing::Consumer{}.wait();
         }
 
         __forceinline__ void operator()(int x, int y, float4 sums) const {
-            const float4 values = tile_terms.finish(x, y, sums);
+            const float4 values = terms(p, 0).finish(p.out, x, y, sums);
             d.store_fragment(x, y, HAS_C ? add_rounded(values, c.load_fragment(x, y)) : values);
         }
     };
@@ -339,10 +347,11 @@ struct StoreTile {
         // Dead code costs compile time, as it is unrolled and inlined before it is dropped.
         if constexpr (AFFINE || &ACTIVATION != &identity)
             for_each_fragment(warp, [&](int pass, int index, int x, int y) {
-                sum.set_fragment(pass, index, terms(p).finish(x, y, sum.fragment(pass, index)));
+                sum.set_fragment(pass, index,
+                                 terms(p, terms_ring.at.slot).finish(p.out, x, y, sum.fragment(pass, index)));
             });
         if constexpr (AFFINE) {
-            TermsRing::release(0);
+            TermsRing::release(terms_ring.at.slot);
             terms_ring.advance();
         }
         if constexpr (HAS_C && UNALIGNED_OUTPUT && !SWAPPED)
@@ -355,7 +364,7 @@ struct StoreTile {
                 });
             }
         if constexpr (STAGED) {
-            Staging{p}.write(staging_parity, is_last, warp, sum);
+            Staging{p}.write(staging_parity, is_last && !reports_progress(p), warp, sum);
         } else {
             const TileOutput d(p, p.out.d, tile);
             for_each_fragment(
@@ -364,7 +373,9 @@ struct StoreTile {
     }
 
     static __forceinline__ void finish_last_tile(const Params &p, const Tile &tile, ConsumerWarp warp) {
-        if constexpr (STAGED)
-            StagedStore{p, tile}.store_last(warp);
+        if constexpr (STAGED) {
+            if (!reports_progress(p))
+                StagedStore{p, tile}.store_last(warp);
+        }
     }
 };

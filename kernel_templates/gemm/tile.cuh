@@ -66,17 +66,19 @@ __forceinline__ u32 operator/(u32 dividend, const Divisor &divisor) {
 // matrix has `rows` rows, of which each block takes `step`.
 template <bool RAGGED = false>
 __forceinline__ void place_tile(Tile &tile, const TileGrid &grid, const ClusterPlace &place, u32 index, u32 m_tiles,
-                                int rows, int step) {
+                                int rows, int step, int span = 1) {
     const u32 top = index / grid.raster_tiles * grid.raster_height.value, in_group = index - top * grid.n_tiles;
     const u32 height = min(grid.raster_height.value, m_tiles - top);
-    const u32 across = height == grid.raster_height.value ? in_group / grid.raster_height : in_group / height;
+    const u32 across = height == grid.raster_height.value ? in_group / grid.raster_height
+                       : RAGGED && height == 1            ? in_group
+                                                          : in_group / height;
     u32 down = in_group - across * height;
     // Each column starts one row further down. Otherwise some blocks would get a group's short last tile every time.
-    if (RAGGED)
+    if (RAGGED && height > 1)
         down = (down + across) % height;
     tile.row = ((top + down) * place.shape.cluster_m + place.m) * step;
     tile.rows = clamp(rows - tile.row, 0, step);
-    tile.column = (across * place.shape.cluster_n + place.n) * TILE_N;
+    tile.column = (across * span * place.shape.cluster_n + place.n) * TILE_N;
     tile.columns = clamp(grid.n - tile.column, 0, TILE_N);
     tile.exists = true;
 }

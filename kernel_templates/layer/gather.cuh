@@ -1,5 +1,6 @@
 // Reads and converts each token once, and writes it to its slots' rows and to the shared experts' input. blockIdx.x is
-// the token. With few tokens, the blocks along y share its slots, as one SM writes slowly.
+// the token. With few tokens, the blocks along y share its slots, as one SM writes slowly. If the first linear gathers
+// rows itself, the values are written once, and the slots' rows get only the scales.
 // With ROUTES every block first counts all the ids itself, which spares the launches of route.cuh.
 // Constants: ROUTES, SCALE_K, WEIGHTS_ON_INPUT, HAS_SHARED, SHARED_SCALE_K, HAS_SHARED_GATE.
 #include "common/activation.cuh"
@@ -85,7 +86,7 @@ inline int route_own_slot(const Slots &slots, ExpertCounts &counts) {
     return row;
 }
 
-inline void find_rows(const Slots &slots, ExpertCounts &counts, TokenSlots &own) {
+inline void find_rows(const gather_params &p, const Slots &slots, ExpertCounts &counts, TokenSlots &own) {
     const bool has_slot = threadIdx.x < TOPK;
     const float weight = WEIGHTS_ON_INPUT && has_slot ? slots.weights(blockIdx.x)[threadIdx.x] : 1;
     int row = NO_ROW;
@@ -93,6 +94,8 @@ inline void find_rows(const Slots &slots, ExpertCounts &counts, TokenSlots &own)
         row = route_own_slot(slots, counts);
     else if (has_slot)
         row = slots.p.slot_rows[blockIdx.x * TOPK + threadIdx.x];
+    if (p.row_tokens && row != NO_ROW && blockIdx.y == 0)
+        p.row_tokens[row] = blockIdx.x;
     if (has_slot) {
         own.rows[threadIdx.x] = row;
         own.weights[threadIdx.x] = weight;
@@ -143,6 +146,8 @@ inline void store_shared_gate(const gather_params &p, Team &team, const char *to
 inline void store_to_slots(const gather_params &p, const TokenSlots &own, const Piece &piece, int run,
                            const RowScale &of_row) {
     const auto converted = piece.convert<SCALE_K>(run, of_row);
+    if (p.row_tokens && blockIdx.y == 0)
+        converted.store_values(p.routed, blockIdx.x, piece.column(run), p.hidden);
 #pragma unroll 2
     for (u32 slot = blockIdx.y; slot < TOPK; slot += gridDim.y) {
         const int row = own.rows[slot];
@@ -151,6 +156,8 @@ inline void store_to_slots(const gather_params &p, const TokenSlots &own, const 
             continue;
         if constexpr (WEIGHTS_ON_INPUT && SCALE_K == NO_SCALES)
             piece.convert<NO_SCALES>(run, of_row, weight).store(p.routed, row, piece.column(run), p.hidden);
+        else if (p.row_tokens)
+            converted.store_scale(p.routed, row, piece.column(run), p.hidden, weight);
         else
             converted.store(p.routed, row, piece.column(run), p.hidden, weight);
     }
@@ -174,7 +181,12 @@ extern "C" __global__ void __launch_bounds__(ROW_MAX_THREADS, 2) KERNEL_NAME(con
         return;
 
     const Piece held(p, token, 0);
-    find_rows(slots, counts, own);
+    find_rows(p, slots, counts, own);
+    if (blockIdx.y == 0) {
+#pragma unroll 1
+        for (u32 i = blockIdx.x * blockDim.x + threadIdx.x; i < p.progress_count; i += slots.tokens * blockDim.x)
+            p.progress[i] = 0;
+    }
     Team team(blockDim.x);
     const RowScale of_row = find_row_scale(p, team, token, held);
     const bool serves_shared = HAS_SHARED && blockIdx.y + 1 == gridDim.y;

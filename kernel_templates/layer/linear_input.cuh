@@ -40,14 +40,25 @@ struct ConvertedRun {
         return of_row.value;
     }
 
-    // `factor` multiplies the scale.
-    void store(const linear_input &to, u32 row, u32 column, u32 columns, float factor = 1) const {
-        if (column / INPUT_K_MULTIPLE * INPUT_K_MULTIPLE >= columns)
-            return;
-        run.store_aligned(to.values + row * to.row_stride + u64(column) * type_bytes(VALUE_TYPE));
+    static char *place(const linear_input &to, u32 row, u32 column) {
+        return to.values + row * to.row_stride + u64(column) * type_bytes(VALUE_TYPE);
+    }
+
+    void store_values(const linear_input &to, u32 row, u32 column, u32 columns) const {
+        if (column / INPUT_K_MULTIPLE * INPUT_K_MULTIPLE < columns)
+            run.store_aligned(place(to, row, column));
+    }
+
+    // `factor` multiplies it.
+    void store_scale(const linear_input &to, u32 row, u32 column, u32 columns, float factor = 1) const {
         constexpr u32 SHARED_BY = SCALE_K > 0 ? u32(SCALE_K) : 1U << 31;
-        if (SCALE_K != NO_SCALES && column % SHARED_BY == 0)
-            store_global(to.scales + column / SHARED_BY * to.scale_stride + row * sizeof(float),
+        if (SCALE_K != NO_SCALES && column % SHARED_BY == 0 && column < columns)
+            store_global(to.scales + column / SHARED_BY * to.scale_stride + row * to.scale_row_stride,
                          __float_as_uint(scale * factor));
+    }
+
+    void store(const linear_input &to, u32 row, u32 column, u32 columns, float factor = 1) const {
+        store_values(to, row, column, columns);
+        store_scale(to, row, column, columns, factor);
     }
 };

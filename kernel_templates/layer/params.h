@@ -5,10 +5,20 @@
 #pragma once
 
 #include "common/types.h"
+#include "gemm/params.h"
 
 /* As in dgjit/moe_layer.h, which device code cannot include. */
 enum { LAYER_MAX_EXPERTS = 1024, LAYER_MAX_TOPK = 64 };
-enum { EXPERT_SILU, EXPERT_GELU, EXPERT_GELU_TANH, EXPERT_RELU2, EXPERT_SWIGLU_OAI, EXPERT_SWIGLUSTEP, EXPERT_SITU };
+enum {
+    EXPERT_SILU,
+    EXPERT_GELU,
+    EXPERT_GELU_TANH,
+    EXPERT_RELU2,
+    EXPERT_SWIGLU_OAI,
+    EXPERT_SWIGLUSTEP,
+    EXPERT_SITU,
+    EXPERT_IDENTITY /* Not in the API. */
+};
 
 /* Where the first linear has its gate and up rows. */
 enum { GATING_HALVES, GATING_INTERLEAVED, GATING_NONE };
@@ -24,7 +34,8 @@ enum {
     ROW_MAX_THREADS = 512,
     GATHER_VALUES = 16, /* What a thread takes at a time. */
     LAYER_RUN_VALUES = 8,
-    COMBINE_THREADS = 128
+    COMBINE_THREADS = 128,
+    COMBINE_MAX_TOKENS = 4 /* Of a block. */
 };
 
 /* The tokens of one pass through the workspace. Only the last pass may have fewer than `size`. */
@@ -37,26 +48,28 @@ typedef struct {
     token_chunk chunk;
     const char *ids, *slot_weights;
     const int *expert_map; /* May be null. */
-    int *offsets;          /* [experts + 1] */
+    int *offsets;          /* [experts + 1], then a counter for the claims of each routed linear. */
     int *slot_rows;        /* [chunk.size, topk]: each slot's row, or NO_ROW. */
     unsigned *counts;      /* [segments, experts] */
     long long ids_stride, slot_weights_stride;
     unsigned experts, id_count /* Ids from here on name no expert. */;
 } routing_params;
 
-/* A linear's A. Zeros fill its rows to INPUT_K_MULTIPLE values. FP32 scales lie column by column. */
+/* A linear's A. Zeros fill its rows to INPUT_K_MULTIPLE values. Scales are FP32. */
 typedef struct {
     char *values, *scales;
-    long long row_stride, scale_stride;
+    long long row_stride, scale_stride, scale_row_stride;
 } linear_input;
 
 typedef struct {
     routing_params routing;
     const char *x, *shared_gate;
-    float *gates; /* [chunk.size] */
+    float *gates;    /* [chunk.size] */
+    int *row_tokens; /* Not null: routed values go to their token's row, and each slot's row gets that number here. */
+    unsigned *progress; /* The first linear's counters, to be cleared. */
     linear_input routed, shared;
     long long x_stride;
-    unsigned hidden;
+    unsigned hidden, progress_count;
 } gather_params;
 
 typedef struct {
@@ -65,10 +78,14 @@ typedef struct {
 
 typedef struct {
     const char *sums;
-    const int *rows_in_use; /* Null: all. */
+    const int *rows_in_use;   /* Null: all. */
+    const unsigned *progress; /* Null: it waits for the GEMM to end. */
     linear_input output;
     long long sums_stride;
     unsigned rows, inter, team_size, pieces /* Of a row, each a run for every thread of the team. */;
+    unsigned block_rows;
+    int discards; /* Once read, the sums are dropped from L2. Gate and up must be whole lines. */
+    int next_starts_early;
     activation_params activation;
 } activate_params;
 
@@ -78,8 +95,21 @@ typedef struct {
     const float *gates;
     char *y;
     long long results_stride, y_stride;
-    unsigned hidden;
+    unsigned hidden, block_tokens;
+    int discards; /* As in activate_params. The rows of results must be whole lines. */
 } combine_params;
+
+/* For load_converted.cuh. */
+typedef struct {
+    const char *source;
+    long long source_stride;
+    Divisor rows;
+    unsigned columns, k_lead;
+    unsigned values_offset, scales_offset; /* In shared memory. */
+    unsigned ring_offset, stages;          /* As in PipelineParams. */
+    activation_params activation;
+    int unused;
+} converting_params;
 
 /* direct.cuh explains the terms. */
 enum {

@@ -91,7 +91,7 @@ struct ExpertCounts {
             start += all[expert];
         }
         if (writes_offsets && threadIdx.x == blockDim.x - 1)
-            p.offsets[p.experts] = start;
+            p.offsets[p.experts] = start, p.offsets[p.experts + 1] = p.offsets[p.experts + 2] = 0;
         sync_block();
     }
 };

@@ -12,7 +12,6 @@ enum {
     MOE_ROUTE_BLOCKS = 8,     /* At most. */
     MOE_COMBINE_THREADS = 1024,
     MOE_SEGMENT_BYTES = 4096, /* What a warp pulls of a token at once. */
-    MOE_MAILBOX_SLOTS = 32,   /* Words of shared memory in which a block learns its next tiles. */
     MOE_TABLE_BYTES = 1024    /* Shared memory in which warpgroups find each token's largest value. */
 };
 
@@ -40,7 +39,9 @@ typedef struct {
     unsigned calls;
     int pool_rows, row_tiles; /* In use by this call. */
     unsigned claimed_units, claimed_rows;
-    int unused[25];
+    int tokens;        /* For exchange.cuh: those that this rank brings. */
+    unsigned combined; /* And the last call that it ended. */
+    int unused[23];
     /* From each rank: its count of calls in the high word, and its shape's fingerprint in the low one. */
     unsigned long long arrivals[RANK_BARRIERS][64];
 } MoeHeader;
@@ -71,6 +72,7 @@ typedef struct {
     long long x, x_sf, topk_idx, topk_weights;
     long long l1_acts, l1_acts_sf, l2_acts, l2_acts_sf;
     long long slots; /* BF16 [topk, max tokens, H] */
+    long long pool_idx, pool_weights, expert_map;
     long long end;
     int pool_tokens, max_tokens;
 } MoeLayout;
@@ -110,8 +112,10 @@ typedef struct {
 typedef struct {
     MoeHeader *header;
     const RowTile *tiles;
-    Divisor across[2];  /* Each linear's cluster tiles along N. A gate and its up tile count as one. */
-    int mailbox_offset; /* In shared memory. */
+    Divisor across[2]; /* Each linear's cluster tiles along N. A gate and its up tile count as one. */
+    Divisor chunk_units;
+    unsigned chunk_downs; /* Of those. */
+    ClaimParams claims;
 } ExpertsScheduleParams;
 
 typedef struct {
@@ -120,6 +124,17 @@ typedef struct {
     long long y_stride; /* In bytes. */
     FaultBoard *faults;
 } CombineParams;
+
+/* Strides count bytes. */
+typedef struct {
+    MoeCall call;
+    int *received;
+    const char *shared, *shared_gate; /* Each may be null. */
+    char *y;
+    long long shared_stride, y_stride;
+    FaultBoard *faults;
+    unsigned most_tokens, team_size;
+} ExchangeParams;
 
 typedef struct {
     char *start;

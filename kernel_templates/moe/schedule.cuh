@@ -1,40 +1,11 @@
-// Schedule for both linears. Work comes in units, each a gate and up pair or a down tile, with all pairs first.
-// Clusters claim them in that order, so no tile waits for a later one, and those with short tiles simply take more.
-// Units go across N first: rows are then needed in the order in which they arrive. Rows to pull are claimed too, so no
-// block waits for one that has no SM yet.
+// Schedule for both linears. Work comes in units, each a gate and up pair or a down tile, which clusters claim in
+// order. Tiles of rows go in chunks, and a chunk's down tiles follow the next chunk's pairs. So no tile waits for a
+// later one, few wait at all, and results leave for their ranks all through the call. Units go across N first: rows are
+// then needed in the order in which they arrive. Rows to pull are claimed too, so no block waits for one that has no SM
+// yet.
 #pragma once
+#include "gemm/claims.cuh"
 #include "moe/experts.cuh"
-
-// Hands out units from an atomic counter. A cluster's first block claims the next unit while the current one is loaded,
-// and posts it to a mailbox in the second block's shared memory. That block lags by at most the ring of stages, and
-// knows a new post by its being larger than any before. Posts are relaxed: the word is all that they carry, and the
-// second block frees stages only after it has acted on one, so its read is [done].
-struct Claims {
-    static_assert(MOE_MAILBOX_SLOTS == 32 && MOE_MAILBOX_SLOTS > GEMM_MAX_STAGES + 1);
-    const ExpertsScheduleParams &p;
-    const ClusterPlace &place;
-    int unit = -1;
-    u32 taken = 0, requested = 0;
-
-    __forceinline__ void request() {
-        if (cluster_rank() == 0 && lane_index() == 0)
-            requested = take_ticket(&p.header->claimed_units);
-    }
-
-    __forceinline__ void take() {
-        const u32 mailbox = shared_address(p.mailbox_offset + 4 * (taken++ % MOE_MAILBOX_SLOTS));
-        if (cluster_rank() == 0) {
-            unit = uniform(requested);
-            if (place.group_size > 1 && lane_index() == 0)
-                post_to_peer(peer_address(mailbox, 1), unit);
-        } else {
-            int posted;
-            while ((posted = uniform(read_post(mailbox))) <= unit) {
-            }
-            unit = posted;
-        }
-    }
-};
 
 struct ExpertsSchedule {
     static_assert(STAGE_K == 128);
@@ -43,28 +14,31 @@ struct ExpertsSchedule {
     const Params &p;
     const ClusterPlace &place;
     u32 row_tiles;
-    Claims claims{p, place};
+    Claims claims{p.claims, place};
     int role = DOWN; // Of the last tile.
 
-    // Empties the mailbox.
-    static __forceinline__ void set_up(const Params &p, int warp) {
-        if (warp == 0 && cluster_rank() != 0) {
-            shared_pointer<int>(p.mailbox_offset)[lane_index()] = -1;
-            fence_in_cluster();
-        }
-    }
+    static __forceinline__ void set_up(const Params &p, int warp) { Claims::set_up(p.claims, warp); }
 
     __forceinline__ ExpertsSchedule(const Params &p, const ClusterPlace &place) : p(p), place(place) {
         claims.request();
         row_tiles = uniform(p.header->row_tiles);
     }
 
+    // Returns whether it is a down tile, and leaves its number among those of its kind.
+    __forceinline__ bool sort_unit(u32 &unit) const {
+        const u32 lead = 2 * (p.chunk_units.value - p.chunk_downs), pairs = row_tiles * p.across[0].value;
+        const u32 chunk = (max(unit, lead) - lead) / p.chunk_units, start = lead + chunk * p.chunk_units.value;
+        const u32 downs_before = chunk * p.chunk_downs + min(max(unit, start) - start, p.chunk_downs);
+        const bool past_pairs = unit - downs_before >= pairs, down = unit - start < p.chunk_downs;
+        unit = past_pairs ? unit - pairs : down ? downs_before : unit - downs_before;
+        return past_pairs || down;
+    }
+
     __forceinline__ Tile tile(u32) {
         if (role != GATE)
             claims.take();
-        const u32 pairs = row_tiles * p.across[0].value;
-        const bool down = u32(claims.unit) >= pairs;
-        const u32 index = claims.unit - (down ? pairs : 0);
+        u32 index = claims.unit;
+        const bool down = sort_unit(index);
         const Divisor &across = p.across[down];
         const u32 row_tile = index / across;
         role = down ? DOWN : role == GATE || JOINED ? UP : GATE;

@@ -99,6 +99,16 @@ __forceinline__ void sync_warpgroup_pair(int pair) {
     jitter();
 }
 
+// Once in a kernel, THREADS threads meet: some only announce that they are done, and the others wait for that.
+template <int THREADS, bool WAITS>
+__forceinline__ void meet_once() {
+    jitter();
+    if constexpr (WAITS)
+        asm volatile("bar.sync 13, %0;" ::"n"(THREADS) : "memory");
+    else
+        asm volatile("bar.arrive 13, %0;" ::"n"(THREADS) : "memory");
+}
+
 // Orders nothing but publish_barriers.
 __forceinline__ void sync_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");

@@ -75,6 +75,11 @@ __forceinline__ void wait_for_box_stores() {
     asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+// Returns once they have also been written.
+__forceinline__ void wait_until_boxes_are_written() {
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
 // Both addresses and the size are multiples of 16. The barrier counts the bytes.
 __forceinline__ void copy_bytes(u32 to, const void *from, u32 bytes, u32 barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"

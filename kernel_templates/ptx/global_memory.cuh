@@ -81,6 +81,8 @@ inline void store_global_with_policy(void *to, uint4 words, u64 l2_policy) {
                  : "memory");
 }
 
+constexpr int LINE_BYTES = 128;
+
 // The 128 aligned bytes become undefined, and are never written back to memory.
 inline void discard_line(const void *address) {
     asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");

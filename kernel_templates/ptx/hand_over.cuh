@@ -23,7 +23,8 @@
 // [grid]     griddepcontrol.wait returns once the stream's earlier kernels have ended and their accesses are visible.
 //            Every kernel waits, so that this carries down a chain of them. Tensor maps need more: ptx/tensor_map.cuh.
 // [settled]  A kernel that lets the next one start only after its own wait passes that on: whatever the kernels before
-//            it wrote is final by then. So the next may read such memory without waiting, after read_settled_memory.
+//            it wrote is final by then. So the next may read such memory without waiting, after read_settled_memory
+//            or with load_settled. So may every kernel after it.
 #pragma once
 
 // For shared memory.

@@ -8,6 +8,13 @@ __forceinline__ u32 load_acquire(const u32 *from) {
     return value;
 }
 
+// Reads [settled] memory past the SM's L1, and so needs no read_settled_memory.
+__forceinline__ u32 load_settled(const void *from) {
+    u32 value;
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+    return value;
+}
+
 // Releases the writes of this thread, and of those that it has met at a barrier since: [flag].
 __forceinline__ void add_release(u32 *to, u32 addend) {
     jitter();

@@ -68,7 +68,7 @@ def fp8_gemm_nt(
     # Past dgjit.gemm: engines make this call hundreds of times a step.
     backend().gemm(
         _settings.options.code, a_values, a_scale, b_values, b_scale, c, d, BLOCKS, BLOCKS, 1.0, None, None, 0, 0, 0,
-        None, None,
+        None, None, 0,
     )  # fmt: skip
 
 

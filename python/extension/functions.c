@@ -41,7 +41,7 @@
 
 #define ARGS dg_gemm_args
 COMPLETED_FUNCTION(gemm, DG_FN_GEMM, gemm_complete, PRODUCT(MODEL_SHAPED), INTEGER(head_left), INTEGER(head_mid),
-                   INTEGER(head_right), PACKED_WEIGHTS);
+                   INTEGER(head_right), PACKED_WEIGHTS, INTEGER(flags));
 COMPLETED_FUNCTION(batched_gemm, DG_FN_BATCHED_GEMM, gemm_complete, PRODUCT(MODEL_SHAPED));
 COMPLETED_FUNCTION(batch_reduce_gemm, DG_FN_BATCH_REDUCE_GEMM, gemm_complete, TENSOR(a, ROWS_FIRST), TENSOR(b, 0),
                    TENSOR(c, 0), TENSOR(d, WRITTEN | MODEL_SHAPED), EPILOGUE);
@@ -132,6 +132,11 @@ FUNCTION(moe_layer, DG_FN_MOE_LAYER, TENSOR(x, ROWS_FIRST), TENSOR(topk_idx, 0),
          INTEGER(activation), REAL(limit), REAL(alpha), REAL(beta), REAL(linear_beta), INTEGER(flags));
 #undef ARGS
 
+#define ARGS dg_linear_args
+FUNCTION(linear, DG_FN_LINEAR, TENSOR(x, ROWS_FIRST), EXPERTS(linears), TENSOR(y, WRITTEN), TENSOR(y_scale, WRITTEN),
+         INTEGER(activation), REAL(limit), REAL(alpha), REAL(beta), REAL(linear_beta), INTEGER(flags));
+#undef ARGS
+
 #define MOE_SHAPE \
     INTEGER(shape.ranks), INTEGER(shape.experts), INTEGER(shape.max_tokens), INTEGER(shape.topk), \
     INTEGER(shape.hidden), INTEGER(shape.intermediate), INTEGER(shape.weight_type)
@@ -141,10 +146,20 @@ FUNCTION(moe_load_tokens, DG_FN_MOE_LOAD_TOKENS, MEMBER(buffer, MEMBER_GPU_ADDRE
          TENSOR(topk_idx, 0), TENSOR(topk_weights, 0));
 #undef ARGS
 
-#define ARGS dg_mega_moe_args
 /* This rank's buffer is given only to have its device checked: the next member overwrites it. */
-FUNCTION(mega_moe, DG_FN_MEGA_MOE, {"buffer", offsetof(ARGS, buffers), MEMBER_GPU_ADDRESS},
-         MEMBER(buffers, MEMBER_HOST_ADDRESS), HINT(rank), MOE_SHAPE, VALUES(l1_weights, 0), SCALES(l1_scales, 0),
+#define PEERS \
+    {"buffer", offsetof(ARGS, buffers), MEMBER_GPU_ADDRESS}, MEMBER(buffers, MEMBER_HOST_ADDRESS), HINT(rank), MOE_SHAPE
+#define EXCHANGE \
+    PEERS, TENSOR(y, WRITTEN), TENSOR(shared, 0), TENSOR(shared_gate, 0), TENSOR(received, WRITTEN), \
+    HINT(first_expert), HINT(most_tokens), HINT(timeout_ms)
+
+#define ARGS dg_moe_exchange_args
+FUNCTION(moe_dispatch, DG_FN_MOE_DISPATCH, EXCHANGE);
+FUNCTION(moe_combine, DG_FN_MOE_COMBINE, EXCHANGE);
+#undef ARGS
+
+#define ARGS dg_mega_moe_args
+FUNCTION(mega_moe, DG_FN_MEGA_MOE, PEERS, VALUES(l1_weights, 0), SCALES(l1_scales, 0),
          VALUES(l2_weights, 0), SCALES(l2_scales, 0), TENSOR(y, WRITTEN), TENSOR(received, WRITTEN),
          HINT(first_expert), REAL(limit), HINT(expected_tokens), HINT(timeout_ms), INTEGER(flags));
 #undef ARGS
@@ -153,5 +168,5 @@ const function *const all_functions[] = {
     &pack_weights,
     &gemm, &batched_gemm, &batch_reduce_gemm, &grouped_gemm, &moe_gate, &kv_store, &quantize, &swiglu_quantize,
     &rms_norm, &transform_scales, &pack_fp4, &mqa_logits, &paged_mqa_logits, &topk_logits, &hc_prenorm_gemm,
-    &moe_layer, &moe_load_tokens, &mega_moe, NULL};
+    &moe_layer, &linear, &moe_load_tokens, &moe_dispatch, &moe_combine, &mega_moe, NULL};
 // clang-format on

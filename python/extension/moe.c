@@ -13,20 +13,23 @@ static int read_shape(PyObject *tuple, dg_moe_shape *shape) {
 }
 
 static PyObject *describe_view(const dg_moe_view *view) {
+    if (view->dtype == DG_NONE)
+        return Py_NewRef(Py_None);
     return Py_BuildValue("(Ks(LL)(LL))", (unsigned long long)view->offset, framework_type_name(view->dtype),
                          (long long)view->shape[0], (long long)view->shape[1], (long long)view->stride[0],
                          (long long)view->stride[1]);
 }
 
-/* (shape) -> (bytes, {name: (offset, PyTorch's name of the type, shape, strides)}) */
+/* (shape) -> (bytes, {name: (offset, PyTorch's name of the type, shape, strides) or None}) */
 static PyObject *moe_layout(PyObject *Py_UNUSED(module), PyObject *values) {
     dg_moe_shape shape;
     dg_moe_layout layout = {.size = sizeof layout};
     if (!PyArg_ParseTuple(values, "O&", read_shape, &shape) || !succeeded(dg_moe_buffer_layout(&shape, &layout)))
         return NULL;
 #define VIEW(name) #name, describe_view(&layout.name)
-    return Py_BuildValue("(K{sNsNsNsNsNsNsNsN})", (unsigned long long)layout.bytes, VIEW(x), VIEW(x_sf), VIEW(topk_idx),
-                         VIEW(topk_weights), VIEW(l1_acts), VIEW(l1_acts_sf), VIEW(l2_acts), VIEW(l2_acts_sf));
+    return Py_BuildValue("(K{sNsNsNsNsNsNsNsNsNsNsN})", (unsigned long long)layout.bytes, VIEW(x), VIEW(x_sf),
+                         VIEW(topk_idx), VIEW(topk_weights), VIEW(l1_acts), VIEW(l1_acts_sf), VIEW(l2_acts),
+                         VIEW(l2_acts_sf), VIEW(pool_idx), VIEW(pool_weights), VIEW(expert_map));
 #undef VIEW
 }
 

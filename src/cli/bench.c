@@ -44,6 +44,8 @@ typedef struct {
     bool printed_notes;
     double best, picked; /* Microseconds in the case that is running. 0: none yet. */
     const case_session *session;
+    const trial_case *last;         /* That was timed. */
+    double fastest;                 /* Of it and the cases just before that differ only in a last key `acts`. */
     double deadline, case_deadline; /* On clock_seconds. 0: none. */
     int swept;                      /* Configs of the case that is running. */
 } bench;
@@ -94,6 +96,23 @@ static bool has_time_for_another(bench *state, const session_step *step) {
     return state->swept++ < FEWEST_SWEPT || now < state->case_deadline;
 }
 
+static size_t length_before_precision(const trial_case *subject) {
+    const char *key = strstr(subject->fields, " acts=");
+    return key && !strchr(key + 1, ' ') ? (size_t)(key - subject->fields) : strlen(subject->fields);
+}
+
+/* A case that leaves the precision open, straight after the same one at stated precisions, gets the best time of them
+ * all. Other libraries are compared at their fastest precision too. */
+static double with_precisions(bench *state, const trial_case *subject, double microseconds) {
+    const size_t length = length_before_precision(subject);
+    const trial_case *last = state->last;
+    const bool goes_on = last && last->call.op == subject->call.op && length_before_precision(last) == length &&
+                         last->fields[length] && strncmp(last->fields, subject->fields, length) == 0;
+    state->fastest = goes_on ? fmin(state->fastest, microseconds) : microseconds;
+    state->last = subject;
+    return subject->fields[length] ? microseconds : state->fastest;
+}
+
 static dg_status time_config(void *context, const session_step *step) {
     bench *state = context;
     if (state->deadline > 0 && !has_time_for_another(state, step))
@@ -112,9 +131,14 @@ static dg_status time_config(void *context, const session_step *step) {
         print_swept(state, step, time.best);
         return DG_OK;
     }
-    print_time(state, step, state->impl, time.best);
+    const double shown = with_precisions(state, step->subject, time.best);
+    print_time(state, step, state->impl, shown);
     if (state->csv)
         return DG_OK;
+    if (shown < time.best) {
+        puts("  the best of the precisions above");
+        return DG_OK;
+    }
     if (state->mode == TIMING_FULL)
         printf("  PDL off %.2f, on %.2f", time.without_pdl, time.with_pdl);
     printf("  %s\n", step->config_text);

@@ -6,6 +6,8 @@
 
 #include <stdbool.h>
 
+enum { RESERVED_SHARED_BYTES = 1024 /* What the driver keeps for each resident block. */ };
+
 typedef struct {
     char name[96];
     int capability; /* 90 for compute capability 9.0. */

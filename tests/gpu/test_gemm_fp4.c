@@ -65,7 +65,8 @@ static void weights_are_exact_at_any_spread(void **state) {
     (void)state;
     assert_gemms_right(
         "fp4_dense m=8 n=200 k=1184 out=fp32  fp4_dense m=30 n=200 k=1024 out=fp32 b_layout=checkpoint "
-        "fp4_dense m=416 n=200 k=416 out=fp32  fp4_dense m=512 n=200 k=512 out=fp32 b_layout=checkpoint",
+        "fp4_dense m=416 n=200 k=416 out=fp32  fp4_dense m=512 n=200 k=512 out=fp32 b_layout=checkpoint "
+        "fp4_dense m=8 n=200 k=1184 out=fp32 a_scale=token  fp4_dense m=200 n=200 k=1184 out=fp32 a_scale=token",
         (gemm_test){.variation.b_scale_type = DG_UE8M0, .config_step = 2, .scenario = weights_come_out_exactly});
 }
 
@@ -111,7 +112,8 @@ static void sums_are_right_at_any_spread(void **state) {
     (void)state;
     static const int spreads[] = {11, 12, 20, 100};
     for (int i = 0; i < COUNT_OF(spreads); i++)
-        assert_gemms_right(FP4_CALLS, (gemm_test){.variation.b_scale_spread = spreads[i], .config_step = 3});
+        assert_gemms_right(FP4_CALLS "  fp4_masked groups=3 rows=150 n=264 k=1440 a_scale=token",
+                           (gemm_test){.variation.b_scale_spread = spreads[i], .config_step = 3});
 }
 
 static void scales_of_every_type_and_order(void **state) {
@@ -139,7 +141,7 @@ static bool any_scale_gives_the_product(op_trial *trial, const op_config *config
 static void fp32_scales_need_not_be_powers_of_two(void **state) {
     (void)state;
     assert_gemms_right(
-        FP4_CALLS "  fp4_dense m=8 n=200 k=4128 out=fp32",
+        FP4_CALLS "  fp4_dense m=8 n=200 k=4128 out=fp32  fp4_dense m=8 n=200 k=1184 out=fp32 a_scale=token",
         (gemm_test){.variation.b_scale_type = DG_FP32, .config_step = 5, .scenario = any_scale_gives_the_product});
 }
 
@@ -159,7 +161,8 @@ static void edges_and_options(void **state) {
                        "fp4_contiguous groups=37 rows=21 n=264 k=672 layout=offsets "
                        "fp4_contiguous groups=5 rows=300 n=264 k=672 layout=prefix_sums alignment=16",
                        (gemm_test){0});
-    assert_gemms_right("fp4_dense m=16 n=1024 k=16384  fp4_dense m=512 n=1024 k=16384",
+    assert_gemms_right("fp4_dense m=16 n=1024 k=16384  fp4_dense m=512 n=1024 k=16384 "
+                       "fp4_dense m=512 n=1024 k=16384 a_scale=token",
                        (gemm_test){.variation.values = VALUES_POSITIVE});
 }
 

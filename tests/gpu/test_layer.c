@@ -1,4 +1,4 @@
-/* dg_moe_layer against the harness's float64 reference, and against itself. */
+/* dg_moe_layer and dg_linear against the harness's float64 reference, and against itself. */
 #include "gpu/support/gpu_test.h"
 
 #include "harness/configs.h"
@@ -28,12 +28,12 @@ static void assert_all_right(const char *const *calls, int count, layer_variatio
     assert_int_equal(wrong, 0);
 }
 
-/* Runs the `most` cheapest configs of the direct design, or all if that is 0, and returns how many were wrong. */
-static int count_wrong_direct(op_trial *trial, int most) {
+/* Runs the `most` cheapest configs that have the values, or all if that is 0, and returns how many were wrong. */
+static int count_wrong(op_trial *trial, const char *values, int most) {
     config_list list;
     int wrong = 0;
     assert_ok(configs_select(&trial->call, gpu_device(trial->gpu),
-                             (config_request){.sweep = true, .values = "design=1", .most = most}, &list));
+                             (config_request){.sweep = true, .values = values, .most = most}, &list));
     assert_true(list.count > 0);
     for (int i = 0; i < list.count; i++) {
         trial_verdict verdict;
@@ -63,11 +63,48 @@ static void the_direct_design_takes_every_format_and_option(void **state) {
     for (int i = 0; i < COUNT_OF(calls); i++) {
         op_trial trial;
         create(&trial, calls[i], (layer_variation){.strided = i % 2, .in_place = i % 3 == 1});
-        wrong += count_wrong_direct(&trial, i == 1 || i == 7 ? 0 : 2);
+        wrong += count_wrong(&trial, "design=1", i == 1 || i == 7 ? 0 : 2);
         for (int ids = LAYER_IDS_DISTINCT; ids <= LAYER_IDS_ALL_NONE; ids++) {
             layer_reroute(&trial, (layer_ids)ids);
-            wrong += count_wrong_direct(&trial, 1);
+            wrong += count_wrong(&trial, "design=1", 1);
         }
+    }
+    assert_int_equal(wrong, 0);
+}
+
+/* These include the configs whose activation follows the GEMM on spare SMs. */
+static void the_first_linear_gathers_or_not_at_any_routing(void **state) {
+    (void)state;
+    static const char *const calls[] = {
+        "weights=fp8 tokens=700 experts=12 topk=4 hidden=1160 inter=320 skew=1",
+        "weights=mxfp4 acts=e4m3_token tokens=450 experts=9 mapped_experts=12 topk=4 hidden=1184 inter=352",
+        "weights=16_bit tokens=300 experts=7 topk=3 hidden=456 inter=200 gating=interleaved bias=bf16"};
+    int wrong = 0;
+    for (int i = 0; i < COUNT_OF(calls); i++) {
+        op_trial trial;
+        create(&trial, calls[i], (layer_variation){.strided = i == 1, .in_place = i == 2});
+        wrong += count_wrong(&trial, "design=0 l1_tile_m=128 l1_tile_n=128", i == 2 ? 2 : 0);
+        for (int ids = LAYER_IDS_DISTINCT; ids <= LAYER_IDS_ALL_NONE; ids++) {
+            layer_reroute(&trial, (layer_ids)ids);
+            wrong += count_wrong(&trial, "l1_gathers=1", 3);
+        }
+    }
+    assert_int_equal(wrong, 0);
+}
+
+static void a_dense_linear_converts_its_input_either_way(void **state) {
+    (void)state;
+    static const char *const calls[] = {
+        "linear weights=fp8 m=2 n=17000 k=2176", /* Blocks take several tiles. */
+        "linear weights=fp8 m=3 n=136 k=7200 constant=1",
+        "linear weights=mxfp4 m=11 n=328 k=1160 linears=2 activation=silu gating=halves",
+        "linear weights=nvfp4 m=1 n=336 k=1024 linears=2 activation=swiglu_oai gating=interleaved type=fp16"};
+    int wrong = 0;
+    for (int i = 0; i < COUNT_OF(calls); i++) {
+        op_trial trial;
+        test_announce("%s", calls[i]);
+        assert_ok(trial_create_from_text(test_gpu(), calls[i], &(trial_options){0}, &trial));
+        wrong += count_wrong(&trial, NULL, 0);
     }
     assert_int_equal(wrong, 0);
 }
@@ -210,6 +247,8 @@ static void a_token_has_the_same_bits_in_any_batch_and_config(void **state) {
 }
 
 static const struct CMUnitTest tests[] = {cmocka_unit_test(the_direct_design_takes_every_format_and_option),
+                                          cmocka_unit_test(the_first_linear_gathers_or_not_at_any_routing),
+                                          cmocka_unit_test(a_dense_linear_converts_its_input_either_way),
                                           cmocka_unit_test(every_format_and_precision),
                                           cmocka_unit_test(every_activation),
                                           cmocka_unit_test(shared_experts),

@@ -46,6 +46,7 @@ def every_operator(x, fp8, fp4, int4, experts, bf16, fp32, q, total, cache, slot
         *(dense, grouped, heads, narrow, weights, ids, logits, paged),
         *dgjit.hc_prenorm_gemm(x, fp32),
         dgjit.gemm(x, int4),
+        dgjit.linear(x, int4, activation="gelu"),
         dgjit.moe_layer(x, ids[:, :2] % 2, weights[:, :2], experts, limit=7.0),
         dgjit.topk_logits(paged, 4),
         dgjit.rms_norm(x, x[0], residual=x * 2),

@@ -19,6 +19,8 @@ from ._gemm import batch_reduce_gemm, batched_gemm, gemm, grouped_gemm
 from ._indexer import hc_prenorm_gemm, mqa_logits, paged_mqa_logits, topk_logits
 from ._jit import Kernel, TensorMap, cache_kernel
 from ._kv_store import kv_page_bytes, kv_store
+from ._linear import linear, mlp
+from ._mega_moe_layer import mega_moe_layer
 from ._moe import MOE_TOKEN_ALIGNMENT, MoeBuffer, mega_moe
 from ._moe_layer import Experts, moe_layer
 from ._options import Options
@@ -58,7 +60,10 @@ __all__ = [
     "hc_prenorm_gemm",
     "kv_page_bytes",
     "kv_store",
+    "linear",
     "mega_moe",
+    "mega_moe_layer",
+    "mlp",
     "moe_fused_gate",
     "moe_gate",
     "moe_layer",

@@ -44,6 +44,7 @@ def gemm(
     c: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     head_splits: tuple[int, int, int] = (0, 0, 0),
+    constant_weights: bool = False,
     options: Options = DEFAULT,
 ) -> Tensor:
     """Returns d [M, N] = activation(alpha * a [M, K] times b [N, K] transposed + bias [N]) + c.
@@ -59,6 +60,7 @@ def gemm(
     `activation` is a name such as "relu", "silu", "gelu" or "gelu_tanh".
     Without `d`, it is made with `out_dtype`, else c's type, else FP16 for FP16 operands, else BF16. `c` may be `d`.
     With `head_splits` (left, mid, right), `mid` untouched columns of `d` lie inside each left + right.
+    `constant_weights` promises that no kernel which may still run writes `b` or its scales, so they load sooner.
     """
     left, mid, right = head_splits
     if d is None:
@@ -85,6 +87,7 @@ def gemm(
         right,
         weights,
         format,
+        DG.GEMM_CONSTANT_WEIGHTS if constant_weights else 0,
     )
     return d
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 MOE_TOKEN_ALIGNMENT: int = DG.MOE_TOKEN_ALIGNMENT
 
-_WEIGHT_TYPES = {"e4m3": DG.E4M3, "e2m1": DG.E2M1X2}
+_WEIGHT_TYPES = {"e4m3": DG.E4M3, "e2m1": DG.E2M1X2, "packed": DG.NONE}
+_TOKEN_TYPES = {torch.bfloat16: DG.BF16, torch.float16: DG.FP16}
 
 # A traced graph can hold a number, but no object.
 _buffers: weakref.WeakValueDictionary[int, MoeBuffer] = weakref.WeakValueDictionary()
@@ -62,6 +63,10 @@ class MoeBuffer:
     l2_acts: Tensor
     l2_acts_sf: Tensor
     """These four are the pool of tokens, which a call fills."""
+    pool_idx: Tensor
+    pool_weights: Tensor
+    expert_map: Tensor
+    """A buffer for packed weights has these three, and no scales or `l2_acts`."""
 
     def __init__(
         self,
@@ -71,37 +76,46 @@ class MoeBuffer:
         max_tokens: int,
         topk: int,
         hidden: int,
-        intermediate: int,
-        weight_format: ValueFormat = "e2m1",
+        intermediate: int = 0,
+        weight_format: ValueFormat | Literal["packed"] = "e2m1",
+        dtype: torch.dtype = torch.bfloat16,
     ) -> None:
-        """`experts` counts those of all ranks, and `max_tokens` those that one rank brings to a call."""
+        """`experts` counts those of all ranks, and `max_tokens` those that one rank brings to a call.
+
+        A "packed" buffer is for `mega_moe_layer`. Its tokens have `dtype`, and it needs no `intermediate`.
+        """
         self.group = group
         self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
         self.max_tokens, self.hidden = max_tokens, hidden
         weight_type = choose("weight_format", weight_format, _WEIGHT_TYPES)
+        if weight_format == "packed":
+            if dtype not in _TOKEN_TYPES:
+                raise InvalidError(f"dtype = {dtype}: must be torch.bfloat16 or torch.float16")
+            weight_type = _TOKEN_TYPES[dtype]
         self._shape = (self.ranks, experts, max_tokens, topk, hidden, intermediate, weight_type)
         self._lease = Lease(group, self.rank, self._shape)
-        size, views = _native.moe_layout(self._shape)
+        size, all_views = _native.moe_layout(self._shape)
+        views = {name: view for name, view in all_views.items() if view}
         self.buffer = _borrow(self._lease, self._lease.address, size)
         # Each has a storage of its own, since torch.compile cannot write to inputs that share one across types.
         for name, (offset, type_name, shape, strides) in views.items():
-            dtype = getattr(torch, type_name)
+            kind = getattr(torch, type_name)
             elements = (shape[0] - 1) * strides[0] + (shape[1] - 1) * strides[1] + 1
-            memory = _borrow(self._lease, self._lease.address + offset, elements * dtype.itemsize)
-            setattr(self, name, memory.view(dtype).as_strided(shape, strides).detach())
+            memory = _borrow(self._lease, self._lease.address + offset, elements * kind.itemsize)
+            setattr(self, name, memory.view(kind).as_strided(shape, strides).detach())
         self._view_names: tuple[str, ...] = ("buffer", *views)
         self._key = next(_keys)
         _buffers[self._key] = self
 
     def _inputs(self) -> list[Tensor]:
-        return [self.x, self.x_sf, self.topk_idx, self.topk_weights]
+        return [self.x, *([self.x_sf] if "x_sf" in self._view_names else []), self.topk_idx, self.topk_weights]
 
     def _expect_alive(self) -> None:
         if not self._view_names:
             raise InvalidError("buffer was destroyed")
 
     def load_tokens(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, *, options: Options = DEFAULT) -> None:
-        """Quantizes x [T, hidden] and writes it, with its routing [T, topk], to the first rows of the inputs."""
+        """Converts x [T, hidden] and writes it, with its routing [T, topk], to the first rows of the inputs."""
         self._expect_alive()
         if is_compiling():
             torch.ops.dgjit.moe_load_tokens(self._key, self._inputs(), options.code, x, topk_idx, topk_weights)
@@ -110,11 +124,14 @@ class MoeBuffer:
 
     def _load(self, code: int, *tensors: Tensor) -> None:
         _native.moe_load_tokens(with_rows_up_to(code, self.max_tokens), self.buffer, *self._shape, *tensors)
-        self._note_call(code, self.x, self.x_sf, self.topk_idx, self.topk_weights)
+        self._note_call(code, *self._inputs())
+
+    def _across_ranks(self, function: Callable[..., None], code: int, *arguments: object) -> None:
+        where = self.buffer, self._lease.peers, self.rank
+        function(with_rows_up_to(code, self.max_tokens), *where, *self._shape, *arguments)
 
     def _run(self, code: int, *arguments: object) -> None:
-        where = self.buffer, self._lease.peers, self.rank
-        _native.mega_moe(with_rows_up_to(code, self.max_tokens), *where, *self._shape, *arguments)
+        self._across_ranks(_native.mega_moe, code, *arguments)
         self._note_call(code, self.l1_acts, self.l1_acts_sf, self.l2_acts, self.l2_acts_sf)
 
     def _note_call(self, code: int, *written: Tensor) -> None:
@@ -149,7 +166,7 @@ class MoeBuffer:
         reclaim()
 
 
-def _traced(method: Callable[..., None]) -> Callable[..., None]:
+def on_buffer(method: Callable[..., None]) -> Callable[..., None]:
     """A compiled graph may hand over copies of the inputs, while the other ranks know only the buffer's own."""
 
     def operator(key: int, given: Sequence[Tensor], *arguments: Any) -> None:
@@ -167,16 +184,16 @@ def _traced(method: Callable[..., None]) -> Callable[..., None]:
 
 
 # Both claim to write the inputs, which keeps the calls on one buffer in order.
-_ON_BUFFER = "SymInt key, Tensor(a!)[] inputs, SymInt options"
+ON_BUFFER = "SymInt key, Tensor(a!)[] inputs, SymInt options"
 define_operator(
-    "moe_load_tokens", f"({_ON_BUFFER}, Tensor x, Tensor topk_idx, Tensor topk_weights) -> ()", _traced(MoeBuffer._load)
+    "moe_load_tokens", f"({ON_BUFFER}, Tensor x, Tensor topk_idx, Tensor topk_weights) -> ()", on_buffer(MoeBuffer._load)
 )
 define_operator(
     "mega_moe",
-    f"({_ON_BUFFER}, Tensor l1_weights, Tensor l1_scales, Tensor l2_weights, Tensor l2_scales, Tensor(b!) y, "
+    f"({ON_BUFFER}, Tensor l1_weights, Tensor l1_scales, Tensor l2_weights, Tensor l2_scales, Tensor(b!) y, "
     "Tensor(c!)? received, SymInt first_expert, float limit, SymInt expected_tokens, SymInt timeout_ms, SymInt flags) "
     "-> ()",
-    _traced(MoeBuffer._run),
+    on_buffer(MoeBuffer._run),
 )
 
 

@@ -31,7 +31,7 @@ class Experts(NamedTuple):
     precision: Precision = "default"
 
 
-def _members(name: str, experts: Experts) -> tuple[Tensor | str | int | None, ...]:
+def members_of(name: str, experts: Experts) -> tuple[Tensor | str | int | None, ...]:
     if not isinstance(experts, Experts):
         raise InvalidError(f"{name} is a {type(experts).__name__}: must be dgjit.Experts")
     l1, l2, l1_bias, l2_bias, precision = experts
@@ -39,10 +39,20 @@ def _members(name: str, experts: Experts) -> tuple[Tensor | str | int | None, ..
         raise InvalidError(
             f"{name} holds a {type(l1).__name__} and a {type(l2).__name__}: must hold two results of pack_weights"
         )
-    return l1.data, l1._word, l2.data, l2._word, l1_bias, l2_bias, choose("precision", precision, PRECISIONS)
+    # `.data` would pass through Module.__getattr__, which takes half a microsecond.
+    first, second = l1._buffers["data"], l2._buffers["data"]
+    return first, l1._word, second, l2._word, l1_bias, l2_bias, choose("precision", precision, PRECISIONS)
 
 
-_NO_EXPERTS = (None, None, None, None, None, None, 0)
+NO_EXPERTS = (None, None, None, None, None, None, 0)
+
+
+def flags_of(gating: Gating, weights_on_input: bool, power_of_two: bool) -> int:
+    return (
+        choose("gating", gating, GATINGS)
+        + (DG.LAYER_WEIGHTS_ON_INPUT if weights_on_input else 0)
+        + (DG.LAYER_POWER_OF_TWO_SCALES if power_of_two else 0)
+    )
 
 
 def moe_layer(
@@ -76,19 +86,14 @@ def moe_layer(
     """
     if y is None:
         y = x.new_empty(size=x.shape)
-    flags = (
-        choose("gating", gating, GATINGS)
-        + (DG.LAYER_WEIGHTS_ON_INPUT if weights_on_input else 0)
-        + (DG.LAYER_POWER_OF_TWO_SCALES if power_of_two else 0)
-    )
     backend().moe_layer(
         options.code,
         x,
         topk_idx,
         topk_weights,
         y,
-        *_members("routed", routed),
-        *(_NO_EXPERTS if shared is None else _members("shared", shared)),
+        *members_of("routed", routed),
+        *(NO_EXPERTS if shared is None else members_of("shared", shared)),
         shared_gate,
         expert_map,
         choose("activation", activation, ACTIVATIONS),
@@ -96,6 +101,6 @@ def moe_layer(
         alpha,
         beta,
         linear_beta,
-        flags,
+        flags_of(gating, weights_on_input, power_of_two),
     )
     return y

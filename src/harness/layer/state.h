@@ -1,4 +1,4 @@
-/* The inside of a trial of moe_layer, and what tests can vary in it. */
+/* The inside of a trial of moe_layer or linear, and what tests can vary in it. */
 #pragma once
 
 #include "harness/gemm/state.h"
@@ -25,6 +25,7 @@ typedef struct {
     layer_variation variation;
     uint64_t random;
     dg_moe_layer_args args;
+    dg_linear_args dense;                     /* Made from `args` for each call, but for y_scale. */
     const gemm_trial *linears[LAYER_LINEARS]; /* Each has the weights as a checkpoint does, and packed. */
     void *copies[LAYER_LINEARS][TRIAL_MAX_COPIES];
     void *first_x; /* What x holds before a call. */

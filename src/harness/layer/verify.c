@@ -20,7 +20,7 @@ typedef struct {
 
 static error_limits limits_for(const layer_problem *layer) {
     for (int mlp = 0; mlp < layer_mlp_count(layer); mlp++)
-        if (layer_precision_of(layer, mlp) != DG_PRECISION_16_BIT)
+        if (layer_precision_of(layer, mlp) != DG_PRECISION_16_BIT || layer->y_scale_k != NO_SCALES)
             return (error_limits){0.125, 0.03};
     return layer->type == DG_BF16 ? (error_limits){0.012, 0.004} : (error_limits){0.002, 0.0008};
 }
@@ -74,9 +74,10 @@ static float value_at(host_tensor tensor, int64_t index) {
     return tensor.bytes ? reference_decode(tensor.dtype, bits_at(tensor, index)) : 0;
 }
 
-/* Gives a row of a linear's input the values that the linear sees. */
+/* Gives a row of a linear's input the values that the linear sees. Where there is no second linear, that is y. */
 static void convert_input(const layer_problem *layer, int linear, float *row, float weight) {
-    const int64_t k = layer_k(layer, linear), scale_k = layer_scale_k(layer, linear);
+    const int64_t k = layer_k(layer, linear);
+    const int64_t scale_k = linear < layer_linear_count(layer) ? layer_scale_k(layer, linear) : layer->y_scale_k;
     for (int64_t i = 0; scale_k == NO_SCALES && i < k; i++)
         row[i] = rounded(layer->type, row[i] * weight);
     const int64_t block = scale_k == ROW_SCALE ? k : scale_k;
@@ -97,6 +98,8 @@ static double activate(const layer_problem *layer, double gate, double up) {
     const double limit = layer->limit > 0 ? layer->limit : INFINITY, g = fmin(gate, limit);
     const double u = layer->gating == GATING_NONE ? 1 : fmax(fmin(up, limit), -limit);
     switch (layer->activation) {
+    case EXPERT_IDENTITY:
+        return gate;
     case DG_EXPERT_SILU:
         return g * sigmoid(g) * u;
     case DG_EXPERT_GELU:
@@ -179,7 +182,7 @@ static row_list list_rows(op_trial *trial, int mlp, host_tensor x) {
     row_list list = {gpu_alloc_host(trial->gpu, (size_t)(samples * each) * sizeof(expert_row))};
     for (int64_t i = 0; list.rows && i < samples * each; i++) {
         const int64_t token = sampled_token(state, i / each), slot = token * each + i % each;
-        if (mlp == MLP_SHARED)
+        if (!layer_is_routed(&state->problem, 2 * mlp))
             list.rows[list.count++] = (expert_row){i, 0, shared_weight(state, x, gate, token)};
         else if (state->experts[slot] >= 0)
             list.rows[list.count++] = (expert_row){i / each, state->experts[slot], state->slot_weights[slot]};
@@ -213,7 +216,9 @@ static void add_mlp(op_trial *trial, int mlp, host_tensor x) {
         convert_input(layer, 2 * mlp + 1, inputs + row * inter, 1);
     }
 
-    const double *results = apply_linear(trial, 2 * mlp + 1, list, inputs);
+    for (int64_t i = 0; layer->ends_early && i < list.count * inter; i++)
+        state->expected[i] = inputs[i];
+    const double *results = layer->ends_early ? NULL : apply_linear(trial, 2 * mlp + 1, list, inputs);
     for (int64_t i = 0; results && i < list.count * hidden; i++) {
         const expert_row *row = &list.rows[i / hidden];
         state->expected[row->sample * hidden + i % hidden] += (weighs_input ? 1 : row->weight) * results[i];
@@ -224,7 +229,7 @@ static void compute_reference(op_trial *trial) {
     layer_trial *state = trial->state;
     state->sample_step = choose_sample_step(&state->problem);
     state->expected =
-        gpu_alloc_host(trial->gpu, (size_t)(sample_count(state) * state->problem.hidden) * sizeof(double));
+        gpu_alloc_host(trial->gpu, (size_t)(sample_count(state) * layer_y_columns(&state->problem)) * sizeof(double));
     const host_tensor x = download(trial->gpu, &state->args.x, state->first_x);
     for (int mlp = 0; state->expected && mlp < layer_mlp_count(&state->problem); mlp++)
         add_mlp(trial, mlp, x);
@@ -232,12 +237,13 @@ static void compute_reference(op_trial *trial) {
 
 /* Every token is written, and no gap between two. */
 static void judge_coverage(const layer_trial *state, host_tensor y, trial_verdict *verdict) {
-    const int64_t stride = state->args.y.stride[0];
+    const int64_t stride = state->args.y.stride[0], columns = layer_y_columns(&state->problem);
+    const uint32_t poison = y.dtype == DG_E4M3 ? UINT8_MAX : UINT16_MAX;
     for (int64_t token = 0; token < state->problem.tokens && !verdict->wrong; token++)
         for (int64_t column = 0; column < stride; column++)
-            if ((bits_at(y, token * stride + column) == UINT16_MAX) != (column >= state->problem.hidden))
+            if ((bits_at(y, token * stride + column) == poison) != (column >= columns))
                 verdict_fail(verdict, "y[%" PRId64 ", %" PRId64 "] %s", token, column,
-                             column < state->problem.hidden ? "was not written" : "is a gap, and was written");
+                             column < columns ? "was not written" : "is a gap, and was written");
 }
 
 void layer_verify(op_trial *trial, trial_verdict *verdict) {
@@ -251,14 +257,18 @@ void layer_verify(op_trial *trial, trial_verdict *verdict) {
     if (!state->expected || !y.bytes)
         return;
     judge_coverage(state, y, verdict);
+    const host_tensor scales = download(trial->gpu, &state->dense.y_scale, state->dense.y_scale.data);
+    const int64_t columns = layer_y_columns(layer), block = layer->y_scale_k > 0 ? layer->y_scale_k : columns;
     const error_limits limits = limits_for(layer);
     double all_errors = 0, all_squares = 0;
     for (int64_t sample = 0; sample < sample_count(state); sample++) {
         const int64_t token = sampled_token(state, sample);
         double errors = 0, squares = 0;
-        for (int64_t i = 0; i < layer->hidden; i++) {
-            const double expected = state->expected[sample * layer->hidden + i];
-            errors += pow(value_at(y, token * state->args.y.stride[0] + i) - expected, 2);
+        for (int64_t i = 0; i < columns; i++) {
+            const double expected = state->expected[sample * columns + i];
+            const double scale =
+                scales.bytes ? value_at(scales, token * state->dense.y_scale.stride[0] + i / block) : 1;
+            errors += pow(scale * value_at(y, token * state->args.y.stride[0] + i) - expected, 2);
             squares += expected * expected;
         }
         if (!(errors <= limits.of_token * limits.of_token * squares))

@@ -1,4 +1,4 @@
-/* The workload of moe_layer. */
+/* The workload of moe_layer and linear. */
 #include "base/arith.h"
 #include "harness/layer/state.h"
 #include "manifest/call.h"
@@ -6,17 +6,28 @@
 #include <inttypes.h>
 #include <math.h>
 
-static const char *const operators[] = {"moe_layer", NULL};
+static const char *const operators[] = {"moe_layer", "linear", NULL};
 
 static void bench_cases(text *lines) {
-    static const char *const formats[] = {"mxfp4", "fp8"};
+    /* MXFP4 is timed at each precision, and then once more as the case that takes their best: see bench.c. */
+    static const char *const formats[][2] = {{"mxfp4", " acts=16_bit"},
+                                             {"mxfp4", " acts=e4m3_block"},
+                                             {"mxfp4", " acts=e4m3_token"},
+                                             {"mxfp4", ""},
+                                             {"fp8", ""}};
     static const int shapes[][3] = {{256, 7168, 256}, {128, 2048, 768}, {32, 7168, 2048}},
                      tokens[] = {1, 16, 128, 4096};
-    for (int format = 0; format < COUNT_OF(formats); format++)
-        for (int shape = 0; shape < COUNT_OF(shapes); shape++)
-            for (int i = 0; i < COUNT_OF(tokens); i++)
-                text_printf(lines, "moe_layer weights=%s tokens=%d experts=%d topk=8 hidden=%d inter=%d\n",
-                            formats[format], tokens[i], shapes[shape][0], shapes[shape][1], shapes[shape][2]);
+    for (int shape = 0; shape < COUNT_OF(shapes); shape++)
+        for (int i = 0; i < COUNT_OF(tokens); i++)
+            for (int format = 0; format < COUNT_OF(formats); format++)
+                text_printf(lines, "moe_layer weights=%s tokens=%d experts=%d topk=8 hidden=%d inter=%d%s\n",
+                            formats[format][0], tokens[i], shapes[shape][0], shapes[shape][1], shapes[shape][2],
+                            formats[format][1]);
+    for (int m = 1; m <= 4096; m *= 16)
+        text_printf(lines,
+                    "linear weights=fp8 m=%d n=7168 k=2048 constant=1\n"
+                    "linear weights=fp8 m=%d n=2304 k=7168 linears=2 activation=silu gating=halves constant=1\n",
+                    m, m);
 }
 
 static void check_cases(text *lines) {
@@ -31,12 +42,16 @@ static void check_cases(text *lines) {
         "shared_inter=200 shared_weights=16_bit"};
     for (int i = 0; i < COUNT_OF(cases); i++)
         text_printf(lines, "moe_layer %s\n", cases[i]);
+    text_printf(lines, "linear weights=fp8 m=2 n=2112 k=7168 constant=1\n"
+                       "linear weights=mxfp4 m=1 n=1096 k=1160 linears=2 activation=silu gating=halves\n"
+                       "linear weights=int4 packing=both m=3 n=584 k=1152 linears=2 activation=gelu bias=bf16\n"
+                       "linear weights=e4m3_channel m=133 n=333 k=1152 activation=silu gating=halves y_scale=block\n");
 }
 
 /* A GEMM whose trial has such weights. */
 static void write_gemm(const layer_problem *layer, int linear, text *call) {
     const layer_linear own = layer_linear_of(layer, linear);
-    const bool is_routed = linear < LINEAR_SHARED_1;
+    const bool is_routed = layer_is_routed(layer, linear);
     const char *type = layer->type == DG_BF16 ? "bf16" : "fp16", *kind = is_routed ? "masked" : "dense";
     const field_choice *format = gemm_weights;
     while (format->name && format->value != own.weights)
@@ -97,7 +112,8 @@ static void create_bias(op_trial *trial, int linear) {
     if (type == DG_NONE)
         return;
     dg_tensor *bias = layer_bias(&state->args, linear);
-    *bias = linear < LINEAR_SHARED_1 ? create_rows(trial, type, layer->experts, n, 0) : create_vector(trial, type, n);
+    *bias =
+        layer_is_routed(layer, linear) ? create_rows(trial, type, layer->experts, n, 0) : create_vector(trial, type, n);
     fill(trial, bias, linear % 2 ? sqrt((double)layer_k(layer, linear)) / 2 : 1);
 }
 
@@ -106,10 +122,13 @@ static void create_tokens(op_trial *trial) {
     layer_trial *state = trial->state;
     const layer_problem *layer = &state->problem;
     dg_moe_layer_args *args = &state->args;
-    const int64_t gap = state->variation.strided;
+    const int64_t gap = state->variation.strided * (layer_is_dense(layer) ? 8 : 1), columns = layer_y_columns(layer);
+    const int64_t y_type = layer->y_scale_k == NO_SCALES ? layer->type : DG_E4M3;
     args->x = create_rows(trial, layer->type, layer->tokens, layer->hidden, gap);
-    args->y =
-        state->variation.in_place ? args->x : create_rows(trial, layer->type, layer->tokens, layer->hidden, 3 * gap);
+    args->y = state->variation.in_place ? args->x : create_rows(trial, y_type, layer->tokens, columns, 3 * gap);
+    if (layer->y_scale_k != NO_SCALES)
+        state->dense.y_scale = create_rows(trial, DG_FP32, layer->tokens,
+                                           layer->y_scale_k > 0 ? ceil_div(columns, layer->y_scale_k) : 1, gap);
     args->topk_idx = create_rows(trial, layer->id_type, layer->tokens, layer->topk, 5 * gap);
     args->topk_weights = create_rows(trial, DG_FP32, layer->tokens, layer->topk, 7 * gap);
     dg_tensor first_x = args->x;
@@ -152,12 +171,12 @@ static void count_work_and_rotate(op_trial *trial) {
         }
     for (int linear = 0; linear < layer_linear_count(layer); linear++) {
         const dg_tensor *data = &layer_weights(&state->args, linear)->data;
-        const bool is_routed = linear < LINEAR_SHARED_1;
+        const bool is_routed = layer_is_routed(layer, linear);
         weight_bytes += is_routed ? touched * data->shape[1] : data->shape[0];
         trial->flops += 2.0 * (double)(is_routed ? rows : layer->tokens) *
                         (double)(layer_n(layer, linear) * layer_k(layer, linear));
     }
-    trial->bytes = (double)weight_bytes + 4.0 * (double)(layer->tokens * layer->hidden);
+    trial->bytes = (double)weight_bytes + 2.0 * (double)(layer->tokens * (layer->hidden + layer_y_columns(layer)));
     trial->computes_in_fp8 = layer_precision_of(layer, MLP_ROUTED) != DG_PRECISION_16_BIT;
     trial_count_copies(trial, (size_t)weight_bytes);
     for (int linear = 0; linear < layer_linear_count(layer); linear++) {
@@ -188,7 +207,7 @@ static dg_status create(op_trial *trial) {
                            .slot_weights = gpu_alloc_host(trial->gpu, slots * sizeof(float))};
     if (trial->options.variation)
         state->variation = *(const layer_variation *)trial->options.variation;
-    trial->function = DG_FN_MOE_LAYER;
+    trial->function = layer_is_dense(layer) ? DG_FN_LINEAR : DG_FN_MOE_LAYER;
     for (int linear = 0; linear < layer_linear_count(layer); linear++) {
         TRY(create_weights(trial, linear));
         create_bias(trial, linear);
@@ -197,17 +216,36 @@ static dg_status create(op_trial *trial) {
     if (layer->mapped_experts)
         layer_draw_expert_map(trial);
     TRY(gpu_finish(trial->gpu));
-    layer_reroute(trial, state->variation.ids);
+    if (!layer_is_dense(layer))
+        layer_reroute(trial, state->variation.ids);
     count_work_and_rotate(trial);
     reset(trial);
     return DG_OK;
+}
+
+static const void *dense_arguments(layer_trial *state) {
+    const dg_moe_layer_args *args = &state->args;
+    const bool is_activated = state->problem.activation != EXPERT_IDENTITY;
+    const uint32_t flags = is_activated ? args->flags | DG_LINEAR_ACTIVATED : args->flags & ~(uint32_t)DG_LAYER_UNGATED;
+    state->dense = (dg_linear_args){sizeof state->dense,
+                                    flags | (state->problem.has_constant_weights ? DG_LINEAR_CONSTANT_WEIGHTS : 0U),
+                                    args->x,
+                                    args->routed,
+                                    args->y,
+                                    state->dense.y_scale,
+                                    is_activated ? args->activation : 0,
+                                    args->limit,
+                                    args->alpha,
+                                    args->beta,
+                                    args->linear_beta};
+    return &state->dense;
 }
 
 static const void *arguments(op_trial *trial, int copy) {
     layer_trial *state = trial->state;
     for (int linear = 0; linear < layer_linear_count(&state->problem); linear++)
         layer_weights(&state->args, linear)->data.data = state->copies[linear][copy];
-    return &state->args;
+    return layer_is_dense(&state->problem) ? dense_arguments(state) : &state->args;
 }
 
 const workload layer_workload = {.operators = operators,

@@ -211,7 +211,7 @@ static bool can_multicast(const gemm_problem *gemm, const gemm_config *config) {
     /* Each block's part of B must be whole swizzle atoms. */
     if (config->cluster_m > 1)
         return m_tiles > 1 && config->tile.n % (8 * config->cluster_m) == 0;
-    return config->cluster_n == 1 || (config->tile.m >= 32 && gemm->n > config->tile.n);
+    return config->cluster_n == 1 || (config->tile.m >= 32 && gemm->n > config->tile.n && gemm->a_loading == A_BY_TMA);
 }
 
 static void offer_clusters(const search *in, gemm_config config) {

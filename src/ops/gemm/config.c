@@ -15,7 +15,6 @@ enum {
     PRODUCER_REGISTERS = 40,
     OTHER_REGISTERS = 28,   /* What a consumer warp needs beside its sums and scales. */
     EPILOGUE_REGISTERS = 8, /* If it does more than round. */
-    RESERVED_SHARED = 1024, /* What the driver keeps for each resident block. */
     SWIZZLE_ALIGNMENT = 1024,
     FRAGMENT_BYTES = 16 * 8 * 4
 };
@@ -58,10 +57,15 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given) {
         .operand_bytes = (int)round_up(tile->m * gemm_row_bytes(gemm, GEMM_A) + tile->n * gemm_row_bytes(gemm, GEMM_B),
                                        SWIZZLE_ALIGNMENT),
         .scale_bytes = math->scale_bytes(gemm, tile),
-        .terms_bytes = gemm_is_affine(gemm) ? (int)sizeof(float) * (tile->m + 2 * tile->n) : 0};
+        .row_table_bytes = gemm->a_loading == A_GATHERED ? (int)(sizeof(int32_t) * round_up(tile->m, 32)) : 0,
+        .mailbox_bytes = gemm->claims_tiles ? (int)sizeof(int32_t) * GEMM_MAILBOX_SLOTS : 0,
+        .terms_bytes = gemm_is_affine(gemm) ? GEMM_TERMS_SLOTS * (int)sizeof(float) * (tile->m + 2 * tile->n) : 0};
     kernel.mma_width = kernel.y_rows > math->widest_mma ? kernel.y_rows / 2 : kernel.y_rows;
     const bool ragged = gemm_groups_rows(gemm) && tile->swapped && kernel.mma_width >= 32;
-    kernel.width_step = free_height ? 16 : !ragged ? kernel.mma_width : kernel.mma_width > 96 ? 32 : 16;
+    kernel.width_step = free_height                                      ? 16
+                        : !ragged                                        ? kernel.mma_width
+                        : kernel.mma_width > 96 && !math->has_short_loop ? 32
+                                                                         : 16;
     kernel.least_width = kernel.width_step + (free_height ? kernel.mma_width / 2 : 0);
 
     const bool only_rounds = !gemm->has_c && !gemm_is_affine(gemm) && gemm->activation == DG_ACTIVATION_IDENTITY;
@@ -93,9 +97,12 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given) {
 gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_config *config) {
     const int fragments = kernel->rows * config->tile.n / (16 * 8);
     const int terms_offset = GEMM_CONTROL_BYTES + config->stages * kernel->scale_bytes;
+    const int mailbox_offset = terms_offset + kernel->terms_bytes + kernel->row_table_bytes;
     gemm_shared_layout layout = {
         .terms_offset = terms_offset,
-        .ring_offset = (int)round_up(terms_offset + kernel->terms_bytes, SWIZZLE_ALIGNMENT),
+        .row_table_offset = terms_offset + kernel->terms_bytes,
+        .mailbox_offset = mailbox_offset,
+        .ring_offset = (int)round_up(mailbox_offset + kernel->mailbox_bytes, SWIZZLE_ALIGNMENT),
         .staged_subtiles = config->scratch == SCRATCH_ONE_SUBTILE ? (int)min64(kernel->subtiles, 1) : kernel->subtiles};
     const int ring_end = layout.ring_offset + config->stages * kernel->operand_bytes;
     const int scratch_bytes =
@@ -110,7 +117,7 @@ gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_con
 int gemm_fit_stages(const gemm_kernel *kernel, const gemm_config *config, const device_info *device, int resident,
                     int64_t wanted) {
     const int64_t room =
-        min64(device->shared_bytes_per_block, device->shared_bytes_per_sm / resident - RESERVED_SHARED);
+        min64(device->shared_bytes_per_block, device->shared_bytes_per_sm / resident - RESERVED_SHARED_BYTES);
     gemm_config trial = *config;
     const int turns = gemm_k_warpgroups(&config->tile); /* Each has as many slots. */
     trial.stages =

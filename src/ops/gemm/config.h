@@ -51,6 +51,7 @@ typedef struct {
     int operand_bytes, scale_bytes;             /* In a stage. */
     int subtiles, subtile_bytes, strip_columns; /* Of a warpgroup's results. No subtiles: they are not staged. */
     int terms_bytes;                            /* For the epilogue's scales and bias. */
+    int row_table_bytes, mailbox_bytes;         /* For a gathered A, and for claims. */
     int scratch_bytes;                          /* Not 0: what an epilogue that stages no subtiles needs. */
     int b_tile_grain; /* Not 0: a tile's rows of B may start at any multiple of this power of two. */
     bool can_split;
@@ -59,7 +60,7 @@ typedef struct {
 } gemm_kernel;
 
 typedef struct {
-    int terms_offset, ring_offset, scratch_offset, staged_subtiles, total_bytes;
+    int terms_offset, row_table_offset, mailbox_offset, ring_offset, scratch_offset, staged_subtiles, total_bytes;
 } gemm_shared_layout;
 
 gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given);

@@ -114,7 +114,9 @@ static math_step step_of(const gemm_problem *gemm, const gemm_tile *tile, double
     case MATH_MXFP4: {
         const bool unpacked = gemm->b_format.type == DG_E2M1X2 || gemm->b_scale.row > 1;
         const double passes = tile->n <= 128 ? 1 : unpacked ? TWO_UNPACKED_PASSES : TWO_PASSES;
-        return (math_step){FP4_PER_AREA * area + CONVERSION_PER_WARPGROUP * tile->warpgroups * passes, LEAST_FP4_STEP};
+        const double share = scaled_in_loop(&gemm->a_format) || area <= 1 ? 1 : FP4_RUN_SHARE;
+        return (math_step){share * (FP4_PER_AREA * area + CONVERSION_PER_WARPGROUP * tile->warpgroups * passes),
+                           LEAST_FP4_STEP};
     }
     }
     return (math_step){0};
@@ -207,7 +209,9 @@ static double other_limits(const launch *run, double bytes_from_l2) {
     const double area = multiplied_rows(run) * config->tile.n;
     const double stage_bytes = run->loaded_rows * run->a_row + config->tile.n * run->b_row;
     const math_step step = step_of(run->gemm, &config->tile, area / AREA);
-    return fourth_power(steps *
+    const double gathered = run->gemm->a_loading == A_GATHERED ? run->loaded_rows * run->a_row / GEMM_STRIP_BYTES : 0;
+    return fourth_power(steps * rounds * gathered * GATHERED_STRIP) +
+           fourth_power(steps *
                         fmax(run->per_sm * (STEP + step.busy), rounds * step.least + run->per_sm * step.decoding)) +
            fourth_power(steps * run->per_sm * stage_bytes / SM_INTAKE) +
            fourth_power(steps * rounds * LOAD_LATENCY / config->stages) + fourth_power(bytes_from_l2 / L2_RATE) +

@@ -223,7 +223,9 @@ static dg_status describe_product(const dg_gemm_args *args, gemm_kind kind, bool
         .b_batched = kind != GEMM_DENSE,
         .d_batched = kind == GEMM_BATCHED,
         .gemm = gemm};
-    TRY(expect_known_options(args->flags, DG_GEMM_ALPHA, args->reserved));
+    TRY(expect_known_options(args->flags, DG_GEMM_ALPHA | (kind == GEMM_DENSE ? DG_GEMM_CONSTANT_WEIGHTS : 0),
+                             args->reserved));
+    gemm->b_is_constant = (args->flags & DG_GEMM_CONSTANT_WEIGHTS) != 0;
     const int32_t any_head = args->head_left | args->head_mid | args->head_right;
     if (any_head < 0 || (any_head && kind != GEMM_DENSE))
         return FAIL(any_head < 0 ? DG_INVALID : DG_UNSUPPORTED, "head_left, head_mid, head_right = %d, %d, %d: %s",

@@ -103,8 +103,29 @@ static const gemm_math maths[] = {
                        .add_to_source = add_weights_constants},
 };
 
+/* Both passes' products stay in registers throughout a run. */
+static int run_registers(const gemm_problem *gemm, const gemm_tile *tile, int mma_width) {
+    (void)gemm;
+    return (int)ceil_div(tile->n, 64 * (int64_t)tile->warpgroups) * mma_width / 2;
+}
+
+/* The same Math where A has no scales along K. */
+static const gemm_math mxfp4_in_runs = {"MathMxfp4",
+                                        "gemm/math_mxfp4.cuh",
+                                        .stage_k = 128,
+                                        .promotes = true,
+                                        .b_in_registers = true,
+                                        .has_short_loop = true,
+                                        .widest_mma = 176,
+                                        .conversion_registers = 20,
+                                        .scale_bytes = mxfp4_scale_bytes,
+                                        .append_params = append_mxfp4_params,
+                                        .product_registers = run_registers};
+
 const gemm_math *gemm_math_of(const gemm_problem *gemm) {
     const math_kind kind = gemm_format_of(gemm)->math;
+    if (kind == MATH_MXFP4 && !scaled_in_loop(&gemm->a_format))
+        return &mxfp4_in_runs;
     return kind == MATH_FP8_GROUPS ? &gemm_fp8_groups_math : &maths[kind];
 }
 

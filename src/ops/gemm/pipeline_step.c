@@ -36,6 +36,8 @@ static void add_constants(plan_step *step, const gemm_policies *policies, const 
                                          {"B_MN_MAJOR", gemm->b_major == MAJOR_MN},
                                          {"A_SCALE_K", gemm_scale_k(gemm, GEMM_A)},
                                          {"B_SCALE_K", gemm_scale_k(gemm, GEMM_B)},
+                                         {"A_IS_GATHERED", gemm->a_loading == A_GATHERED},
+                                         {"A_BRINGS_SCALES", gemm->a_loading == A_CONVERTED},
                                          {"B_SCALE_ROWS", scaled_in_loop(b) ? block_rows(b->scale_block) : 1},
                                          {"B_IN_PANELS", gemm_format_of(gemm)->in_panels},
                                          {"B_SCALES_IN_WORDS", kernel->b_scales_in_words},

@@ -10,6 +10,11 @@
 #include "ops/gemm/sizes.h"
 #include "ops/tensor.h"
 
+enum {
+    UNPACED_BLOCKS = 4, /* A tile of so few K blocks takes less time than its boxes would, one after another. */
+    SPAN_BLOCKS = 4,    /* Those of all the tiles of a span. */
+    LEAST_SPANS = 5     /* For each block. */
+};
 enum { GUESSED_BYTES = 5 << 20, L2_LINE_BYTES = 128, SUM_THREADS = 256, SUM_LANES_PER_QUAD = 4 };
 
 /* One launch of the GEMM kernel. */
@@ -17,10 +22,11 @@ typedef struct {
     gemm_source source;
     const gemm_config *config;
     gemm_kernel kernel;
+    const gemm_links *links;
     tensor_place runs, slices, group_maps; /* For the groups that have them. */
 } main_launch;
 
-static gemm_policies policies_for(const gemm_problem *gemm) {
+static gemm_policies policies_for(const gemm_problem *gemm, const gemm_links *links) {
     gemm_policies policies = {.name = "gemm",
                               .schedule = {"UniformSchedule", "gemm/schedule_uniform.cuh"},
                               .a_loader = {"TmaALoader", "gemm/load_tma.cuh"},
@@ -33,6 +39,13 @@ static gemm_policies policies_for(const gemm_problem *gemm) {
     } else if (gemm->kind == GEMM_ALONG_K) {
         policies.name = "k_grouped";
         policies.schedule.type = "KGroupsSchedule", policies.schedule.path = "gemm/schedule_k_groups.cuh";
+    }
+    if (gemm->a_loading == A_GATHERED) {
+        policies.name = "gathering";
+        policies.a_loader.type = "GatherALoader", policies.a_loader.path = "gemm/load_gathered.cuh";
+    } else if (gemm->a_loading == A_CONVERTED) {
+        policies.name = "converting";
+        policies.a_loader.type = links->a_loader, policies.a_loader.path = links->a_loader_path;
     }
     return policies;
 }
@@ -62,6 +75,18 @@ static void append_operand(plan_step *step, const main_launch *launch, int slot)
     if (has_slices(&launch->source.gemm))
         step_bind_address(step, at + offsetof(TmaParams, group_maps), launch->group_maps.slot,
                           launch->group_maps.offset + (slot == GEMM_B) * sizeof(TensorMap));
+}
+
+static void append_gathered_a(plan_step *step, const main_launch *launch) {
+    const gemm_problem *gemm = &launch->source.gemm;
+    const int bytes = dtype_bytes(gemm->a_format.type);
+    const GatherParams params = {.row_stride = (unsigned)(gemm->a.outer * bytes),
+                                 .row_bytes = (unsigned)(gemm->k * bytes),
+                                 .lead_bytes = (int)(gemm->k_lead * bytes),
+                                 .table_offset = gemm_lay_out_shared(&launch->kernel, launch->config).row_table_offset};
+    const size_t at = STEP_APPEND_PARAMS(step, params);
+    bind_place(step, at + offsetof(GatherParams, data), launch->source.places[GEMM_A]);
+    step_bind_address(step, at + offsetof(GatherParams, rows), SLOT_WORKSPACE, launch->links->a_rows);
 }
 
 /* The matrices that the tiles cover. */
@@ -94,10 +119,13 @@ static void append_epilogue(plan_step *step, const main_launch *launch) {
                                 .terms_offset = shared.terms_offset,
                                 .staged_subtiles = config->split > 1 ? 0 : shared.staged_subtiles,
                                 .store_by_tma = kernel->subtiles > 0 && gaps_between_strips && !unaligned,
+                                .paces_stores = gemm_k_blocks(gemm) > UNPACED_BLOCKS,
                                 .d_streams = config->d_streams};
     const size_t at = STEP_APPEND_PARAMS(step, params);
     step_add_constant(step, "UNALIGNED_OUTPUT", unaligned);
     gemm_bind_output(step, at + offsetof(StoreParams, out), &launch->source);
+    if (launch->links->reports_progress)
+        step_bind_address(step, at + offsetof(StoreParams, progress), SLOT_WORKSPACE, launch->links->counters);
     if (!params.store_by_tma)
         return;
     const int64_t extent[] = {gemm_output_columns(gemm), gemm->m,
@@ -111,8 +139,8 @@ static void append_epilogue(plan_step *step, const main_launch *launch) {
     step_bind_map(step, at + offsetof(StoreParams, d_map), to.slot, to.offset, &d);
 }
 
-static TileGrid tile_grid(const gemm_problem *gemm, const gemm_config *config) {
-    const int64_t m_tiles = gemm_m_tiles(gemm, config), n_tiles = gemm_n_tiles(gemm, config);
+static TileGrid tile_grid(const gemm_problem *gemm, const gemm_config *config, int span) {
+    const int64_t m_tiles = gemm_m_tiles(gemm, config), n_tiles = gemm_n_tiles(gemm, config) / span;
     const int64_t raster_height = min64(config->raster_height, m_tiles);
     return (TileGrid){.m = (int)gemm->m,
                       .n = (int)gemm->n,
@@ -128,7 +156,7 @@ static UniformParams uniform_params(const gemm_problem *gemm, const gemm_config 
     const bool reduces = gemm->kind == GEMM_BATCH_REDUCE;
     const int64_t all_blocks = reduces ? gemm_reduced_blocks(gemm) : gemm_k_blocks(gemm);
     const int64_t parts = (int64_t)config->partials * config->split;
-    return (UniformParams){.grid = tile_grid(gemm, config),
+    return (UniformParams){.grid = tile_grid(gemm, config, 1),
                            .k_blocks = (int)gemm_k_blocks(gemm),
                            .part_blocks = (int)(all_blocks / parts),
                            .longer_parts = (int)(all_blocks % parts),
@@ -136,9 +164,24 @@ static UniformParams uniform_params(const gemm_problem *gemm, const gemm_config 
                            .tile_rows = config->tile.m};
 }
 
-static RowGroupsParams row_groups_params(const gemm_problem *gemm, const gemm_config *config) {
+/* For narrow tiles of few stages. Spans are claimed, so a few for each block still end together. */
+static int span_of(const gemm_problem *gemm, const gemm_config *config) {
+    const int64_t n_tiles = gemm_n_tiles(gemm, config), tiles = min64(gemm->batches, gemm->m) * n_tiles;
+    int64_t span = min64(SPAN_BLOCKS / max64(gemm_k_blocks(gemm), 1), tiles / ((int64_t)LEAST_SPANS * config->blocks));
+    while (span > 1 && n_tiles % span != 0)
+        span--;
+    return gemm->claims_tiles && config->tile.m <= 32 ? (int)max64(span, 1) : 1;
+}
+
+static RowGroupsParams row_groups_params(const main_launch *launch) {
+    const gemm_problem *gemm = &launch->source.gemm;
+    const gemm_config *config = launch->config;
+    const int span = span_of(gemm, config);
     const int alignment = gemm_row_alignment(gemm);
-    return (RowGroupsParams){.grid = tile_grid(gemm, config),
+    return (RowGroupsParams){.grid = tile_grid(gemm, config, span),
+                             .span = span,
+                             .claims.mailbox_offset = gemm_lay_out_shared(&launch->kernel, config).mailbox_offset,
+                             .claims_ahead = span * gemm_k_blocks(gemm) <= config->stages,
                              .k_blocks = (int)gemm_k_blocks(gemm),
                              .row_layout = gemm_row_layout(gemm),
                              .alignment = alignment,
@@ -150,13 +193,16 @@ static RowGroupsParams row_groups_params(const gemm_problem *gemm, const gemm_co
 static void append_schedule(plan_step *step, const main_launch *launch) {
     const gemm_problem *gemm = &launch->source.gemm;
     if (gemm_groups_rows(gemm)) {
-        const RowGroupsParams params = row_groups_params(gemm, launch->config);
+        const RowGroupsParams params = row_groups_params(launch);
         const size_t at = STEP_APPEND_PARAMS(step, params);
         bind_place(step, at + offsetof(RowGroupsParams, layout), launch->source.places[GEMM_LAYOUT]);
+        if (gemm->claims_tiles)
+            step_bind_address(step, at + offsetof(RowGroupsParams, claims.counter), SLOT_WORKSPACE,
+                              launch->links->claims);
         if (params.row_layout == ROWS_BY_RUNS)
             bind_place(step, at + offsetof(RowGroupsParams, runs), launch->runs);
     } else if (gemm->kind == GEMM_ALONG_K) {
-        const KGroupsParams params = {.grid = tile_grid(gemm, launch->config)};
+        const KGroupsParams params = {.grid = tile_grid(gemm, launch->config, 1)};
         const size_t at = STEP_APPEND_PARAMS(step, params);
         if (has_slices(gemm))
             bind_place(step, at + offsetof(KGroupsParams, slices), launch->slices);
@@ -168,13 +214,18 @@ static void append_schedule(plan_step *step, const main_launch *launch) {
 
 static void add_main_step(op_plan *plan, const main_launch *launch) {
     const gemm_problem *gemm = &launch->source.gemm;
-    const gemm_policies policies = policies_for(gemm);
+    const gemm_policies policies = policies_for(gemm, launch->links);
     PipelineParams pipeline = gemm_pipeline_params(launch->config, &launch->kernel);
-    pipeline.next_starts_late = gemm_next_starts_late(gemm, launch->config);
-    pipeline.b_is_settled = (int)gemm->b_is_settled;
+    pipeline.next_starts_late = !launch->links->next_starts_early && gemm_next_starts_late(gemm, launch->config);
+    pipeline.b_is_settled = launch->links->b_is_settled;
     plan_step *step = gemm_begin_step(plan, &policies, gemm, launch->config, &launch->kernel);
     append_operand(step, launch, GEMM_B);
-    append_operand(step, launch, GEMM_A);
+    if (gemm->a_loading == A_GATHERED)
+        append_gathered_a(step, launch);
+    else if (gemm->a_loading == A_CONVERTED)
+        launch->links->append_a(step, launch->links->user);
+    else
+        append_operand(step, launch, GEMM_A);
     append_epilogue(step, launch);
     STEP_APPEND_PARAMS(step, pipeline);
     append_schedule(step, launch);
@@ -228,13 +279,12 @@ static void add_group_steps(op_plan *plan, const device_info *device, main_launc
     }
 }
 
-void gemm_plan(const op_problem *problem, const device_info *device, const op_config *untyped, op_plan *plan) {
-    const gemm_problem *gemm = as_gemm(problem);
-    const gemm_config *config = (const gemm_config *)untyped;
+void gemm_plan_linked(const gemm_problem *gemm, const device_info *device, const gemm_config *config,
+                      const gemm_links *links, op_plan *plan) {
     if (gemm_is_empty(gemm))
         return;
     const gemm_problem main = gemm_main_problem(gemm, config->partials);
-    main_launch launch = {gemm_source_of(&main), config, gemm_kernel_for(&main, &config->tile)};
+    main_launch launch = {gemm_source_of(&main), config, gemm_kernel_for(&main, &config->tile), links};
     tensor_place *output = &launch.source.places[GEMM_D];
     if (config->partials > 1)
         *output = (tensor_place){
@@ -248,4 +298,11 @@ void gemm_plan(const op_problem *problem, const device_info *device, const op_co
     add_main_step(plan, &launch);
     if (config->partials > 1)
         add_sum_step(plan, gemm, device, config, *output);
+}
+
+void gemm_plan(const op_problem *problem, const device_info *device, const op_config *untyped, op_plan *plan) {
+    /* Between GEMMs of constant weights, the next one's loads gain more than they take from this one's. */
+    const bool is_constant = as_gemm(problem)->b_is_constant;
+    const gemm_links links = {.b_is_settled = is_constant, .next_starts_early = is_constant};
+    gemm_plan_linked(as_gemm(problem), device, (const gemm_config *)untyped, &links, plan);
 }

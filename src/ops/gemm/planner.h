@@ -11,3 +11,20 @@ void gemm_candidates(const op_problem *problem, const device_info *device, confi
 void gemm_tile_candidates(const gemm_problem *gemm, const gemm_tile *tile, const device_info *device,
                           config_sink *sink);
 void gemm_plan(const op_problem *problem, const device_info *device, const op_config *untyped, op_plan *plan);
+
+/* How a GEMM works with the kernels around it in a larger plan. Offsets are in the workspace. */
+typedef struct {
+    bool b_is_settled;      /* As in PipelineParams. */
+    bool next_starts_early; /* Whatever the config. */
+    /* For A_CONVERTED: the ALoader, and what appends its parameters and constants, and adds its shared memory. */
+    const char *a_loader, *a_loader_path;
+    void (*append_a)(plan_step *step, const void *user);
+    const void *user;
+    /* The rest is for groups of rows. */
+    uint64_t a_rows, claims; /* If A is gathered, and if tiles are claimed. */
+    bool reports_progress;   /* See gemm/progress.cuh. The tile must be staged. */
+    uint64_t counters;
+} gemm_links;
+
+void gemm_plan_linked(const gemm_problem *gemm, const device_info *device, const gemm_config *config,
+                      const gemm_links *links, op_plan *plan);

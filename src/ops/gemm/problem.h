@@ -12,6 +12,9 @@ typedef enum {
     GEMM_ALONG_K       /* `batches` groups share k. */
 } gemm_kind;
 
+/* How A reaches the stages. */
+typedef enum { A_BY_TMA, A_GATHERED, A_CONVERTED } gemm_loading;
+
 typedef enum { MAJOR_K, MAJOR_MN } gemm_major;
 
 /* Address slots of an op_call. */
@@ -60,9 +63,11 @@ typedef struct {
     int64_t head_left, head_mid, head_right;
     matrix_strides a, b, c, d, bias; /* The bias's `outer` steps along N. */
     scale_strides a_scale, b_scale;  /* In elements of their tensors. */
-    int64_t b_is_settled;     /* Flag, as in PipelineParams. It is no field, as it changes neither kernel nor config. */
-    int64_t reordered;        /* Flag. */
-    int64_t k_lead, packed_k; /* Of packed weights: as in dg_weights_format. Otherwise 0 and k. */
+    int64_t b_is_constant;           /* Flag. It is no field, as it changes neither kernel nor config. */
+    int64_t a_loading;               /* A gemm_loading. Like the next, it is no field, as only layers set it. */
+    int64_t claims_tiles;            /* Flag. */
+    int64_t reordered;               /* Flag. */
+    int64_t k_lead, packed_k;        /* Of packed weights: as in dg_weights_format. Otherwise 0 and k. */
 } gemm_problem;
 
 _Static_assert(sizeof(gemm_problem) <= sizeof(op_problem), "a GEMM's members fit the memo key");

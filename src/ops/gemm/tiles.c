@@ -2,6 +2,7 @@
 
 #include "base/arith.h"
 #include "ops/gemm/fp8_groups.h"
+#include "ops/gemm/maths.h"
 #include "ops/gemm/sizes.h"
 
 typedef struct {
@@ -129,6 +130,10 @@ static bool suits(const gemm_problem *gemm, const gemm_tile *tile) {
     /* Nor do those of C beside two passes of sums. */
     if (tile->swapped && rows == 128 && tile->n == 256 && gemm->has_c)
         return false;
+    /* Nor do two passes of MXFP4 products that last through a run. */
+    if (gemm_format_of(gemm)->math == MATH_MXFP4 && !scaled_in_loop(&gemm->a_format) && tile->m * tile->n > 64 * 256 &&
+        tile->n == 256)
+        return false;
     /* 16-bit results are staged 16 columns at a time. */
     return gemm->out == DG_FP32 || tile->n % 16 == 0;
 }
@@ -161,6 +166,9 @@ int gemm_tiles_for(const gemm_problem *gemm, gemm_tile tiles[GEMM_MAX_TILES]) {
         const bool has_scales = scaled_in_loop(&gemm->a_format) || scaled_in_loop(&gemm->b_format);
         if (gemm_format_of(gemm)->math == MATH_16_BIT || (!has_scales && entry->tile.loop == LOOP_SCALES_AHEAD))
             tiles[count].loop = LOOP_PLAIN;
+        /* A run of MXFP4 products takes as many registers as the sums. */
+        if (gemm_format_of(gemm)->math == MATH_MXFP4 && !scaled_in_loop(&gemm->a_format))
+            tiles[count].m = (int32_t)min64(entry->tile.m, gemm_math_of(gemm)->widest_mma);
         count++;
     }
     return count;

@@ -12,7 +12,7 @@ typedef struct {
 
 const char *const logits_config_names[] = {"stage_tiles", "mma_width", "blocks_per_sm", "stages", NULL};
 
-enum { MAX_QUERIES = 4, HEAD_MULTIPLE = 16, WIDEST_MMA = 256, USEFUL_STAGES = 5, RESERVED_SHARED_BYTES = 1024 };
+enum { MAX_QUERIES = 4, HEAD_MULTIPLE = 16, WIDEST_MMA = 256, USEFUL_STAGES = 5 };
 
 static bool is_paged(const logits_problem *logits) {
     return logits->page_size != 0;

@@ -2,6 +2,7 @@
 #include "ops/layer/chain.h"
 
 #include "base/arith.h"
+#include "ops/layer/activate_step.h"
 #include "ops/layer/linears.h"
 #include "ops/layer/steps.h"
 #include "ops/tensor.h"
@@ -15,10 +16,7 @@ _Static_assert((int)LAYER_MAX_EXPERTS == DG_LAYER_MAX_EXPERTS && (int)LAYER_MAX_
 
 enum {
     FEW_SLOTS = 3072, /* Each block of the gather counts so many sooner than two more launches would. */
-    LEAST_GATHER_THREADS = 128,
-    LEAST_TEAM = 128 / LAYER_RUN_VALUES, /* It holds a block that shares a scale. */
-    ACTIVATE_THREADS = 256,
-    ACTIVATE_BLOCKS_PER_SM = 32
+    LEAST_GATHER_THREADS = 128
 };
 
 _Static_assert((int)LEAST_GATHER_THREADS >= (int)LAYER_MAX_TOPK, "a thread for each slot");
@@ -27,6 +25,7 @@ typedef struct {
     op_plan *plan;
     const layer_problem *layer;
     const device_info *device;
+    const layer_choices *config;
     layer_chunks chunks;
     layer_places at;
 } chain;
@@ -56,19 +55,9 @@ static void bind_routing(const chain *in, plan_step *step) {
     bind_workspace(step, offsetof(routing_params, counts), in->at.counts);
 }
 
-static linear_input input_of(const chain *in, int linear) {
-    return (linear_input){.row_stride = layer_input_stride(in->layer, linear),
-                          .scale_stride = layer_scale_stride(layer_rows(in->layer, linear, in->chunks.tokens))};
-}
-
 static void bind_input(const chain *in, plan_step *step, size_t param_offset, int linear) {
     bind_workspace(step, param_offset + offsetof(linear_input, values), in->at.linears[linear].input);
     bind_workspace(step, param_offset + offsetof(linear_input, scales), in->at.linears[linear].scales);
-}
-
-/* The whole warps that take so many runs in the fewest pieces, all alike. */
-static int64_t threads_for(int64_t runs) {
-    return round_up(ceil_div(runs, ceil_div(runs, ROW_MAX_THREADS)), 32);
 }
 
 /* ---- The steps ---- */
@@ -85,60 +74,44 @@ static void add_route_step(const chain *in, bool places) {
 static void add_gather_step(const chain *in) {
     const layer_problem *layer = in->layer;
     const bool has_shared = layer_mlp_count(layer) > 1;
-    const gather_params params = {.routing = layer_routing_params(in->layer, in->chunks.tokens),
-                                  .routed = input_of(in, LINEAR_1),
-                                  .shared = has_shared ? input_of(in, LINEAR_SHARED_1) : (linear_input){0},
-                                  .x_stride = layer->x_stride * dtype_bytes(layer->type),
-                                  .hidden = (unsigned)layer->hidden};
+    const layer_links links = in->config->links;
+    const gather_params params = {
+        .routing = layer_routing_params(in->layer, in->chunks.tokens),
+        .routed = layer_input_of(layer, LINEAR_1, in->chunks.tokens),
+        .shared = has_shared ? layer_input_of(layer, LINEAR_SHARED_1, in->chunks.tokens) : (linear_input){0},
+        .x_stride = layer->x_stride * dtype_bytes(layer->type),
+        .hidden = (unsigned)layer->hidden,
+        .progress_count = links.spare_sms ? (unsigned)ceil_div(in->chunks.tokens * layer->topk, PROGRESS_ROWS) : 0};
+    const int64_t copies = (links.gathers ? 1 : layer->topk) + has_shared;
     plan_step *step = add_step(in, "gather", "layer/gather.cuh",
-                               max64(threads_for(ceil_div(layer->hidden, GATHER_VALUES)), LEAST_GATHER_THREADS));
+                               max64(layer_threads_for(ceil_div(layer->hidden, GATHER_VALUES)), LEAST_GATHER_THREADS));
     step->grid[0] = (uint32_t)in->chunks.tokens;
-    step->grid[1] = (uint32_t)min64(max64(in->device->sm_count / in->chunks.tokens, 1), layer->topk + has_shared);
+    step->grid[1] = (uint32_t)min64(max64(in->device->sm_count / in->chunks.tokens, 1), copies);
     step_add_constant(step, "ROUTES", has_few_slots(in));
     step_add_constant(step, "SHARED_SCALE_K", has_shared ? layer_scale_k(layer, LINEAR_SHARED_1) : NO_SCALES);
-    layer_add_input_constants(step, in->layer, LINEAR_1);
+    layer_add_input_constants(step, layer, layer_scale_k(layer, LINEAR_1));
     layer_add_slot_constants(step, layer);
     step_set_params(step, &params, sizeof params);
     bind_routing(in, step);
     step_bind_address(step, offsetof(gather_params, x), LAYER_X, 0);
     step_bind_address(step, offsetof(gather_params, shared_gate), LAYER_SHARED_GATE, 0);
     bind_workspace(step, offsetof(gather_params, gates), in->at.gates);
+    bind_workspace(step, offsetof(gather_params, progress), in->at.progress);
+    if (links.gathers)
+        bind_workspace(step, offsetof(gather_params, row_tokens), in->at.row_tokens);
     bind_input(in, step, offsetof(gather_params, routed), LINEAR_1);
     bind_input(in, step, offsetof(gather_params, shared), LINEAR_SHARED_1);
 }
 
-static activate_params activate_params_of(const chain *in, int mlp) {
-    const layer_problem *layer = in->layer;
-    const int64_t runs = ceil_div(layer->mlps[mlp].inter, LAYER_RUN_VALUES);
-    const int64_t team = runs <= LEAST_TEAM ? LEAST_TEAM : threads_for(runs);
-    return (activate_params){.output = input_of(in, 2 * mlp + 1),
-                             .sums_stride = layer_output_stride(layer, 2 * mlp),
-                             .rows = (unsigned)layer_rows(layer, 2 * mlp, in->chunks.tokens),
-                             .inter = (unsigned)layer->mlps[mlp].inter,
-                             .team_size = (unsigned)team,
-                             .pieces = (unsigned)ceil_div(runs, team),
-                             .activation = layer_activation_params(layer)};
+/* Whether the kernel after a linear runs beside it. */
+static bool follows(const chain *in, int linear) {
+    return linear == LINEAR_1 && in->config->links.spare_sms > 0;
 }
 
-static void add_activate_step(const chain *in, int mlp) {
-    const int first = 2 * mlp, second = first + 1;
-    const activate_params params = activate_params_of(in, mlp);
-    const int64_t sms = in->device->sm_count;
-    /* Small teams share a block once every SM has one. */
-    const int64_t teams = max64(min64(ACTIVATE_THREADS / params.team_size, params.rows / sms), 1);
-    plan_step *step = add_step(in, "activate", "layer/activate.cuh", round_up(teams * params.team_size, 32));
-    step->grid[0] =
-        (uint32_t)min64(ceil_div(params.rows, step->threads / params.team_size), sms * ACTIVATE_BLOCKS_PER_SM);
-    step_add_constant(step, "ACTIVATION", in->layer->activation);
-    step_add_constant(step, "GATING", in->layer->gating);
-    layer_add_input_constants(step, in->layer, second);
-    step_set_params(step, &params, sizeof params);
-    bind_workspace(step, offsetof(activate_params, sums), in->at.linears[first].output);
-    bind_input(in, step, offsetof(activate_params, output), second);
-    /* With few rows, reading their count takes longer than computing the unused ones. */
-    if (mlp == MLP_ROUTED && !has_few_slots(in))
-        bind_workspace(step, offsetof(activate_params, rows_in_use),
-                       in->at.offsets + (uint64_t)in->layer->experts * sizeof(int32_t));
+/* Whether that kernel finds the results in L2. It then drops them, which spares memory the writing. */
+static bool finds_in_l2(const chain *in, int linear) {
+    const int64_t bytes = layer_rows(in->layer, linear, in->chunks.tokens) * layer_output_stride(in->layer, linear);
+    return follows(in, linear) || bytes <= in->device->l2_bytes / 2;
 }
 
 static void add_combine_step(const chain *in) {
@@ -146,9 +119,11 @@ static void add_combine_step(const chain *in) {
     const combine_params params = {.routing = layer_routing_params(in->layer, in->chunks.tokens),
                                    .results_stride = layer_output_stride(layer, LINEAR_2),
                                    .y_stride = layer->y_stride * dtype_bytes(layer->type),
-                                   .hidden = (unsigned)layer->hidden};
+                                   .hidden = (unsigned)layer->hidden,
+                                   .block_tokens = has_few_slots(in) ? 1 : COMBINE_MAX_TOKENS,
+                                   .discards = finds_in_l2(in, LINEAR_2) && layer->hidden >= LAYER_LINE_VALUES};
     plan_step *step = add_step(in, "combine", "layer/combine.cuh", COMBINE_THREADS);
-    step->grid[0] = (uint32_t)in->chunks.tokens;
+    step->grid[0] = (uint32_t)ceil_div(in->chunks.tokens, params.block_tokens);
     step->grid[1] = (uint32_t)ceil_div(layer->hidden, (int64_t)COMBINE_THREADS * LAYER_RUN_VALUES);
     step_add_constant(step, "TYPE", layer->type);
     layer_add_slot_constants(step, layer);
@@ -160,24 +135,73 @@ static void add_combine_step(const chain *in) {
     step_bind_address(step, offsetof(combine_params, y), LAYER_Y, 0);
 }
 
-static void add_mlp_steps(const chain *in, int mlp, const layer_choices *config) {
+/* Only the offsets of few slots come from the kernel just before a linear. After a first linear, the second's blocks
+ * fill their rings on the SMs that finish early. */
+static linked_gemm link_gemm(const chain *in, int linear) {
+    const layer_problem *layer = in->layer;
+    const linear_places *at = &in->at.linears[linear];
+    const layer_links own = linear == LINEAR_1 ? in->config->links : (layer_links){0};
+    linked_gemm gemm = layer_gemm_with(layer, linear, in->device, in->config->tiles[linear], own);
+    gemm.a = (tensor_place){SLOT_WORKSPACE, at->input};
+    gemm.config.d_streams &= !follows(in, linear);
+    gemm.links = (gemm_links){.b_is_settled = linear % 2 || layer_mlp_count(layer) > 1 || !has_few_slots(in),
+                              .next_starts_early = linear % 2 == 0,
+                              .a_rows = in->at.row_tokens,
+                              .claims = at->offsets + (uint64_t)(layer->experts + 1 + linear) * sizeof(int32_t),
+                              .reports_progress = follows(in, linear),
+                              .counters = in->at.progress};
+    return gemm;
+}
+
+static int64_t footprint(const linked_gemm *gemm) {
+    const gemm_kernel kernel = gemm_kernel_for(&gemm->problem, &gemm->config.tile);
+    return gemm_lay_out_shared(&kernel, &gemm->config).total_bytes + RESERVED_SHARED_BYTES;
+}
+
+/* Whether all of a GEMM's blocks find room, if they take the places of an earlier one's one by one. Shared memory is
+ * not compacted, and a block that found none would start only once another had ended. */
+static bool fits_in_place_of(const linked_gemm *gemm, const linked_gemm *earlier, const device_info *device) {
+    const int64_t bytes = footprint(gemm), each = ceil_div(gemm->config.blocks, device->sm_count);
+    for (int64_t place = 1; place <= ceil_div(earlier->config.blocks, device->sm_count); place++) {
+        const int64_t below = place * footprint(earlier), above = device->shared_bytes_per_sm - below;
+        if (above >= bytes && below / bytes + above / bytes < each)
+            return false;
+    }
+    return true;
+}
+
+static void add_mlp_steps(const chain *in, int mlp) {
+    const layer_problem *layer = in->layer;
     const int first = 2 * mlp, second = first + 1;
-    layer_add_gemm_steps(in->plan, in->layer, first, in->device, config->tiles[first], &in->at.linears[first]);
-    add_activate_step(in, mlp);
-    layer_add_gemm_steps(in->plan, in->layer, second, in->device, config->tiles[second], &in->at.linears[second]);
+    const linked_gemm gemms[] = {link_gemm(in, first), link_gemm(in, second)};
+    activate_job job = layer_job_between(layer, second, in->chunks.tokens, &in->at.linears[second]);
+    job.discards = finds_in_l2(in, first);
+    job.next_starts_early = fits_in_place_of(&gemms[1], &gemms[0], in->device);
+    job.has_many_rows = !has_few_slots(in);
+    job.follows_gemm = follows(in, first);
+
+    layer_add_gemm_steps(in->plan, layer, first, in->device, &gemms[0], &in->at.linears[first]);
+    plan_step *activate = layer_add_activate_step(in->plan, layer, in->device, &job);
+    if (job.follows_gemm)
+        bind_workspace(activate, offsetof(activate_params, progress), in->at.progress);
+    if (mlp == MLP_ROUTED)
+        bind_workspace(activate, offsetof(activate_params, rows_in_use),
+                       in->at.offsets + (uint64_t)layer->experts * sizeof(int32_t));
+    layer_add_gemm_steps(in->plan, layer, second, in->device, &gemms[1], &in->at.linears[second]);
 }
 
 void layer_chain_plan(const layer_problem *layer, const device_info *device, const layer_choices *config,
                       op_plan *plan) {
     const layer_chunks chunks = layer_chunks_of(layer);
-    const chain in = {plan, layer, device, chunks, layer_reserve_workspace(plan, layer, chunks.tokens)};
+    const chain in = {plan, layer, device, config, chunks, layer_reserve_workspace(plan, layer, chunks.tokens)};
     plan->passes = (int)chunks.passes;
     if (!has_few_slots(&in)) {
         add_route_step(&in, false);
         add_route_step(&in, true);
     }
     add_gather_step(&in);
-    for (int mlp = 0; mlp < layer_mlp_count(layer); mlp++)
-        add_mlp_steps(&in, mlp, config);
+    /* The shared experts come first, as their weights do not wait for the routing. */
+    for (int mlp = layer_mlp_count(layer) - 1; mlp >= 0; mlp--)
+        add_mlp_steps(&in, mlp);
     add_combine_step(&in);
 }

@@ -1,80 +1,119 @@
-/* The chain's configs: every pair of tiles for the routed linears, and each tile for a shared one. */
+/* The chain's configs: each way to run a linear, beside the others' best. */
+#include "base/arith.h"
 #include "ops/layer/chain.h"
 #include "ops/layer/linears.h"
 
 #include <math.h>
 
-#define LAUNCH_MICROSECONDS 2.5
+/* In microseconds, and bytes a microsecond. */
+#define LAUNCH_TIME 2.5
 #define SHARE_OF_BANDWIDTH 0.85
+#define GATHER_START 1.0       /* A tile's first stage waits for its rows' numbers. */
+#define FOLLOWER_RATE 40e3     /* At which one SM activates. */
+#define LEAST_FOLLOWED_TIME 20 /* Of the activation alone. */
+#define FOLLOWER_SAVING 0.2    /* Of that. The rest comes back as the GEMM's, on fewer SMs. */
+
+enum { MOST_WAYS = 4 * GEMM_MAX_TILES, LEAST_FOLLOWED_TILE_M = 96, LEAST_SHARED_SMS = 64 };
 
 typedef struct {
-    layer_tile names[3 * GEMM_MAX_TILES];
-    double costs[3 * GEMM_MAX_TILES];
-    int count, best;
-} tile_costs;
+    layer_tile tile;
+    layer_links links;
+    double cost;
+} linear_way;
 
-static void cost_tiles(const layer_problem *layer, int linear, const device_info *device, tile_costs *tiles) {
-    const layer_gemm_search search = layer_begin_search(layer, linear);
-    for (int i = 0; i < search.count; i++) {
-        const layer_tile name = layer_tile_name(&search.tiles[i]);
-        const double cost = layer_cheapest_with(&search, device, name).cost;
-        if (isinf(cost))
-            continue;
-        tiles->names[tiles->count] = name;
-        tiles->costs[tiles->count] = cost;
-        tiles->best = cost < tiles->costs[tiles->best] ? tiles->count : tiles->best;
-        tiles->count++;
-    }
+typedef struct {
+    linear_way ways[MOST_WAYS];
+    int count, best;
+} way_list;
+
+typedef struct {
+    const layer_problem *layer;
+    const device_info *device;
+    int linear;
+    int64_t tokens;
+    layer_gemm_search gemm;
+    way_list *list;
+} linear_search;
+
+static double memory_time(const linear_search *in, int64_t rows, int64_t row_bytes) {
+    return (double)rows * (double)row_bytes / (SHARE_OF_BANDWIDTH * 1e3 * fmax(in->device->memory_gb_per_s, 1));
 }
 
-/* The small kernels write each linear's input and read its output. */
-static double cost_between_gemms(const layer_problem *layer, int64_t tokens, const device_info *device) {
-    double bytes = 0;
-    for (int linear = 0; linear < layer_linear_count(layer); linear++)
-        bytes += (double)layer_rows(layer, linear, tokens) *
-                 (double)(layer_input_stride(layer, linear) + layer_output_stride(layer, linear));
-    return (2 + layer_mlp_count(layer)) * LAUNCH_MICROSECONDS +
-           bytes / (SHARE_OF_BANDWIDTH * 1e3 * fmax(device->memory_gb_per_s, 1));
+static void add_way(way_list *list, linear_way way) {
+    if (list->count == MOST_WAYS)
+        return;
+    list->ways[list->count] = way;
+    list->best = way.cost < list->ways[list->best].cost ? list->count : list->best;
+    list->count++;
+}
+
+/* The small kernels write a linear's input and read its output. The activation may get the SMs with which it would end
+ * together with the GEMM. */
+static void add_ways(const linear_search *in, layer_tile tile, bool gathers) {
+    const int64_t rows = layer_rows(in->layer, in->linear, in->tokens), sms = in->device->sm_budget;
+    const int64_t output_bytes = layer_output_stride(in->layer, in->linear);
+    const double gemm = layer_cheapest_with(&in->gemm, in->device, tile, (layer_links){gathers}).cost;
+    const double before = memory_time(in, gathers ? in->tokens : rows, layer_input_stride(in->layer, in->linear));
+    const double after = memory_time(in, rows, output_bytes), cost = before + gathers * GATHER_START + gemm + after;
+    if (isinf(cost))
+        return;
+    add_way(in->list, (linear_way){tile, {gathers}, cost});
+    if (in->linear != LINEAR_1 || tile.m < LEAST_FOLLOWED_TILE_M || sms < LEAST_SHARED_SMS)
+        return;
+    const double work = (double)rows * (double)output_bytes / FOLLOWER_RATE;
+    const int spare = (int)min64(2 * (int64_t)ceil(work / (gemm + work / (double)sms) / 2), sms / 8 / 2 * 2);
+    add_way(in->list, (linear_way){tile, {gathers, spare}, cost - FOLLOWER_SAVING * (after - LEAST_FOLLOWED_TIME)});
+}
+
+static bool can_gather(const layer_problem *layer) {
+    return !(layer_linear_of(layer, LINEAR_1).packing & DG_WEIGHTS_REORDERED) &&
+           !(layer->weights_on_input && layer_scale_k(layer, LINEAR_1) == NO_SCALES);
+}
+
+static void list_ways(const layer_problem *layer, int linear, const device_info *device, way_list *list) {
+    const linear_search in = {layer, device, linear, layer_chunks_of(layer).tokens, layer_begin_search(layer, linear),
+                              list};
+    for (int i = 0; i < in.gemm.count; i++) {
+        for (int gathers = 0; gathers <= (linear == LINEAR_1 && can_gather(layer)); gathers++)
+            add_ways(&in, layer_tile_name(&in.gemm.tiles[i]), gathers);
+    }
 }
 
 typedef struct {
     config_sink *sink;
-    tile_costs linears[LAYER_LINEARS];
+    way_list linears[LAYER_LINEARS];
     int linear_count;
-    double passes, other_cost;
+    double passes;
 } chain_search;
 
 static void offer(const chain_search *search, const int picks[LAYER_LINEARS]) {
     op_config untyped = {0};
     layer_choices *config = (layer_choices *)&untyped;
-    double cost = search->other_cost;
+    double cost = (2 + search->linear_count / 2.0) * LAUNCH_TIME;
     config->design = DESIGN_CHAIN;
     for (int linear = 0; linear < search->linear_count; linear++) {
-        config->tiles[linear] = search->linears[linear].names[picks[linear]];
-        cost += search->linears[linear].costs[picks[linear]];
+        const linear_way *way = &search->linears[linear].ways[picks[linear]];
+        config->tiles[linear] = way->tile;
+        if (linear == LINEAR_1)
+            config->links = way->links;
+        cost += way->cost;
     }
     search->sink->add(search->sink, &untyped, search->passes * cost);
 }
 
 void layer_chain_candidates(const layer_problem *layer, const device_info *device, config_sink *sink) {
-    const layer_chunks chunks = layer_chunks_of(layer);
-    chain_search search = {.sink = sink,
-                           .linear_count = layer_linear_count(layer),
-                           .passes = (double)chunks.passes,
-                           .other_cost = cost_between_gemms(layer, chunks.tokens, device)};
-    const tile_costs *tiles = search.linears;
+    chain_search search = {
+        .sink = sink, .linear_count = layer_linear_count(layer), .passes = (double)layer_chunks_of(layer).passes};
+    const way_list *lists = search.linears;
     for (int linear = 0; linear < search.linear_count; linear++) {
-        cost_tiles(layer, linear, device, &search.linears[linear]);
-        if (tiles[linear].count == 0)
+        list_ways(layer, linear, device, &search.linears[linear]);
+        if (lists[linear].count == 0)
             return;
     }
-    for (int first = 0; first < tiles[LINEAR_1].count; first++)
-        for (int second = 0; second < tiles[LINEAR_2].count; second++)
-            offer(&search, (int[]){first, second, tiles[LINEAR_SHARED_1].best, tiles[LINEAR_SHARED_2].best});
-    for (int linear = LINEAR_SHARED_1; linear < search.linear_count; linear++) {
-        int picks[] = {tiles[0].best, tiles[1].best, tiles[2].best, tiles[3].best};
-        for (picks[linear] = 0; picks[linear] < tiles[linear].count; picks[linear]++)
-            if (picks[linear] != tiles[linear].best)
+    for (int linear = 0; linear < search.linear_count; linear++) {
+        int picks[] = {lists[0].best, lists[1].best, lists[2].best, lists[3].best};
+        for (picks[linear] = 0; picks[linear] < lists[linear].count; picks[linear]++)
+            if (linear == 0 || picks[linear] != lists[linear].best)
                 offer(&search, picks);
     }
 }

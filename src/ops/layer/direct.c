@@ -11,7 +11,7 @@
 #include <math.h>
 
 enum {
-    MAX_TOKENS = 8,
+    MAX_TOKENS = 4, /* Past this the chain is as fast, or faster. */
     MAX_VECTOR_BYTES = 48 << 10,
     STATIC_BYTES = 4 << 10, /* Of shared memory: the kernel's own, and what the driver keeps. */
     MOST_WARPS = 16,
@@ -100,13 +100,22 @@ typedef struct {
     int64_t scales_offset, ring_offset, depth, total;
 } shared_layout;
 
-/* The rings are as deep as leaves half the SM to a block of the other linear. A depth of 0: they do not fit. */
+/* Of shared memory. Half an SM leaves room for a block of the other linear. A third is up to 10% faster where it
+ * holds a whole slab of the second linear. */
+static int64_t block_share(const layer_problem *layer, const device_info *device) {
+    const int64_t third = device->shared_bytes_per_sm / 3 - STATIC_BYTES - RESERVED_SHARED_BYTES;
+    return units_of(layer, LINEAR_2) * slot_bytes(layer, LINEAR_2) <= third
+               ? third
+               : device->shared_bytes_per_sm / 2 - STATIC_BYTES;
+}
+
+/* The rings are as deep as fits. A depth of 0: they do not. */
 static shared_layout lay_out_shared(const layer_problem *layer, int linear, const device_info *device,
                                     layer_block shape) {
     const int64_t units = units_of(layer, linear), level_bytes = slot_bytes(layer, linear) * shape.slabs * shape.team;
     const int64_t scales = linear == LINEAR_2 ? terms_of(layer) * shape.slabs * DIRECT_SLAB_ROWS : 0;
     shared_layout layout = {vector_bytes(units), round_up(vector_bytes(units) + scales * (int64_t)sizeof(float), 128)};
-    const int64_t room = device->shared_bytes_per_sm / 2 - STATIC_BYTES - layout.ring_offset;
+    const int64_t room = block_share(layer, device) - layout.ring_offset;
     layout.depth = min64(min64(max64(room, 0) / level_bytes, DIRECT_MAX_DEPTH), ceil_div(units, shape.team));
     layout.total = layout.ring_offset + layout.depth * level_bytes;
     return layout;
@@ -244,10 +253,10 @@ static void add_linear_step(op_plan *plan, const layer_problem *layer, int linea
     step_add_constant(step, "SLOT_BYTES", slot_bytes(layer, linear));
     step_add_constant(step, "MAX_WARPS", max_warps(layer, linear));
     step_add_constant(step, "IS_SECOND", is_second);
-    step_add_constant(step, "ACTIVATION", is_second ? 0 : layer->activation);
+    step_add_constant(step, "EXPERT_ACTIVATION", is_second ? 0 : layer->activation);
     step_add_constant(step, "GATING", is_second ? 0 : layer->gating);
     add_weights_policy(step, layer, linear);
-    layer_add_input_constants(step, layer, linear);
+    layer_add_input_constants(step, layer, layer_scale_k(layer, linear));
     layer_add_slot_constants(step, layer);
     step_set_params(step, &params, sizeof params);
 

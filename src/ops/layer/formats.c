@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "ops/gemm/describe_scales.h"
 #include "ops/tensor.h"
+#include "weights/panels.h"
 
 enum { LINE_BYTES = 128, SECTOR_BYTES = 32 };
 
@@ -33,6 +34,15 @@ static int64_t usual_precision(const layer_problem *layer, int mlp) {
 
 int64_t layer_precision_of(const layer_problem *layer, int mlp) {
     return layer->mlps[mlp].precision ? layer->mlps[mlp].precision : usual_precision(layer, mlp);
+}
+
+void layer_derive_linears(layer_problem *layer) {
+    layer_abbreviate(layer);
+    for (int linear = 0; linear < layer_linear_count(layer); linear++) {
+        const bool reordered = layer_linear_of(layer, linear).packing & DG_WEIGHTS_REORDERED;
+        layer->linears[linear].k_lead = layer->linears[linear].expert_gap = 0;
+        layer->linears[linear].packed_k = round_up(layer_k(layer, linear), reordered ? PANEL_CHUNK_K : 1);
+    }
 }
 
 void layer_abbreviate(layer_problem *layer) {
@@ -78,11 +88,24 @@ static int64_t padded_row(int64_t bytes) {
     return round_up(bytes, bytes < LINE_BYTES ? SECTOR_BYTES : LINE_BYTES);
 }
 
+bool layer_reads_x(const layer_problem *layer, int linear) {
+    return layer_is_dense(layer) && linear == LINEAR_1 && layer_scale_k(layer, linear) == NO_SCALES;
+}
+
+bool layer_writes_y(const layer_problem *layer, int linear) {
+    const bool is_plain = layer->activation == EXPERT_IDENTITY && layer->y_scale_k == NO_SCALES;
+    return layer_is_dense(layer) && (layer->ends_early ? is_plain : linear == LINEAR_2);
+}
+
 int64_t layer_input_stride(const layer_problem *layer, int linear) {
+    if (layer_reads_x(layer, linear))
+        return layer->x_stride * dtype_bytes(layer->type);
     return padded_row(layer_k(layer, linear) * (layer_scale_k(layer, linear) == NO_SCALES ? 2 : 1));
 }
 
 int64_t layer_output_stride(const layer_problem *layer, int linear) {
+    if (layer_writes_y(layer, linear))
+        return layer->y_stride * dtype_bytes(layer->type);
     return padded_row(layer_n(layer, linear) * dtype_bytes(layer->type));
 }
 

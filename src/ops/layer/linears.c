@@ -4,8 +4,6 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "dgjit/gemm.h"
-#include "ops/gemm/maths.h"
-#include "ops/gemm/planner.h"
 #include "ops/weights/layout.h"
 
 #include <math.h>
@@ -18,8 +16,8 @@ static dg_tensor matrix(int64_t dtype, int64_t rows, int64_t columns, int64_t ro
 
 /* For the routed experts a row for each, and otherwise one vector. */
 static dg_tensor for_each_expert(const layer_problem *layer, int linear, int64_t dtype, int64_t length, int64_t gap) {
-    return linear < LINEAR_SHARED_1 ? matrix(dtype, layer->experts, length, length + gap, 1)
-                                    : (dg_tensor){NULL, (int32_t)dtype, 1, {length}, {1}};
+    return layer_is_routed(layer, linear) ? matrix(dtype, layer->experts, length, length + gap, 1)
+                                          : (dg_tensor){NULL, (int32_t)dtype, 1, {length}, {1}};
 }
 
 /* Zeros fill the rows of both operands to 16 bytes. A K that includes them spares the GEMM an aligned copy of A. */
@@ -40,7 +38,8 @@ dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_
     const layer_linear own = layer_linear_of(layer, linear);
     const int scale_k = layer_scale_k(layer, linear);
     const bool is_e4m3 = scale_k != NO_SCALES;
-    const dg_weights_format format = with_aligned_k(layer_format_of(layer, linear), is_e4m3);
+    const dg_weights_format given = layer_format_of(layer, linear),
+                            format = layer_reads_x(layer, linear) ? given : with_aligned_k(given, is_e4m3);
     const int64_t rows = layer_rows(layer, linear, tokens);
     dg_gemm_args dense = {
         .size = sizeof dense,
@@ -56,7 +55,7 @@ dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_
     }
     if (own.bias_type != DG_NONE)
         dense.epilogue.bias = for_each_expert(layer, linear, own.bias_type, format.n, 0);
-    if (linear >= LINEAR_SHARED_1)
+    if (!layer_is_routed(layer, linear))
         return op_describe(&gemm_function, &dense, false, call);
     const dg_grouped_gemm_args grouped = {.size = sizeof grouped,
                                           .a = dense.a,
@@ -68,7 +67,9 @@ dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_
                                           .a_block = dense.a_block,
                                           .epilogue = dense.epilogue,
                                           .weights = dense.weights};
-    return op_describe(&grouped_gemm_function, &grouped, false, call);
+    TRY(op_describe(&grouped_gemm_function, &grouped, false, call));
+    ((gemm_problem *)&call->problem)->claims_tiles = true;
+    return DG_OK;
 }
 
 /* ---- Configs ---- */
@@ -104,23 +105,37 @@ layer_gemm_search layer_begin_search(const layer_problem *layer, int linear) {
 
     /* The cost model counts on every group having rows. */
     search.costed = *as_gemm(&search.call.problem);
-    if (linear < LINEAR_SHARED_1)
+    if (layer_is_routed(layer, linear))
         search.costed.batches = (int64_t)ceil((double)layer->experts * -expm1(-slots_for_each(layer, chunks.tokens)));
     return search;
 }
 
-config_candidate layer_cheapest_with(const layer_gemm_search *search, const device_info *device, layer_tile name) {
+config_candidate layer_cheapest_with(const layer_gemm_search *search, const device_info *device, layer_tile name,
+                                     layer_links links) {
     const config_filter any = {0};
+    gemm_problem costed = search->costed;
+    costed.a_loading = links.gathers ? A_GATHERED : A_BY_TMA;
+    device_info share = *device;
+    share.sm_budget -= links.spare_sms;
     config_candidate cheapest = {.cost = INFINITY};
     cheapest_sink found = config_cheapest_sink(&any, &cheapest);
     for (int i = 0; i < search->count; i++) {
         if (!is_named(&search->tiles[i], name))
             continue;
-        gemm_tile_candidates(&search->costed, &search->tiles[i], device, &found.sink);
+        gemm_tile_candidates(&costed, &search->tiles[i], &share, &found.sink);
         /* The cost model was fitted only to the rows that a tile usually serves. */
         cheapest.cost *= i < search->usual_count ? 1 : 2;
     }
     return cheapest;
+}
+
+linked_gemm layer_gemm_with(const layer_problem *layer, int linear, const device_info *device, layer_tile name,
+                            layer_links links) {
+    const layer_gemm_search search = layer_begin_search(layer, linear);
+    const config_candidate chosen = layer_cheapest_with(&search, device, name, links);
+    linked_gemm gemm = {*as_gemm(&search.call.problem), *(const gemm_config *)&chosen.config};
+    gemm.problem.a_loading = links.gathers ? A_GATHERED : A_BY_TMA;
+    return gemm;
 }
 
 /* ---- Steps ---- */
@@ -133,27 +148,24 @@ static void move_address(plan_address *address, const tensor_place *places) {
 }
 
 void layer_add_gemm_steps(op_plan *plan, const layer_problem *layer, int linear, const device_info *device,
-                          layer_tile tile, const linear_places *at) {
-    const layer_gemm_search search = layer_begin_search(layer, linear);
-    const config_candidate chosen = layer_cheapest_with(&search, device, tile);
+                          const linked_gemm *gemm, const linear_places *at) {
+    const tensor_place output =
+        layer_writes_y(layer, linear) ? (tensor_place){LAYER_Y} : (tensor_place){SLOT_WORKSPACE, at->output};
     const dg_weights_format format = layer_format_of(layer, linear);
     const weights_layout parts = weights_layout_of(&format);
     const int weights = LAYER_WEIGHTS + linear;
-    const tensor_place places[GEMM_ARGUMENTS] = {[GEMM_A] = {SLOT_WORKSPACE, at->input},
+    const tensor_place places[GEMM_ARGUMENTS] = {[GEMM_A] = gemm->a,
                                                  [GEMM_A_SCALE] = {SLOT_WORKSPACE, at->scales},
                                                  [GEMM_B] = {weights, 0},
                                                  [GEMM_B_SCALE] = {weights, (uint64_t)parts.scales},
-                                                 [GEMM_C] = {SLOT_WORKSPACE, at->output},
-                                                 [GEMM_D] = {SLOT_WORKSPACE, at->output},
+                                                 [GEMM_C] = output,
+                                                 [GEMM_D] = output,
                                                  [GEMM_LAYOUT] = {SLOT_WORKSPACE, at->offsets},
                                                  [GEMM_BIAS] = {LAYER_BIAS + linear, 0},
                                                  [GEMM_B_CHANNEL_SCALE] = {weights, (uint64_t)parts.channel_scales},
                                                  [GEMM_K_ORDER] = {weights, (uint64_t)parts.order}};
-    /* The activation comes between a second linear and all that it reads but A. */
-    op_problem problem = search.call.problem;
-    ((gemm_problem *)&problem)->b_is_settled = linear % 2;
     const int first = plan->step_count;
-    gemm_plan(&problem, device, &chosen.config, plan);
+    gemm_plan_linked(&gemm->problem, device, &gemm->config, &gemm->links, plan);
     for (plan_step *step = plan->steps + first; step < plan->steps + plan->step_count; step++) {
         for (int i = 0; i < step->address_count; i++)
             move_address(&step->addresses[i], places);

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "ops/config.h"
+#include "ops/gemm/maths.h"
+#include "ops/gemm/planner.h"
 #include "ops/gemm/tiles.h"
 #include "ops/layer/workspace.h"
 
@@ -22,7 +24,18 @@ static inline layer_tile layer_tile_name(const gemm_tile *tile) {
 
 layer_gemm_search layer_begin_search(const layer_problem *layer, int linear);
 /* The GEMM's config. Its cost is infinite if the tile does not fit the GPU. */
-config_candidate layer_cheapest_with(const layer_gemm_search *search, const device_info *device, layer_tile name);
+config_candidate layer_cheapest_with(const layer_gemm_search *search, const device_info *device, layer_tile name,
+                                     layer_links links);
 
+typedef struct {
+    gemm_problem problem;
+    gemm_config config;
+    gemm_links links;
+    tensor_place a;
+} linked_gemm;
+
+/* With that config, and no links or A yet. */
+linked_gemm layer_gemm_with(const layer_problem *layer, int linear, const device_info *device, layer_tile name,
+                            layer_links links);
 void layer_add_gemm_steps(op_plan *plan, const layer_problem *layer, int linear, const device_info *device,
-                          layer_tile tile, const linear_places *at);
+                          const linked_gemm *gemm, const linear_places *at);

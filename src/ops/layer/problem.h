@@ -1,7 +1,8 @@
-/* What the operator moe_layer lays over op_problem and op_config. */
+/* What the operators moe_layer and linear lay over op_problem, and the first over op_config. The second is a dense
+ * layer: one with no experts, whose only MLP may end after its first linear. */
 #pragma once
 
-#include "dgjit/moe_layer.h"
+#include "dgjit/linear.h"
 #include "layer/params.h"
 #include "ops/operator.h"
 
@@ -13,6 +14,7 @@ enum { LINEAR_1, LINEAR_2, LINEAR_SHARED_1, LINEAR_SHARED_2, LAYER_LINEARS };
 enum {
     LAYER_X,
     LAYER_IDS,
+    LAYER_Y_SCALE = LAYER_IDS, /* Of a dense layer. */
     LAYER_SLOT_WEIGHTS,
     LAYER_Y,
     LAYER_SHARED_GATE,
@@ -51,6 +53,10 @@ typedef struct {
     layer_linear linears[LAYER_LINEARS];
     int64_t x_stride, ids_stride, slot_weights_stride, y_stride; /* Of rows, in elements. */
     double skew;                                                 /* Only for the routing that check and bench draw. */
+    /* For a dense layer. */
+    int64_t ends_early, has_constant_weights; /* Flags. */
+    int64_t y_scale_k;                        /* As layer_scale_k. */
+    int64_t y_scale_strides[2];               /* In elements. */
 } layer_problem;
 
 _Static_assert(sizeof(layer_problem) <= sizeof(op_problem), "a layer's members fit the memo key");
@@ -63,6 +69,12 @@ typedef struct {
     int32_t m, n, warpgroups;
 } layer_tile;
 
+/* How the chain's first routed linear meets the kernels before and after it. */
+typedef struct {
+    int32_t gathers;   /* Flag: it reads each token where it lies, and not copies in its experts' order. */
+    int32_t spare_sms; /* Not 0: it leaves them to the activation, which takes its results as they come. */
+} layer_links;
+
 /* As in direct_params. */
 typedef struct {
     int32_t slabs, team;
@@ -71,7 +83,8 @@ typedef struct {
 typedef struct {
     int32_t design;                  /* layer_design */
     layer_tile tiles[LAYER_LINEARS]; /* Of the chain. */
-    layer_block blocks[2];           /* Of the direct design. */
+    layer_links links;
+    layer_block blocks[2]; /* Of the direct design. */
 } layer_choices;
 
 _Static_assert(sizeof(layer_choices) <= sizeof(op_config), "a layer's config fits");
@@ -85,7 +98,19 @@ static inline int layer_mlp_count(const layer_problem *layer) {
 }
 
 static inline int layer_linear_count(const layer_problem *layer) {
-    return 2 * layer_mlp_count(layer);
+    return layer->ends_early ? 1 : 2 * layer_mlp_count(layer);
+}
+
+static inline bool layer_is_dense(const layer_problem *layer) {
+    return layer->experts == 0;
+}
+
+static inline bool layer_is_routed(const layer_problem *layer, int linear) {
+    return linear < LINEAR_SHARED_1 && !layer_is_dense(layer);
+}
+
+static inline int64_t layer_y_columns(const layer_problem *layer) {
+    return layer->ends_early ? layer->mlps[0].inter : layer->hidden;
 }
 
 static inline int64_t layer_n(const layer_problem *layer, int linear) {
@@ -104,4 +129,4 @@ static inline double layer_beta(const layer_problem *layer) {
     return layer->beta > 0 ? layer->beta : 1;
 }
 
-extern const op_definition moe_layer_op;
+extern const op_definition moe_layer_op, linear_op;

@@ -1,5 +1,6 @@
 #include "ops/layer/steps.h"
 
+#include "base/arith.h"
 #include "ops/tensor.h"
 
 #include <math.h>
@@ -31,14 +32,18 @@ activation_params layer_activation_params(const layer_problem *layer) {
                                .inverse_linear_beta = layer->linear_beta > 0 ? (float)(1 / layer->linear_beta) : 0};
 }
 
-void layer_add_input_constants(plan_step *step, const layer_problem *layer, int linear) {
+void layer_add_input_constants(plan_step *step, const layer_problem *layer, int scale_k) {
     step_add_constant(step, "TYPE", layer->type);
     step_add_constant(step, "POWER_OF_TWO", layer->power_of_two);
-    step_add_constant(step, "SCALE_K", layer_scale_k(layer, linear));
+    step_add_constant(step, "SCALE_K", scale_k);
 }
 
 void layer_add_slot_constants(plan_step *step, const layer_problem *layer) {
     step_add_constant(step, "WEIGHTS_ON_INPUT", layer->weights_on_input);
     step_add_constant(step, "HAS_SHARED", layer_mlp_count(layer) > 1);
     step_add_constant(step, "HAS_SHARED_GATE", layer->has_shared_gate);
+}
+
+int64_t layer_threads_for(int64_t runs) {
+    return round_up(ceil_div(runs, ceil_div(runs, ROW_MAX_THREADS)), 32);
 }

@@ -9,6 +9,11 @@ routing_params layer_routing_params(const layer_problem *layer, int64_t tokens);
 void layer_bind_ids(plan_step *step, const layer_problem *layer);
 activation_params layer_activation_params(const layer_problem *layer);
 /* The constants of layer/linear_input.cuh. */
-void layer_add_input_constants(plan_step *step, const layer_problem *layer, int linear);
+void layer_add_input_constants(plan_step *step, const layer_problem *layer, int scale_k);
 /* Where the routing weights apply, and whether there are shared experts and their gate. */
 void layer_add_slot_constants(plan_step *step, const layer_problem *layer);
+
+enum { LAYER_LINE_VALUES = 64 /* The results in a line of L2. */ };
+
+/* The whole warps that take so many runs in the fewest pieces, all alike. */
+int64_t layer_threads_for(int64_t runs);

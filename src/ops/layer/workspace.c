@@ -1,6 +1,7 @@
 #include "ops/layer/workspace.h"
 
 #include "base/arith.h"
+#include "gemm/params.h"
 
 enum {
     CHUNK_BYTES = 960 << 20,
@@ -14,7 +15,7 @@ static int64_t outer_row_bytes(const layer_problem *layer, int mlp) {
 
 /* With what a GEMM needs to reorder its A, which is up to three times as long where a shard cuts its groups. */
 static int64_t bytes_for_each_token(const layer_problem *layer) {
-    int64_t bytes = (layer->topk + 1) * (int64_t)sizeof(int32_t);
+    int64_t bytes = (2 * layer->topk + 1) * (int64_t)sizeof(int32_t);
     for (int linear = 0; linear < layer_linear_count(layer); linear++) {
         const int64_t input = layer_input_stride(layer, linear);
         const bool is_second = linear % 2, reorders = layer_linear_of(layer, linear).packing & DG_WEIGHTS_REORDERED;
@@ -27,6 +28,8 @@ static int64_t bytes_for_each_token(const layer_problem *layer) {
 }
 
 layer_chunks layer_chunks_of(const layer_problem *layer) {
+    if (layer_is_dense(layer))
+        return (layer_chunks){1, max64(layer->tokens, 1), power_of_two_from(max64(layer->tokens, 1))};
     const int64_t most = max64(min64(CHUNK_BYTES / bytes_for_each_token(layer), CHUNK_SLOTS / layer->topk), 1);
     const int64_t tokens = max64(layer->tokens, 1), passes = ceil_div(tokens, most);
     return (layer_chunks){passes, ceil_div(tokens, passes), min64(power_of_two_from(tokens), most)};
@@ -39,10 +42,12 @@ static uint64_t reserve(op_plan *plan, int64_t count, int64_t bytes_of_each) {
 layer_places layer_reserve_workspace(op_plan *plan, const layer_problem *layer, int64_t tokens) {
     const int64_t slots = tokens * layer->topk;
     layer_places at = {0};
-    at.offsets = reserve(plan, layer->experts + 1, sizeof(int32_t));
+    at.offsets = reserve(plan, layer->experts + 3, sizeof(int32_t));
     at.slot_rows = reserve(plan, slots, sizeof(int32_t));
     at.counts = reserve(plan, ceil_div(slots, SEGMENT_SLOTS) * layer->experts, sizeof(int32_t));
     at.gates = reserve(plan, layer->has_shared_gate ? tokens : 0, sizeof(float));
+    at.row_tokens = reserve(plan, slots, sizeof(int32_t));
+    at.progress = reserve(plan, ceil_div(slots, PROGRESS_ROWS), sizeof(uint32_t));
     for (int linear = 0; linear < layer_linear_count(layer); linear++) {
         const int64_t rows = layer_rows(layer, linear, tokens);
         linear_places *own = &at.linears[linear];

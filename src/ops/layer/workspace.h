@@ -17,7 +17,7 @@ typedef struct {
 } linear_places;
 
 typedef struct {
-    uint64_t offsets, slot_rows, counts, gates; /* As in routing_params and gather_params. */
+    uint64_t offsets, slot_rows, counts, gates, row_tokens, progress; /* As in routing_params and gather_params. */
     linear_places linears[LAYER_LINEARS];
 } layer_places;
 

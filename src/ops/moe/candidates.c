@@ -60,7 +60,7 @@ gemm_kernel moe_kernel_for(const moe_problem *moe, const gemm_tile *tile) {
         kernel.b_tile_grain = (int)common_power_of_two(moe->shape.inter, GEMM_SCALE_BLOCK);
         kernel.scale_bytes = 4 * (int)round_up(tile->m + tile->n / kernel.b_tile_grain, 4);
     }
-    kernel.scratch_bytes = 2 * tile->m * tile->n + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES + 4 * MOE_MAILBOX_SLOTS;
+    kernel.scratch_bytes = 2 * tile->m * tile->n + MOE_TABLE_BYTES + 2 * MOE_SEGMENT_BYTES + 4 * GEMM_MAILBOX_SLOTS;
     return kernel;
 }
 

@@ -9,7 +9,7 @@ enum { MOE_MAX_EXPERTS = MOE_ROUTE_THREADS, MOE_MAX_TOPK = 32, MOE_MAX_TOKENS = 
 
 /* A token is whole groups of MXFP4. Up rows start at a multiple of 8, the fewest that wgmma lets have their own scale.
  */
-enum { MOE_HIDDEN_MULTIPLE = 32, MOE_INTER_MULTIPLE = 8 };
+enum { MOE_HIDDEN_MULTIPLE = 32, MOE_INTER_MULTIPLE = 8, MOE_16_BIT_HIDDEN_MULTIPLE = 8 };
 
 /* From one row of the pool to the next. */
 static inline int64_t moe_pool_row_bytes(int64_t channels) {
@@ -19,7 +19,8 @@ static inline int64_t moe_pool_row_bytes(int64_t channels) {
 /* dg_moe_shape, as a problem holds it. */
 typedef struct {
     int64_t ranks, experts, max_tokens, topk, hidden, inter;
-    int64_t mx; /* MXFP4 weights, and so a UE8M0 scale for each 32 values of a token. */
+    int64_t mx;         /* MXFP4 weights, and so a UE8M0 scale for each 32 values of a token. */
+    int64_t token_type; /* DG_NONE: E4M3, for dg_mega_moe. Otherwise 16 bits, for dg_moe_dispatch, and `inter` is 0. */
 } moe_shape;
 
 /* Both name the member that breaks a rule: as the struct does, and as a call's text does. */

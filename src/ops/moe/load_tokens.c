@@ -1,4 +1,4 @@
-/* moe_load_tokens: quantizes tokens into a buffer. */
+/* moe_load_tokens: converts tokens into a buffer. */
 #include "base/arith.h"
 #include "base/error.h"
 #include "ops/moe/problems.h"
@@ -8,13 +8,15 @@ typedef moe_load_problem problem;
 
 enum { SLOT_BUFFER, SLOT_X, SLOT_IDS, SLOT_WEIGHTS, VALUES = 8, X_ALIGNMENT = 16 };
 static const char *const address_names[] = {"buffer", "x", "topk_idx", "topk_weights", NULL};
-static const field_choice weight_choices[] = {{"fp8", 0}, {"fp4", 1}, {0}};
+static const field_choice weight_choices[] = {
+    {"fp8", DG_E4M3}, {"fp4", DG_E2M1X2}, {"bf16", DG_BF16}, {"fp16", DG_FP16}, {0}};
 
 static const op_field fields[] = {
     {FIELD_AT("tokens", tokens, "tokens to load"), .required = true, .counts_rows = true, .max = MOE_MAX_TOKENS},
     {FIELD_AT("topk", shape.topk, "slots for each token"), .required = true, .min = 1, .max = MOE_MAX_TOPK},
     {FIELD_AT("hidden", shape.hidden, "width of a token"), .required = true, .min = 1, .max = MOE_MAX_WIDTH},
-    {FIELD_AT("weights", shape.mx, "the layer's weights"), .required = true, CHOICE_OF(weight_choices, 0)},
+    {FIELD_AT("weights", weight_type, "the layer's weights, or the type in which tokens travel"), .required = true,
+     CHOICE_OF(weight_choices, DG_E4M3)},
     {FIELD_AT("type", input_type, "type of the tokens"), CHOICE_OF(float_type_choices, DG_BF16)},
     {FIELD_AT("ids", id_type, "type of the ids"), CHOICE_OF(index_type_choices, DG_INT64)},
     {0}};
@@ -23,7 +25,9 @@ static const op_field fields[] = {
 static void derive(op_problem *any) {
     problem *load = (problem *)any;
     load->shape.ranks = load->shape.experts = 1;
-    load->shape.inter = 128;
+    load->shape.mx = load->weight_type == DG_E2M1X2;
+    load->shape.token_type = DTYPE_BIT(load->weight_type) & HALF_TYPES ? load->weight_type : DG_NONE;
+    load->shape.inter = load->shape.token_type ? 0 : 128;
     load->shape.max_tokens = moe_default_max_tokens(load->tokens);
     load->x_stride = load->shape.hidden * dtype_bytes(load->input_type);
     load->ids_stride = load->shape.topk * dtype_bytes(load->id_type);
@@ -48,6 +52,7 @@ static void make_plan(const op_problem *any, const device_info *device, const op
     plan_step *step = add_token_step(plan, moe_load_tokens_op.name, "moe/load_tokens.cuh", config,
                                      load->tokens * moe_pool_row_bytes(load->shape.hidden) / VALUES);
     step_add_constant(step, "INPUT_TYPE", load->input_type);
+    step_add_constant(step, "TOKEN_TYPE", load->shape.token_type ? load->shape.token_type : DG_E4M3);
     step_add_constant(step, "ID_BYTES", dtype_bytes(load->id_type));
     step_add_constant(step, "TOPK", load->shape.topk);
     step_add_constant(step, "HIDDEN", load->shape.hidden);
@@ -66,7 +71,7 @@ static void make_plan(const op_problem *any, const device_info *device, const op
 }
 
 const op_definition moe_load_tokens_op = {.name = "moe_load_tokens",
-                                          .summary = "Quantizes tokens into a Mega MoE buffer, with their routing",
+                                          .summary = "Converts tokens into a Mega MoE buffer, with their routing",
                                           .fields = fields,
                                           .config_names = token_config_names,
                                           .derive = derive,
@@ -93,6 +98,7 @@ static dg_status describe(const void *any_args, bool check_addresses, op_call *c
     TRY(expect_routing("topk_weights", &args->topk_weights, DTYPE_BIT(DG_FP32), load));
 
     call->op = &moe_load_tokens_op;
+    load->weight_type = moe_shape_for_api(&load->shape).weight_type;
     load->input_type = args->x.dtype;
     load->id_type = args->topk_idx.dtype;
     load->x_stride = tensor_stride_bytes(&args->x, 0);

@@ -3,16 +3,15 @@
 #include "base/error.h"
 #include "base/sized_struct.h"
 #include "ops/fields.h"
+#include "ops/moe/peers.h"
 #include "ops/moe/planner.h"
 #include "ops/tensor.h"
 
-#include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 
 typedef moe_problem problem;
 
-enum { DEFAULT_TIMEOUT_MS = 5 * 60 * 1000, VECTOR_BYTES = 16 };
+enum { VECTOR_BYTES = 16 };
 
 static const char *const address_names[] = {"buffers[rank]", "l1_weights", "l1_scales", "l2_weights",
                                             "l2_scales",     "y",          "received",  NULL};
@@ -45,7 +44,7 @@ static void derive(moe_problem *moe) {
     if (moe->shape.max_tokens == 0)
         moe->shape.max_tokens = moe_default_max_tokens(moe->tokens);
     moe->own_tokens = moe->tokens;
-    moe->timeout_ms = DEFAULT_TIMEOUT_MS;
+    moe->timeout_ms = MOE_DEFAULT_TIMEOUT_MS;
     moe->y_stride = moe->shape.hidden;
     for (int linear = 0; linear < 2; linear++) {
         const int64_t rows = moe_scale_rows(&moe->shape, linear);
@@ -90,16 +89,11 @@ const op_definition moe_fp4_op = LAYER_OPERATOR("moe_fp4", "Mega MoE with MXFP4 
 static dg_status read_options(const dg_mega_moe_args *args, moe_problem *moe) {
     TRY(expect_known_options(args->flags, DG_MOE_CLAMP | DG_MOE_FAST_MATH, 0));
     TRY(sized_struct_expect_reserved("args", args->reserved));
-    if (args->rank < 0 || args->rank >= moe->shape.ranks)
-        return FAIL(DG_INVALID, "rank = %d: must be from 0 to %" PRId64, args->rank, moe->shape.ranks - 1);
-    if (args->first_expert < 0)
-        return FAIL(DG_INVALID, "first_expert = %d: must not be negative", args->first_expert);
-    if (args->timeout_ms < 0)
-        return FAIL(DG_INVALID, "timeout_ms = %d: must not be negative", args->timeout_ms);
+    TRY(moe_expect_peers(&moe->shape, args->rank, args->first_expert, args->timeout_ms));
     TRY(moe_expect_tokens("expected_tokens", args->expected_tokens, &moe->shape));
     moe->rank = args->rank;
     moe->first_expert = args->first_expert;
-    moe->timeout_ms = args->timeout_ms ? args->timeout_ms : DEFAULT_TIMEOUT_MS;
+    moe->timeout_ms = args->timeout_ms ? args->timeout_ms : MOE_DEFAULT_TIMEOUT_MS;
     moe->fast_math = (args->flags & DG_MOE_FAST_MATH) != 0;
     moe->limit = args->flags & DG_MOE_CLAMP ? args->limit : INFINITY;
     return DG_OK;
@@ -149,37 +143,16 @@ static dg_status read_outputs(const dg_mega_moe_args *args, moe_problem *moe) {
     moe->own_tokens = args->y.shape[0];
     moe->tokens = args->expected_tokens ? args->expected_tokens : moe->own_tokens;
     moe->y_stride = tensor_stride(&args->y, 0, moe->shape.hidden);
-    if (!tensor_present(&args->received))
-        return DG_OK;
-    TRY(tensor_expect("received", &args->received, DTYPE_BIT(DG_INT32), 1));
-    TRY(tensor_expect_extent("received", &args->received, 0, moe->shape.experts / moe->shape.ranks, "E / R"));
-    return tensor_expect_strides("received", &args->received, 0, sizeof(int32_t));
-}
-
-__attribute__((cold)) static dg_status refuse_buffer(void *const *buffers, int rank) {
-    char name[32];
-    snprintf(name, sizeof name, "buffers[%d]", rank);
-    return moe_expect_buffer(name, buffers[rank]);
-}
-
-static dg_status read_buffers(void *const *buffers, moe_problem *moe) {
-    if (buffers == NULL)
-        return FAIL(DG_INVALID, "buffers is null");
-    for (int rank = 0; rank < moe->shape.ranks; rank++) {
-        if (moe_expect_buffer("", buffers[rank]) != DG_OK)
-            return refuse_buffer(buffers, rank);
-        for (int other = 0; other < rank; other++)
-            if (buffers[other] == buffers[rank])
-                return FAIL(DG_INVALID, "buffers[%d] = %p: must differ from buffers[%d]", rank, buffers[rank], other);
-        moe->distances[rank] = (int64_t)((uintptr_t)buffers[rank] - (uintptr_t)buffers[moe->rank]);
-    }
-    return DG_OK;
+    return moe_expect_received(&moe->shape, &args->received);
 }
 
 static dg_status describe(const void *untyped, bool check_addresses, op_call *call) {
     const dg_mega_moe_args *args = untyped;
     moe_problem *moe = (moe_problem *)&call->problem;
     TRY(moe_shape_read(&args->shape, &moe->shape));
+    if (moe->shape.token_type != DG_NONE)
+        return FAIL(DG_INVALID, "shape.weight_type is %s: a buffer of 16-bit tokens is for dg_moe_dispatch",
+                    dtype_name(moe->shape.token_type));
     TRY(read_options(args, moe));
     TRY(read_linear(0, &args->l1_weights, &args->l1_scales, moe));
     TRY(read_linear(1, &args->l2_weights, &args->l2_scales, moe));
@@ -188,7 +161,7 @@ static dg_status describe(const void *untyped, bool check_addresses, op_call *ca
     if (!check_addresses || moe_is_empty(moe))
         return DG_OK;
 
-    TRY(read_buffers(args->buffers, moe));
+    TRY(moe_read_buffers(args->buffers, moe->shape.ranks, moe->rank, moe->distances));
     call->addresses[MOE_BUFFER] = args->buffers[args->rank];
     const dg_tensor *const tensors[] = {
         NULL, &args->l1_weights, &args->l1_scales, &args->l2_weights, &args->l2_scales, &args->y, &args->received};

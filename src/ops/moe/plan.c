@@ -1,8 +1,10 @@
 /* From a layer's config to its launches: route, experts, combine. */
 #include "base/arith.h"
 #include "ops/gemm/pipeline_step.h"
+#include "ops/moe/peers.h"
 #include "ops/moe/planner.h"
 
+enum { CHUNK_WAVES = 2 /* The pairs of a chunk of rows keep all blocks busy so many times. */ };
 enum { LINEARS = 2, CHUNK_COLUMNS = 8, LEAST_COMBINE_THREADS = 128, MOST_EAGER_ROWS = 4, CLEAR_THREADS = 1024 };
 
 static MoeCall call_params(const moe_problem *moe) {
@@ -15,15 +17,6 @@ static MoeCall call_params(const moe_problem *moe) {
     for (int rank = 0; rank < MOE_MAX_RANKS; rank++)
         call.distances[rank] = moe->distances[rank];
     return call;
-}
-
-/* Adds the constants and the address that moe/buffer.cuh needs. */
-static void add_buffer(plan_step *step, const moe_shape *shape, size_t call_offset) {
-    step_add_constant(step, "RANKS", shape->ranks);
-    step_add_constant(step, "EXPERTS", shape->experts);
-    step_add_constant(step, "TOPK", shape->topk);
-    step_add_constant(step, "HIDDEN", shape->hidden);
-    step_bind_address(step, call_offset + offsetof(MoeCall, buffer), MOE_BUFFER, 0);
 }
 
 static void add_route(op_plan *plan, const moe_problem *moe, const device_info *device, const gemm_config *config) {
@@ -42,7 +35,7 @@ static void add_route(op_plan *plan, const moe_problem *moe, const device_info *
     step->threads = MOE_ROUTE_THREADS;
     step->grid[0] = step->cluster = (uint32_t)blocks;
     step_add_template(step, "moe/route.cuh");
-    add_buffer(step, &moe->shape, offsetof(RouteParams, call));
+    moe_add_buffer(step, &moe->shape, offsetof(RouteParams, call));
     step_set_params(step, &params, sizeof params);
     step_bind_address(step, offsetof(RouteParams, received), MOE_RECEIVED, 0);
 }
@@ -118,7 +111,7 @@ static void add_experts(op_plan *plan, const moe_problem *moe, const gemm_config
     for (int i = 0; i < LINEARS; i++)
         gemm_bind_tma(step, at + offsetof(PoolLoadParams, pools) + (size_t)i * sizeof(TmaParams), &loader.pools[i],
                       &linears[i], GEMM_A);
-    add_buffer(step, &moe->shape, at + offsetof(PoolLoadParams, call));
+    moe_add_buffer(step, &moe->shape, at + offsetof(PoolLoadParams, call));
 
     const ExpertsEpilogueParams epilogue = {call, pipeline.scratch_offset, table_offset, (int)moe->fast_math,
                                             (float)moe->limit};
@@ -126,11 +119,19 @@ static void add_experts(op_plan *plan, const moe_problem *moe, const gemm_config
     step_bind_address(step, at + offsetof(ExpertsEpilogueParams, call.buffer), MOE_BUFFER, 0);
     STEP_APPEND_PARAMS(step, pipeline);
 
-    const ExpertsScheduleParams schedule = {
-        .across = {gemm_divisor(pairs_across), gemm_divisor(gemm_n_tiles(&linears[1].gemm, config))},
-        .mailbox_offset = loader.staging_offset + 2 * MOE_SEGMENT_BYTES};
+    const int64_t downs_across = gemm_n_tiles(&linears[1].gemm, config);
+    /* A single rank sends nothing, and L2 keeps more of one linear's weights than of both. */
+    const int64_t chunk = moe->shape.ranks == 1 ? ceil_div(call.layout.pool_tokens, MOE_BLOCK_ROWS)
+                                                : ceil_div((int64_t)CHUNK_WAVES * config->blocks,
+                                                           pairs_across * gemm_cluster_size(config));
+    const ExpertsScheduleParams schedule = {.across = {gemm_divisor(pairs_across), gemm_divisor(downs_across)},
+                                            .chunk_units = gemm_divisor(chunk * (pairs_across + downs_across)),
+                                            .chunk_downs = (unsigned)(chunk * downs_across),
+                                            .claims.mailbox_offset = loader.staging_offset + 2 * MOE_SEGMENT_BYTES};
     at = STEP_APPEND_PARAMS(step, schedule);
     step_bind_address(step, at + offsetof(ExpertsScheduleParams, header), MOE_BUFFER, 0);
+    step_bind_address(step, at + offsetof(ExpertsScheduleParams, claims.counter), MOE_BUFFER,
+                      offsetof(MoeHeader, claimed_units));
     step_bind_address(step, at + offsetof(ExpertsScheduleParams, tiles), MOE_BUFFER, (uint64_t)call.layout.tiles);
     for (int i = 0; i < LINEARS; i++)
         gemm_math_of(&linears[i].gemm)->append_params(step, &linears[i], gaps[i]);
@@ -147,7 +148,7 @@ static void add_combine(op_plan *plan, const moe_problem *moe, const device_info
     step->grid[0] = (uint32_t)min64(ceil_div(chunks, step->threads), device->sm_budget);
     step_add_template(step, "moe/combine.cuh");
     step_add_constant(step, "OUTPUT_TYPE", moe->output_type);
-    add_buffer(step, &moe->shape, offsetof(CombineParams, call));
+    moe_add_buffer(step, &moe->shape, offsetof(CombineParams, call));
     step_set_params(step, &params, sizeof params);
     step_bind_address(step, offsetof(CombineParams, y), MOE_Y, 0);
     step_bind_address(step, offsetof(CombineParams, faults), SLOT_FAULT_BOARD, 0);

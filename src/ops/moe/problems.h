@@ -26,9 +26,18 @@ _Static_assert(sizeof(moe_problem) <= sizeof(op_problem), "a layer's members fit
 typedef struct {
     int64_t tokens;
     moe_shape shape;
+    int64_t weight_type; /* As in dg_moe_shape. */
     int64_t input_type, id_type;
     int64_t x_stride, ids_stride, weights_stride;
 } moe_load_problem;
+
+typedef struct {
+    int64_t most_tokens;
+    moe_shape shape;
+    int64_t own_tokens, rank, first_expert, timeout_ms;
+    int64_t y_stride, shared_stride; /* In bytes. */
+    int64_t distances[MOE_MAX_RANKS];
+} moe_exchange_problem;
 
 static inline const moe_problem *as_moe(const op_problem *problem) {
     return (const moe_problem *)problem;
@@ -59,5 +68,5 @@ static inline int64_t moe_scale_rows(const moe_shape *shape, int linear) {
     return ceil_div(moe_linear_n(shape, linear), shape->mx ? 1 : 128);
 }
 
-extern const op_definition moe_fp8_op, moe_fp4_op, moe_load_tokens_op;
+extern const op_definition moe_fp8_op, moe_fp4_op, moe_load_tokens_op, moe_dispatch_op, moe_combine_op;
 extern const op_function mega_moe_function, moe_load_tokens_function;

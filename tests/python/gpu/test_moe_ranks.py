@@ -13,6 +13,8 @@ import torch.distributed as dist
 
 import deep_gemm
 import dgjit
+import mlps
+from checkpoints import BF16, MAKERS
 from experts import EXPERTS, HIDDEN, TOLERANCE, TOPK, WIDTH, Layer, is_allocated, make_tokens
 from reference import assert_close
 
@@ -33,6 +35,28 @@ def layers_match_the_reference(rank):
         address = layer.buffer.buffer.data_ptr()
         layer.buffer.destroy()
         assert not is_allocated(address)
+
+
+def packed_layers_match_the_reference(rank):
+    torch.manual_seed(0)
+    routed, shared = mlps.mlp(MAKERS["nvfp4"], mlps.EXPERTS, hidden=2176), mlps.mlp(MAKERS["int4"], hidden=2176)
+    own = dgjit.Experts(*(weights[3 * rank : 3 * rank + 3] for weights in routed.packed[:2]))
+    shape = {"experts": mlps.EXPERTS, "max_tokens": 140, "topk": mlps.TOPK, "hidden": 2176}
+    buffer = dgjit.MoeBuffer(dist.group.WORLD, **shape, weight_format="packed")
+    torch.manual_seed(1 + rank)
+    for counts, most in [((7, 133), 0), ((0, 20), 20), ((2, 1), 2), ((20, 9), 31)]:
+        x, ids, weights = (given[: counts[rank]] for given in mlps.tokens_for(routed, 140))
+        for more in (None, shared):
+            y = dgjit.mega_moe_layer(buffer, x, ids, weights, own, shared=more and more.packed, most_tokens=most)
+            mlps.assert_close(y, mlps.expected(routed, x, ids, weights) + (more(x.double()) if more else 0), BF16)
+    buffer.check()
+    assert dgjit.mega_moe_layer(buffer, x, ids, weights, own, most_tokens=30 + rank).isnan().all()
+    with pytest.raises(dgjit.InvalidError, match="shape"):
+        buffer.check()
+    buffer.reset()
+    y = dgjit.mega_moe_layer(buffer, x, ids, weights, own)
+    mlps.assert_close(y, mlps.expected(routed, x, ids, weights), BF16)
+    buffer.destroy()
 
 
 def an_absent_rank_is_reported_and_the_buffer_reset(rank):
@@ -81,6 +105,7 @@ def the_example_across_nodes_sums_to_the_whole(rank):
 
 STEPS = [
     layers_match_the_reference,
+    packed_layers_match_the_reference,
     an_absent_rank_is_reported_and_the_buffer_reset,
     a_dropped_buffer_stays_until_every_rank_drops_it,
     a_bad_shape_fails_on_every_rank,

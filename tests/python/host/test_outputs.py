@@ -52,6 +52,11 @@ WRITERS = {
         lambda: [bf16(3, 64), i32(3, 2), f32(3, 2), plain(4, 128, 64).pack(), plain(4, 64, 64).pack()],
         lambda: [bf16(3, 64)],
     ),
+    "linear": (
+        lambda x, weights, y: dgjit.linear(x, weights, None, y),
+        lambda: [bf16(3, 64), plain(128, 64).pack()],
+        lambda: [bf16(3, 128)],
+    ),
     "kv_store": (
         lambda x, slots, pages: dgjit.kv_store(x, pages, slots, format="indexer", page_size=32),
         lambda: [bf16(3, 128), i32(3)],
