@@ -97,6 +97,27 @@ static void topk(void **state) {
     REFUSED("ends.data is null", args.ends.data = NULL);
     UNSERVED("positions.dtype = 10", args.positions.dtype = DG_INT64);
     REFUSED("overlap", args.positions.stride[0] = 2047);
+    ACCEPTED(1, args.size = 328, args.page_size = -1);
+}
+
+static void topk_with_a_block_table(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_TOPK_LOGITS;
+    const dg_topk_logits_args good = {.size = sizeof good,
+                                      .logits = TENSOR(DG_FP32, 6, 99),
+                                      .slots = TENSOR(DG_INT32, 6, 8),
+                                      .block_table = TENSOR(DG_INT32, 3, 4),
+                                      .page_size = 48};
+    dg_topk_logits_args args;
+    ACCEPTED(1, args.positions = args.slots);
+    ACCEPTED(1, args.block_table.shape[0] = 4, args.sequences = TENSOR(DG_INT32, 6));
+    REFUSED("block_table.shape[0] = 4: must divide the 6 rows", args.block_table.shape[0] = 4);
+    REFUSED("sequences.shape[0] = 3", args.sequences = TENSOR(DG_INT32, 3));
+    REFUSED("slots.shape[1] = 8: must be 9", args.positions = TENSOR(DG_INT32, 6, 9));
+    REFUSED("slots", args.positions = args.slots, args.slots = (dg_tensor){0});
+    REFUSED("block_table", args.block_table = (dg_tensor){0});
+    REFUSED("page_size = 0", args.page_size = 0);
+    UNSERVED("block_table.dtype", args.block_table.dtype = DG_INT64);
 }
 
 static void prenorm(void **state) {
@@ -129,6 +150,7 @@ static void prenorm(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(ragged_logits), cmocka_unit_test(paged_logits),
-                                       cmocka_unit_test(topk), cmocka_unit_test(prenorm)};
+                                       cmocka_unit_test(topk), cmocka_unit_test(topk_with_a_block_table),
+                                       cmocka_unit_test(prenorm)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -24,6 +24,7 @@ static const struct {
     {"paged_mqa_logits next_n=3 context=100 heads=64 dim=128 batch", 1, true},
     {"paged_mqa_logits next_n=8 context=100 heads=64 dim=128 batch", 1, true},
     {"topk_logits columns=163840 k=2048 rows", 1, false},
+    {"topk_logits columns=1048576 k=2048 ranges=1 rows", 1, false},
     {"hc_prenorm n=24 k=28672 m", 4, true},
     {"hc_prenorm n=24 k=16384 type=fp16 m", 4, true},
     {"hc_prenorm n=32 k=8 splits=64 m", 4, true},
@@ -41,7 +42,7 @@ static void expect_a_legal_step(const plan_step *step, const device_info *device
     const uint32_t cluster = step->cluster ? step->cluster : 1;
     assert_in_range(step->threads, 32, 1024);
     assert_in_range(step->grid[0], 1, INT32_MAX);
-    assert_in_range(cluster, 1, 8);
+    assert_in_range(cluster, 1, 16);
     assert_int_equal(step->grid[0] % cluster, 0);
     assert_in_range(step->shared_bytes, 0, device->shared_bytes_per_block);
     assert_int_equal(count_kernel(warmed, &step->kernel), 1);
@@ -117,7 +118,19 @@ static void one_row_is_spread_over_many_sms(void **state) {
     assert_true(blocks_of("mqa_logits kv=65536 heads=64 dim=128 q", 1) >= h100().sm_count);
     assert_true(blocks_of("paged_mqa_logits next_n=1 context=65536 heads=64 dim=128 batch", 1) >= h100().sm_count);
     assert_true(blocks_of("hc_prenorm n=24 k=28672 m", 1) >= 64);
-    assert_true(blocks_of("topk_logits columns=131072 k=2048 rows", 1) == 8);
+    assert_true(blocks_of("topk_logits columns=131072 k=2048 rows", 1) == 16);
+}
+
+/* Whichever of its rows turns out to be long, several blocks can share it. */
+static void top_k_of_ranges_comes_in_clusters(void **state) {
+    (void)state;
+    device_info device = h100();
+    const op_call call = call_of("topk_logits columns=1048576 k=2048 ranges=1 rows", 128);
+    assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
+    assert_in_range(plan.steps[0].cluster, 8, 16);
+    device = profile_named("h20");
+    assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
+    assert_int_equal(plan.steps[0].cluster, 8);
 }
 
 static void sizes_past_the_limits_are_refused(void **state) {
@@ -136,6 +149,7 @@ int main(void) {
                                        cmocka_unit_test(every_count_of_heads_and_page_size_has_a_launch),
                                        cmocka_unit_test(no_rows_need_no_launch_and_other_gpus_are_unsupported),
                                        cmocka_unit_test(one_row_is_spread_over_many_sms),
+                                       cmocka_unit_test(top_k_of_ranges_comes_in_clusters),
                                        cmocka_unit_test(sizes_past_the_limits_are_refused)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

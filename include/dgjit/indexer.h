@@ -57,6 +57,14 @@ typedef struct dg_topk_logits_args {
     dg_tensor logits;       /* FP32, BF16 or FP16 [T, columns]. */
     dg_tensor starts, ends; /* Each optional, int32 [T], clamped to 0..columns. */
     dg_tensor positions;    /* int32 [T, k], k at most 2048: in rising order, then -1 where the range has too few. */
+    /* Optional, as is all that follows: int32 [T, k], where each position p lies in a paged cache. That is
+     * block_table[sequence, p / page_size] * page_size + p % page_size, or -1 if p is -1, the table has no such entry,
+     * or the result is negative or too large for an int32. With `slots`, `positions` may be left out. */
+    dg_tensor slots;
+    dg_tensor block_table; /* int32 [batch, any]: a sequence's pages. */
+    dg_tensor sequences;   /* int32 [T]: each row's sequence. Left out, each has T / batch consecutive rows. */
+    int32_t page_size;     /* From 1 to 2^20. */
+    int32_t reserved;
 } dg_topk_logits_args;
 
 DG_API dg_status dg_topk_logits(dg_context *context, const dg_topk_logits_args *args, const dg_queue *queue);

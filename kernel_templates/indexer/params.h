@@ -29,14 +29,22 @@ typedef struct {
     FaultBoard *faults;  /* Paged calls only. */
 } LogitsParams;
 
-enum { TOPK_THREADS = 512, TOPK_MAX_CLUSTER = 8, TOPK_KEPT_GROUPS = 4, TOPK_SHARED_BYTES = 90 << 10 };
+enum { TOPK_MAX_K = 2048, TOPK_MAX_THREADS = 512, TOPK_MAX_CLUSTER = 16 };
+/* The logits that a warp loads at once, and those that a block takes without sharing them. */
+enum { TOPK_GROUP = 512, TOPK_BLOCK_LOGITS = 8192 };
+/* Shared memory holds the scratch, an inbox for each block of the cluster, and a digit for each logit. */
+enum { TOPK_SCRATCH_BYTES = 31 << 9, TOPK_INBOX_BYTES = 1024 };
 
 typedef struct {
     const void *logits;
-    const int *starts, *ends; /* Each may be null. */
-    int *positions;
-    long long logits_stride, starts_stride, ends_stride, positions_stride;
-    int columns, k, relative, cluster_shift;
+    const int *starts, *ends, *table, *sequences; /* Each may be null, */
+    int *positions, *slots;                       /* and one of these. */
+    long long logits_stride, starts_stride, ends_stride, table_stride, sequences_stride, positions_stride, slots_stride;
+    int rows, columns, k, relative, ranges;
+    int cluster_shift, team_shift, warp_shift; /* Logarithms of a cluster's blocks, a row's, and a block's warps. */
+    int digits_offset, kept_groups;            /* A warp has room for the digits of so many groups, */
+    int team_logits;                           /* and a team for those of a row of this length. */
+    unsigned page_size, table_rows, table_columns, sequence_rows;
 } TopkParams;
 
 /* A warp takes K in steps of 32. */

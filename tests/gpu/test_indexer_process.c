@@ -10,8 +10,8 @@ static const char *const calls[] = {
     "paged_mqa_logits batch=9 next_n=2 context=700 heads=64 dim=128 clean=1",
     "paged_mqa_logits batch=5 next_n=3 context=700 heads=32 dim=128 page=32 out=bf16",
     "paged_mqa_logits batch=5 next_n=7 context=700 heads=64 dim=128",
-    "topk_logits rows=13 columns=3001 k=100",
-    "topk_logits rows=6 columns=33000 k=2048 type=bf16",
+    "topk_logits rows=13 columns=3001 k=100 ranges=1",
+    "topk_logits rows=6 columns=33000 k=2048 ranges=1 type=bf16",
     "hc_prenorm m=13 n=24 k=16384",
     "hc_prenorm m=137 n=24 k=4104 splits=4",
     "hc_prenorm m=2100 n=24 k=200",
@@ -49,7 +49,7 @@ static void offsets_past_32_bits(void **state) {
     (void)state;
     expect_right_when_spread_out("mqa_logits q=9 kv=257 heads=64 dim=128 clean=1", false);
     expect_right_when_spread_out("paged_mqa_logits batch=9 next_n=1 context=500 heads=64 dim=128 clean=1", false);
-    expect_right_when_spread_out("topk_logits rows=9 columns=3001 k=100", false);
+    expect_right_when_spread_out("topk_logits rows=9 columns=3001 k=100 ranges=1", false);
     expect_right_when_spread_out("hc_prenorm m=17 n=24 k=4096 splits=3", false);
 }
 

@@ -22,13 +22,14 @@ static void bench_cases(text *lines) {
 
 static void check_cases(text *lines) {
     text_printf(lines, "topk_logits rows=64 columns=32768 k=2048\n"
-                       "topk_logits rows=133 columns=3001 k=512 type=bf16 relative=1\n"
-                       "topk_logits rows=133 columns=3001 k=512 type=fp16\n");
+                       "topk_logits rows=133 columns=3001 k=512 type=bf16 ranges=1 relative=1\n"
+                       "topk_logits rows=133 columns=3001 k=512 type=fp16 ranges=1 page=48\n"
+                       "topk_logits rows=37 columns=140000 k=2048 ranges=1 page=64\n");
 }
 
-/* Rows differ in character: ordinary, a few distinct values, neighbours in the type, all equal, mostly special, or
- * subnormal. */
-static float sample_logit(int64_t dtype, int64_t row, uint64_t *random) {
+/* Rows differ in character: ordinary, a few distinct values, neighbours in the type, all equal, mostly special,
+ * subnormal, heavy-tailed, or rising along the row. */
+static float sample_logit(int64_t dtype, int64_t row, int64_t column, uint64_t *random) {
     const float least = reference_decode(dtype, 1);
     const float special[] = {NAN, -NAN, INFINITY, -INFINITY, 0.0F, -0.0F, least, -least};
     switch (row % 6) {
@@ -43,8 +44,37 @@ static float sample_logit(int64_t dtype, int64_t row, uint64_t *random) {
     case 5:
         return row % 12 == 5 ? least * (float)(random_below(random, 255) - 127) : sample_normal(random);
     default:
-        return sample_normal(random);
+        return row % 18 == 0   ? sample_normal(random)
+               : row % 18 == 6 ? expf(2 * sample_normal(random))
+                               : (float)column / 1000 + sample_normal(random);
     }
+}
+
+/* A table for each two rows, which is an entry short. Some pages are negative or too high, and so are some sequences.
+ */
+static dg_status add_lookup(op_trial *trial, const topk_problem *topk) {
+    indexer_state *state = trial->state;
+    const int64_t batch = ceil_div(topk->rows, 2), entries = max64(topk->table_columns - 1, 0);
+    const mirror *table =
+        mirror_add(trial, (mirror_spec){"block_table", DG_INT32, 2, .rows = batch, .columns = entries});
+    const mirror *sequences = mirror_add(trial, (mirror_spec){"sequences", DG_INT32, 1, .columns = topk->rows});
+    const mirror *slots =
+        mirror_add(trial, (mirror_spec){"slots", DG_INT32, 2, .rows = topk->rows, .columns = topk->k, .output = true});
+    TRY(gpu_finish(trial->gpu));
+    uint64_t *random = &state->tensors.random;
+    for (int64_t i = 0; i < batch * entries; i++)
+        set_integer(table, i / entries, i % entries,
+                    random_below(random, 50) ? random_below(random, 2000) - 9 : INT32_MAX);
+    for (int64_t row = 0; row < topk->rows; row++)
+        set_integer(sequences, 0, row, topk->rows % 2 ? random_below(random, batch + 2) - 1 : row / 2);
+    mirror_upload(trial, table);
+    mirror_upload(trial, sequences);
+    dg_topk_logits_args *args = &state->args.topk;
+    args->slots = slots->tensor;
+    args->block_table = table->tensor;
+    args->sequences = topk->rows % 2 ? sequences->tensor : (dg_tensor){0};
+    args->page_size = (int32_t)topk->page_size;
+    return DG_OK;
 }
 
 static dg_status create(op_trial *trial) {
@@ -63,21 +93,29 @@ static dg_status create(op_trial *trial) {
     state->args.topk = (dg_topk_logits_args){.size = sizeof(dg_topk_logits_args),
                                              .flags = topk->relative ? DG_TOPK_RELATIVE : 0,
                                              .logits = logits->tensor,
-                                             .starts = starts->tensor,
-                                             .ends = ends->tensor,
+                                             .starts = topk->ranges ? starts->tensor : (dg_tensor){0},
+                                             .ends = topk->ranges ? ends->tensor : (dg_tensor){0},
                                              .positions = positions->tensor};
     trial->bytes = (double)(logits->bytes + positions->bytes);
+    if (topk->page_size)
+        TRY(add_lookup(trial, topk));
+    for (int64_t row = 0; row < topk->rows; row++) {
+        set_integer(starts, 0, row, 0);
+        set_integer(ends, 0, row, topk->columns);
+    }
     if (trial->options.timed) {
-        state->args.topk.starts = state->args.topk.ends = (dg_tensor){0};
+        mirror_upload(trial, starts);
+        mirror_upload(trial, ends);
         mirror_fill_normal(trial, logits);
         return DG_OK;
     }
     for (int64_t row = 0; row < topk->rows; row++)
         for (int64_t column = 0; column < topk->columns; column++)
             write_real(logits, logits->host + mirror_offset(logits, 0, row, column),
-                       sample_logit(topk->input_type, row, &state->tensors.random));
+                       sample_logit(topk->input_type, row, column, &state->tensors.random));
     mirror_upload(trial, logits);
-    sample_ranges(trial, starts, ends, topk->columns);
+    if (topk->ranges)
+        sample_ranges(trial, starts, ends, topk->columns);
     return DG_OK;
 }
 
@@ -99,9 +137,18 @@ static int best_first(const void *left, const void *right) {
 
 typedef struct {
     const topk_problem *topk;
-    const mirror *logits, *starts, *ends, *positions;
+    const mirror *logits, *starts, *ends, *positions, *table, *sequences, *slots;
     entry *entries; /* [rows, columns] */
 } selection;
+
+static int64_t slot_of(const selection *from, int64_t row, int64_t position) {
+    const int64_t *shape = from->table->tensor.shape, sequence = integer_at(from->sequences, 0, row);
+    const int64_t page_size = from->topk->page_size;
+    if (position < 0 || sequence < 0 || sequence >= shape[0] || position / page_size >= shape[1])
+        return -1;
+    const int64_t slot = integer_at(from->table, sequence, position / page_size) * page_size + position % page_size;
+    return slot < 0 || slot > INT32_MAX ? -1 : slot;
+}
 
 static void select_row(void *context, int row) {
     const selection *from = context;
@@ -114,18 +161,25 @@ static void select_row(void *context, int row) {
     }
     qsort(entries, (size_t)length, sizeof *entries, best_first);
     qsort(entries, (size_t)count, sizeof *entries, by_position);
-    for (int64_t i = 0; i < from->topk->k; i++)
-        set_integer(from->positions, row, i, i < count ? entries[i].position : -1);
+    for (int64_t i = 0; i < from->topk->k; i++) {
+        const int64_t position = i < count ? entries[i].position : -1;
+        set_integer(from->positions, row, i, position);
+        if (from->slots)
+            set_integer(from->slots, row, i, slot_of(from, row, position));
+    }
 }
 
-/* Fills the positions with 0x80 bytes, since the usual poison reads as -1, which would pass for padding. */
+/* Fills a result with 0x80 bytes, since the usual poison reads as -1, which would pass for padding. */
+static void poison_result(op_trial *trial, const mirror *result) {
+    for (int64_t row = 0; result && row < result->tensor.shape[0]; row++)
+        gpu_set_bytes(trial->gpu, (char *)result->tensor.data + mirror_offset(result, 0, row, 0), 0x80,
+                      (size_t)result->tensor.shape[1] * sizeof(int32_t));
+}
+
 static void reset(op_trial *trial) {
-    const mirror *positions = mirror_find(trial, "positions");
-    const size_t row_bytes = (size_t)positions->tensor.shape[1] * sizeof(int32_t);
     token_reset(trial);
-    for (int64_t row = 0; row < positions->tensor.shape[0]; row++)
-        gpu_set_bytes(trial->gpu, (char *)positions->tensor.data + mirror_offset(positions, 0, row, 0), 0x80,
-                      row_bytes);
+    poison_result(trial, mirror_find(trial, "positions"));
+    poison_result(trial, mirror_find(trial, "slots"));
 }
 
 static void verify(op_trial *trial, trial_verdict *verdict) {
@@ -135,12 +189,15 @@ static void verify(op_trial *trial, trial_verdict *verdict) {
                       mirror_find(trial, "starts"),
                       mirror_find(trial, "ends"),
                       mirror_find(trial, "positions"),
+                      mirror_find(trial, "block_table"),
+                      mirror_find(trial, "sequences"),
+                      mirror_find(trial, "slots"),
                       gpu_alloc_host(trial->gpu, (size_t)(topk->rows * topk->columns + 1) * sizeof(entry))};
     if (!from.entries)
         return;
-    mirror_download(trial, from.positions);
+    token_download_outputs(trial);
     parallel_for((int)topk->rows, 0, select_row, &from);
-    mirror_compare(from.positions, verdict);
+    token_compare_outputs(trial, verdict);
 }
 
 const workload topk_workload = {.operators = operators,

@@ -17,9 +17,10 @@ typedef struct {
 } logits_problem;
 
 typedef struct {
-    int64_t rows, columns, k, input_type, relative;
-    int64_t has_starts, has_ends;
-    int64_t logits_stride, starts_stride, ends_stride, positions_stride;
+    int64_t rows, columns, k, input_type, relative, ranges;
+    int64_t page_size, table_rows, table_columns; /* Without a page size, nothing is looked up. */
+    int64_t has_starts, has_ends, has_positions, has_sequences;
+    int64_t logits_stride, starts_stride, ends_stride, table_stride, sequences_stride, positions_stride, slots_stride;
 } topk_problem;
 
 typedef struct {

@@ -1,5 +1,7 @@
 #include "gpu/support/token_test.h"
 
+#include "harness/configs.h"
+
 #include <stdio.h>
 
 enum { CALL_BYTES = 300 };
@@ -28,6 +30,15 @@ void assert_right_in_both_layouts(const char *format, ...) {
     va_end(values);
     assert_trial_right(start_call((token_variation){0}, "%s", call), NULL);
     assert_trial_right(start_call((token_variation){.gap = 1, .flip_scales = true}, "%s", call), NULL);
+}
+
+void assert_every_config_right(op_trial *trial) {
+    config_list configs;
+    assert_ok(configs_select(&trial->call, gpu_device(trial->gpu), (config_request){.sweep = true}, &configs));
+    assert_true(configs.count > 1);
+    for (int i = 0; i < configs.count; i++)
+        assert_trial_right(trial, &configs.choices[i].config);
+    configs_free(&configs);
 }
 
 void set_reals(op_trial *trial, const char *input, int64_t row, const float *values, int count) {

@@ -8,6 +8,8 @@
 __attribute__((format(printf, 2, 3))) op_trial *start_call(token_variation variation, const char *format, ...);
 /* Checks a call on packed tensors, then with gaps that misalign whatever may be misaligned, and flipped scales. */
 __attribute__((format(printf, 1, 2))) void assert_right_in_both_layouts(const char *format, ...);
+/* Checks a trial with each of its candidates, of which it has several. */
+void assert_every_config_right(op_trial *trial);
 
 /* Both replace the start of an input's row, on the host and on the GPU. */
 void set_reals(op_trial *trial, const char *input, int64_t row, const float *values, int count);
