@@ -48,6 +48,7 @@ static const pin functions[] = {
     FUNCTION(dg_prepare, int32_t, dg_context *, int32_t, const void *, int64_t, int64_t),
     FUNCTION(dg_prepare_call, int32_t, dg_context *, const char *),
     OPERATOR(dg_moe_gate, dg_moe_gate_args),
+    OPERATOR(dg_moe_router, dg_moe_router_args),
     OPERATOR(dg_gemm, dg_gemm_args),
     OPERATOR(dg_batch_reduce_gemm, dg_gemm_args),
     OPERATOR(dg_batched_gemm, dg_gemm_args),
@@ -94,6 +95,9 @@ static const pin constants[] = {
     CONSTANT(DG_QUEUE_PDL, 1), CONSTANT(DG_QUEUE_BATCH_INVARIANT, 2),
     CONSTANT(DG_FN_MOE_GATE, 16), CONSTANT(DG_SCORE_SIGMOID, 0), CONSTANT(DG_SCORE_SQRT_SOFTPLUS, 1),
     CONSTANT(DG_SCORE_SOFTMAX, 2), CONSTANT(DG_GATE_RENORMALIZE, 1), CONSTANT(DG_GATE_SCALE_OUTPUT, 2),
+    CONSTANT(DG_FN_MOE_ROUTER, 25), CONSTANT(DG_ROUTER_CONSTANT_WEIGHTS, 4), CONSTANT(DG_ROUTER_RANK_LOGITS, 8),
+    CONSTANT(DG_KV_V32, 2), CONSTANT(DG_KV_V41, 3), CONSTANT(DG_KV_V41_FP4, 4), CONSTANT(DG_KV_V41_INTERLEAVED, 5),
+    CONSTANT(DG_KV_V41_FP4_INTERLEAVED, 6),
     CONSTANT(DG_FN_GEMM, 1), CONSTANT(DG_FN_BATCH_REDUCE_GEMM, 2), CONSTANT(DG_FN_BATCHED_GEMM, 3),
     CONSTANT(DG_FN_GROUPED_GEMM, 4), CONSTANT(DG_GROUP_BY_IDS, 0), CONSTANT(DG_GROUP_BY_PREFIX_SUMS, 1),
     CONSTANT(DG_GROUP_BY_OFFSETS, 2), CONSTANT(DG_GROUP_MASKED, 3), CONSTANT(DG_GROUP_ALONG_K, 4),
@@ -241,6 +245,12 @@ static void structs_keep_their_layouts_and_have_no_padding(void **state) {
         AT(88, dg_tensor, bias), AT(168, dg_tensor, weights), AT(248, dg_tensor, ids), AT(328, int32_t, score),
         AT(332, int32_t, shared_experts), AT(336, int32_t, groups), AT(340, int32_t, topk_groups),
         AT(344, float, routed_scaling_factor), AT(348, int32_t, reserved));
+    STRUCT(dg_moe_router_args, 832, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, x),
+        AT(88, dg_tensor, router), AT(168, dg_tensor, bias), AT(248, dg_tensor, weights), AT(328, dg_tensor, ids),
+        AT(408, int32_t, score), AT(412, int32_t, shared_experts), AT(416, int32_t, groups),
+        AT(420, int32_t, topk_groups), AT(424, float, routed_scaling_factor), AT(428, float, softcap),
+        AT(432, dg_tensor, logit_bias), AT(512, dg_tensor, expert_scales), AT(592, dg_tensor, token_ids),
+        AT(672, dg_tensor, expert_table), AT(752, dg_tensor, logits));
     STRUCT(dg_scale_block, 8, AT(0, int32_t, rows), AT(4, int32_t, k));
     STRUCT(dg_epilogue, 88, AT(0, dg_tensor, bias), AT(80, float, alpha), AT(84, int32_t, activation));
     STRUCT(dg_weights_format, 40, AT(0, int32_t, version), AT(4, int32_t, flags), AT(8, int32_t, n), AT(12, int32_t, k),
@@ -272,8 +282,10 @@ static void structs_keep_their_layouts_and_have_no_padding(void **state) {
         AT(88, dg_tensor, cache), AT(168, dg_tensor, weights), AT(248, dg_tensor, lengths),
         AT(328, dg_tensor, block_table), AT(408, dg_tensor, logits), AT(488, int32_t, page_size),
         AT(492, int32_t, reserved));
-    STRUCT(dg_topk_logits_args, 328, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, logits),
-        AT(88, dg_tensor, starts), AT(168, dg_tensor, ends), AT(248, dg_tensor, positions));
+    STRUCT(dg_topk_logits_args, 576, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, logits),
+        AT(88, dg_tensor, starts), AT(168, dg_tensor, ends), AT(248, dg_tensor, positions),
+        AT(328, dg_tensor, slots), AT(408, dg_tensor, block_table), AT(488, dg_tensor, sequences),
+        AT(568, int32_t, page_size), AT(572, int32_t, reserved));
     STRUCT(dg_hc_prenorm_gemm_args, 328, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, a),
         AT(88, dg_tensor, b), AT(168, dg_tensor, d), AT(248, dg_tensor, square_sums));
     STRUCT(dg_constant, 32, AT(0, const char *, name), AT(8, int32_t, kind), AT(12, int32_t, reserved),
@@ -289,8 +301,9 @@ static void structs_keep_their_layouts_and_have_no_padding(void **state) {
         AT(16, uint32_t[3], grid), AT(28, uint32_t[3], block), AT(40, uint32_t[3], cluster),
         AT(52, uint32_t, shared_bytes), AT(56, const dg_param *, params), AT(64, int32_t, param_count),
         AT(68, int32_t, reserved));
-    STRUCT(dg_kv_store_args, 256, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),
-        AT(88, dg_tensor, indices), AT(168, dg_tensor, cache), AT(248, int32_t, format), AT(252, int32_t, page_size));
+    STRUCT(dg_kv_store_args, 416, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),
+        AT(88, dg_tensor, indices), AT(168, dg_tensor, cache), AT(248, int32_t, format), AT(252, int32_t, page_size),
+        AT(256, dg_tensor, rope), AT(336, dg_tensor, tail));
     STRUCT(dg_quantize_args, 344, AT(0, uint32_t, size), AT(4, uint32_t, flags), AT(8, dg_tensor, input),
         AT(88, dg_tensor, output), AT(168, dg_tensor, scales), AT(248, int32_t, block), AT(252, int32_t, reserved),
         AT(256, dg_tensor, static_scale), AT(336, float, scale_ub), AT(340, int32_t, reserved2));

@@ -44,6 +44,39 @@ static void gate(void **state) {
     REFUSED("routed_scaling_factor = nan", args.shared_experts = 1, args.routed_scaling_factor = NAN);
 }
 
+static void router(void **state) {
+    (void)state;
+    const dg_function function = DG_FN_MOE_ROUTER;
+    const dg_moe_router_args good = {.size = sizeof good,
+                                     .x = TENSOR(DG_BF16, 5, 256),
+                                     .router = TENSOR(DG_BF16, 64, 256),
+                                     .weights = TENSOR(DG_FP32, 5, 8),
+                                     .ids = TENSOR(DG_INT32, 5, 8)};
+    dg_moe_router_args args;
+    ACCEPTED(1, args.flags = DG_ROUTER_CONSTANT_WEIGHTS, args.x.stride[0] = 264);
+    ACCEPTED(2, args.x.shape[0] = args.weights.shape[0] = args.ids.shape[0] = 1000);
+    ACCEPTED(0, args.x.shape[0] = args.weights.shape[0] = args.ids.shape[0] = 0, args.x.data = NULL);
+    ACCEPTED(1, args.token_ids = TENSOR(DG_INT32, 5), args.expert_table = TENSOR(DG_INT64, 99, 8));
+    assert_fails(OUTCOME(args.flags = 16), DG_UNSUPPORTED, "flags = 0x10");
+    UNSERVED("x.dtype", args.x.dtype = DG_FP32);
+    UNSERVED("router.dtype", args.router.dtype = DG_FP16);
+    UNSERVED("x.data", args.x.data = somewhere + 8);
+    UNSERVED("router.stride[0] = 260", args.router.stride[0] = 260);
+    UNSERVED("hidden = 252", args.x.shape[1] = args.router.shape[1] = 252);
+    REFUSED("router.shape[1] = 128", args.router.shape[1] = 128);
+    REFUSED("weights.shape[0] = 4: must be 5 (T, from x)", args.weights.shape[0] = 4);
+    REFUSED("logit_bias.shape[0] = 63", args.logit_bias = TENSOR(DG_BF16, 63));
+    REFUSED("expert_scales.shape[0] = 8", args.expert_scales = TENSOR(DG_FP32, 8));
+    REFUSED("logits.shape[1] = 8", args.logits = TENSOR(DG_FP32, 5, 8));
+    REFUSED("softcap = -1", args.softcap = -1);
+    REFUSED("softcap = nan", args.softcap = NAN);
+    REFUSED("groups = 3", args.groups = 3);
+    REFUSED("given together", args.token_ids = TENSOR(DG_INT32, 5));
+    REFUSED("expert_table.shape[1] = 7", args.expert_table = TENSOR(DG_INT32, 99, 7));
+    REFUSED("expert_table is given", args.token_ids = TENSOR(DG_INT32, 5), args.expert_table = TENSOR(DG_INT32, 99, 8),
+            args.bias = TENSOR(DG_FP32, 64));
+}
+
 static void kv_store(void **state) {
     (void)state;
     const dg_function function = DG_FN_KV_STORE;
@@ -58,9 +91,23 @@ static void kv_store(void **state) {
              args.cache = TENSOR(DG_UINT8, 3, 132), args.cache.data = somewhere + 4);
     ACCEPTED(0, args.input.shape[0] = args.indices.shape[0] = 0, args.input.data = args.cache.data = NULL);
     ACCEPTED(1, args.cache.shape[0] = 0, args.cache.data = NULL);
-    REFUSED("format = 2", args.format = 2);
+    ACCEPTED(1, args.page_size = 48, args.cache = TENSOR(DG_UINT8, 3, 28224));
+    ACCEPTED(1, args.cache.shape[1] = 37376);
+    ACCEPTED(1, args.cache = TENSOR(DG_UINT8, 3, 64, 1, 584), args.cache.stride[0] = 37440);
+    ACCEPTED(1, args.format = DG_KV_V32, args.tail = TENSOR(DG_BF16, 5, 64), args.cache = TENSOR(DG_UINT8, 3, 41984));
+    ACCEPTED(1, args.size = 256, args.rope = TENSOR(DG_FP32, 9));
+    assert_int_equal(planned_constant("HAS_ROPE"), 0);
+    ACCEPTED(1, args.rope = TENSOR(DG_FP32, 5, 64));
+    assert_int_equal(planned_constant("HAS_ROPE"), 1);
+    REFUSED("rope.shape[1] = 32", args.rope = TENSOR(DG_FP32, 5, 32));
+    UNSERVED("rope.data", args.rope = TENSOR(DG_FP32, 5, 64), args.rope.data = somewhere + 8);
+    UNSERVED("tail is given", args.tail = TENSOR(DG_BF16, 5, 64));
+    UNSERVED("tail.dtype", args.format = DG_KV_V32, args.tail = TENSOR(DG_FP16, 5, 64));
+    REFUSED("input.shape[1] = 512: must be 576", args.format = DG_KV_V32);
+    REFUSED("cache.shape[3] = 528: must be 584", args.cache = TENSOR(DG_UINT8, 3, 64, 1, 528));
+    UNSERVED("cache.stride[1] = 600", args.cache = TENSOR(DG_UINT8, 3, 64, 1, 584), args.cache.stride[1] = 600);
+    REFUSED("format = 7", args.format = 7);
     REFUSED("page_size = 0", args.page_size = 0);
-    UNSERVED("page_size = 48", args.page_size = 48);
     UNSERVED("page_size = 2097152", args.page_size = 1 << 21);
     REFUSED("input.shape[1] = 512: must be 128", args.format = DG_KV_INDEXER);
     UNSERVED("input.stride[0] = 516", args.input.stride[0] = 516);
@@ -77,7 +124,13 @@ static void page_bytes(void **state) {
     assert_int_equal(dg_kv_page_bytes(DG_KV_FLASHMLA, 64), 37440);
     assert_int_equal(dg_kv_page_bytes(DG_KV_FLASHMLA, 1), 1152);
     assert_int_equal(dg_kv_page_bytes(DG_KV_INDEXER, 64), 8448);
-    assert_int_equal(dg_kv_page_bytes(DG_KV_INDEXER, 3), 0);
+    assert_int_equal(dg_kv_page_bytes(DG_KV_INDEXER, 3), 396);
+    assert_int_equal(dg_kv_page_bytes(DG_KV_V32, 3), 1968);
+    assert_int_equal(dg_kv_page_bytes(DG_KV_V41, 3), 2048);
+    assert_int_equal(dg_kv_page_bytes(DG_KV_V41_FP4, 3), 1024);
+    assert_int_equal(dg_kv_page_bytes(DG_KV_V41_INTERLEAVED, 3), 1584);
+    assert_int_equal(dg_kv_page_bytes(DG_KV_V41_FP4_INTERLEAVED, 3), 864);
+    assert_int_equal(dg_kv_page_bytes(DG_KV_INDEXER, 0), 0);
     assert_int_equal(dg_kv_page_bytes(-1, 64), 0);
 }
 
@@ -243,6 +296,7 @@ static void pack_fp4(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(gate),
+                                       cmocka_unit_test(router),
                                        cmocka_unit_test(kv_store),
                                        cmocka_unit_test(page_bytes),
                                        cmocka_unit_test(quantize),

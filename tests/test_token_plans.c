@@ -7,6 +7,7 @@
 #include "support/planning.h"
 
 #include <stdio.h>
+#include <string.h>
 
 enum { MAX_TOKENS = 1 << 20, MAX_KERNELS = 2 };
 
@@ -18,6 +19,7 @@ static const struct {
     {"moe_gate experts=1024 topk=32 score=softmax groups=1024 topk_groups=32", 1024},
     {"kv_store_mla page=64", 512},
     {"kv_store_mla page=1 type=fp32", 512},
+    {"kv_store_mla page=48 format=v32 rope=1", 512},
     {"kv_store_indexer page=1 type=fp16 indices=int64", 128},
     {"quantize k=7168", 7168},
     {"quantize k=100 block=1x32 out=e2m1 scales=ue8m0x4", 128},
@@ -101,6 +103,46 @@ static void rms_norm_sums_in_one_order(void **state) {
     }
 }
 
+static void warm_up_covers_the_router_in_one_launch_and_in_two(void **state) {
+    (void)state;
+    static op_plan plan;
+    device_info device = h100();
+    op_call call = parsed_call("moe_router tokens=1 experts=256 topk=8 score=sigmoid hidden=7168");
+    kernel_set set = {0};
+    assert_ok(kernel_set_add_call(&set, &call, 1, 4096, &device));
+    uint64_t random = 1;
+    for (int trial = 0; trial < 400; trial++) {
+        const int64_t tokens = ((gate_problem *)&call.problem)->tokens = 1 + random_below(&random, 4096 >> trial % 11);
+        device.sm_budget = trial % 2 ? device.sm_count : 1 + (int)random_below(&random, device.sm_count);
+        device.batch_invariant = trial % 5 == 0;
+        assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
+        for (int step = 0; step < plan.step_count; step++)
+            assert_int_equal(count_kernel(&set, &plan.steps[step].kernel), 1);
+        if (device.batch_invariant || tokens >= device.sm_budget)
+            assert_int_equal(plan.step_count, 2);
+        else if (tokens <= 8 && device.sm_budget == device.sm_count)
+            assert_int_equal(plan.step_count, 1);
+    }
+    kernel_set_free(&set);
+}
+
+/* The kernel divides by multiplying. That is furthest off just below a multiple of the page size. */
+static void every_slot_finds_its_page(void **state) {
+    (void)state;
+    static op_plan plan;
+    const device_info device = h100();
+    op_call call = parsed_call("kv_store_indexer tokens=1 page=1");
+    for (uint32_t page = 1; page <= 1 << 20; page += 1 + page / 300) {
+        ((kv_store_problem *)&call.problem)->page_size = page;
+        assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
+        kv_store_params params;
+        memcpy(&params, plan.steps[0].params, sizeof params);
+        const uint64_t last = INT32_MAX / page * (uint64_t)page;
+        for (uint64_t slot = last - 1; slot <= last; slot++)
+            assert_int_equal(slot * params.page_inverse >> params.page_shift, slot / page);
+    }
+}
+
 static void no_tokens_need_no_launch(void **state) {
     (void)state;
     const device_info device = h100();
@@ -128,8 +170,11 @@ static void every_gpu_with_fp8_is_served(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_few_kernels_serve_every_token_count), cmocka_unit_test(rms_norm_sums_in_one_order),
-        cmocka_unit_test(no_tokens_need_no_launch), cmocka_unit_test(every_gpu_with_fp8_is_served)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(a_few_kernels_serve_every_token_count),
+                                       cmocka_unit_test(rms_norm_sums_in_one_order),
+                                       cmocka_unit_test(warm_up_covers_the_router_in_one_launch_and_in_two),
+                                       cmocka_unit_test(every_slot_finds_its_page),
+                                       cmocka_unit_test(no_tokens_need_no_launch),
+                                       cmocka_unit_test(every_gpu_with_fp8_is_served)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

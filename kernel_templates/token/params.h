@@ -5,9 +5,8 @@
 #include "common/types.h"
 #include "ptx/fault_board.h"
 
-/* As in dgjit/gate.h, kv_store.h and quantize.h, which device code cannot include. */
+/* As in dgjit/gate.h and quantize.h, which device code cannot include. */
 enum { SCORE_SIGMOID, SCORE_SQRT_SOFTPLUS, SCORE_SOFTMAX };
-enum { FORMAT_FLASHMLA, FORMAT_INDEXER };
 enum { TOKEN_ROWS_DENSE, TOKEN_ROWS_MASKED, TOKEN_ROWS_PREFIX_SUMS };
 
 enum { TOKEN_MAX_THREADS = 256 };
@@ -24,14 +23,35 @@ typedef struct {
     long long logits_stride, weights_stride, ids_stride;
     unsigned tokens, renormalize;
     float shared_divisor, output_factor;
+    /* The rest is the router's. */
+    const char *logit_bias, *scales, *token_ids, *table;
+    char *copy; /* Of the logits. */
+    long long token_ids_stride, table_stride, copy_stride;
+    unsigned vocabulary;
+    float softcap;
+    FaultBoard *faults;
 } gate_params;
 
+/* A block of the router's product takes so many experts, so much of K, and so many tokens. */
+enum { ROUTER_EXPERTS = 16, ROUTER_K = 1024, ROUTER_TOKENS = 8, ROUTER_THREADS = 256, ROUTER_RECORD_BYTES = 16 };
+
 typedef struct {
-    const char *input, *indices;
+    gate_params gate;
+    const char *x, *router;
+    char *records; /* [tokens, splits, pairs of experts] */
+    long long x_stride, router_stride;
+    unsigned k, splits, product_blocks, is_constant;
+} router_params;
+
+/* What a kernel needs after its wait comes first, in the line of the constant cache that it has loaded by then. */
+typedef struct {
+    unsigned tokens, page_size;
+    unsigned page_inverse, page_shift; /* A slot's page is slot * page_inverse >> page_shift. */
     char *cache;
-    long long input_stride, index_stride, page_stride;
+    long long page_stride;
     unsigned long long slots;
-    unsigned tokens, page_shift;
+    const char *indices, *input, *tail, *rope;
+    long long index_stride, input_stride, tail_stride, rope_stride;
     FaultBoard *faults;
 } kv_store_params;
 

@@ -15,6 +15,17 @@ inline bool is_aligned(const void *address, int bytes) {
     return (reinterpret_cast<u64>(address) & (bytes - 1)) == 0;
 }
 
+// An int32 or an int64.
+template <int BYTES>
+inline i64 load_index(const char *from) {
+    u32 words[2];
+    load_global<BYTES>(from, words);
+    if constexpr (BYTES == 8)
+        return static_cast<u64>(words[1]) << 32 | words[0];
+    else
+        return static_cast<int>(words[0]);
+}
+
 // COUNT values of FP32, BF16 or FP16 in registers. They are converted only when read, so that several runs' loads can
 // be in flight.
 template <int TYPE, int COUNT, bool STREAM = false>
@@ -56,6 +67,12 @@ struct InputRun {
         }
     }
 
+    void unpack(float (&values)[COUNT]) const {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            values[i] = (*this)[i];
+    }
+
     float operator[](int i) const {
         if constexpr (TYPE == TYPE_FP32)
             return __uint_as_float(words[i]);
@@ -66,8 +83,12 @@ struct InputRun {
     }
 };
 
-// Loads two runs with all their loads in flight at once. Given two calls of `load`, ptxas would put off the second's to
-// save registers.
+// The whole warp calls it after loads that should all be in flight at once. ptxas would put some off to save registers.
+inline void keep_loads_together() {
+    __syncwarp();
+}
+
+// Loads two runs in that way.
 template <typename First, typename Second>
 inline void load_together(First &first, const char *first_from, Second &second, const char *second_from,
                           int available) {
@@ -78,7 +99,7 @@ inline void load_together(First &first, const char *first_from, Second &second, 
         first.load_each(first_from, available);
         second.load_each(second_from, available);
     }
-    __syncwarp();
+    keep_loads_together();
 }
 
 // The code of the E2M1 number nearest to |value|, with ties toward zero.

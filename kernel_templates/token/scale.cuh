@@ -59,14 +59,20 @@ struct BlockScale {
     u32 exponent() const { return __float_as_uint(value) >> 23; }
 };
 
-// The scale of a block that LANES lanes hold. Divides `values` by it.
-template <int TYPE, bool ROUND_UP, int LANES, int COUNT>
-inline BlockScale<TYPE, ROUND_UP> scale_block(float (&values)[COUNT]) {
-    float amax[2] = {AMAX_FLOOR, AMAX_FLOOR}; // Two chains halve the latency.
+// The largest magnitude in a block that LANES lanes hold, or else `least`.
+template <int TYPE, int LANES, int COUNT>
+inline float block_amax(const float (&values)[COUNT], float least) {
+    float amax[2] = {least, least}; // Two chains halve the latency.
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
         amax[i % 2] = larger_magnitude<TYPE>(amax[i % 2], fabsf(values[i]));
-    const BlockScale<TYPE, ROUND_UP> scale(max_over_lanes<LANES, TYPE>(larger_magnitude<TYPE>(amax[0], amax[1])));
+    return max_over_lanes<LANES, TYPE>(larger_magnitude<TYPE>(amax[0], amax[1]));
+}
+
+// The scale of such a block. Divides `values` by it.
+template <int TYPE, bool ROUND_UP, int LANES, int COUNT>
+inline BlockScale<TYPE, ROUND_UP> scale_block(float (&values)[COUNT], float least_amax = AMAX_FLOOR) {
+    const BlockScale<TYPE, ROUND_UP> scale(block_amax<TYPE, LANES>(values, least_amax));
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
         values[i] *= scale.inverse;

@@ -1,6 +1,7 @@
 /* Every workload. The includer defines WORKLOAD(its `const workload`). */
 WORKLOAD(gemm_workload)
 WORKLOAD(gate_workload)
+WORKLOAD(router_workload)
 WORKLOAD(kv_store_workload)
 WORKLOAD(quantize_workload)
 WORKLOAD(rms_norm_workload)

@@ -23,7 +23,7 @@ typedef struct {
     uint8_t *seen; /* An output as mirror_download last found it. */
 } mirror;
 
-enum { TOKEN_MAX_TENSORS = 8 };
+enum { TOKEN_MAX_TENSORS = 10 };
 
 /* trial.state of every per-token workload. */
 typedef struct {
@@ -33,6 +33,7 @@ typedef struct {
     void *copies[TRIAL_MAX_COPIES];
     union {
         dg_moe_gate_args gate;
+        dg_moe_router_args router;
         dg_kv_store_args store;
         dg_quantize_args quantize;
         dg_swiglu_quantize_args swiglu;

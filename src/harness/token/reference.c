@@ -1,10 +1,7 @@
-/* Number formats, block scales and page formats. */
+/* Number formats and block scales. */
 #include "harness/token/reference.h"
 
-#include "dgjit/kv_store.h"
-
 #include <math.h>
-#include <string.h>
 
 typedef struct {
     int fraction_bits, exponent_bits;
@@ -94,30 +91,6 @@ float reference_block_scale(int64_t dtype, bool power_of_two, const float *value
 
 float reference_inverse(bool power_of_two, float scale) {
     return power_of_two && !isnan(scale) ? ldexpf(1, 127 - (int)reference_ceil_ue8m0(scale)) : 1 / scale;
-}
-
-static float store_e4m3_block(const float *values, int count, bool power_of_two, uint8_t *to) {
-    const float scale = reference_block_scale(DG_E4M3, power_of_two, values, count);
-    const float inverse = reference_inverse(power_of_two, scale);
-    for (int i = 0; i < count; i++)
-        to[i] = (uint8_t)reference_encode(DG_E4M3, values[i] * inverse);
-    return scale;
-}
-
-void reference_store_row(int64_t format, int64_t page_size, const float *row, uint8_t *page, int64_t offset) {
-    if (format == DG_KV_INDEXER) {
-        const float scale = store_e4m3_block(row, 128, false, page + 128 * offset);
-        memcpy(page + 128 * page_size + 4 * offset, &scale, sizeof scale);
-        return;
-    }
-    uint8_t *values = page + 576 * offset, *scales = page + 576 * page_size + 8 * offset;
-    for (int64_t block = 0; block < 7; block++)
-        scales[block] =
-            (uint8_t)reference_ceil_ue8m0(store_e4m3_block(row + 64 * block, 64, true, values + 64 * block));
-    for (int64_t i = 0; i < 64; i++) {
-        const uint16_t bits = (uint16_t)reference_encode(DG_BF16, row[448 + i]);
-        memcpy(values + 448 + 2 * i, &bits, sizeof bits);
-    }
 }
 
 float reference_swiglu(float gate, float up, float limit, float weight, double error) {

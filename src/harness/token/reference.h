@@ -22,6 +22,8 @@ float reference_inverse(bool power_of_two, float scale);
 /* The scale from the block's values. That of an E2M1 block with a NaN is NaN. */
 float reference_block_scale(int64_t dtype, bool power_of_two, const float *values, int64_t count);
 
+/* Rotates the 64 values at `tail` by their 32 cosines and sines, and rounds them to `dtype`. */
+void reference_rotate(int64_t dtype, const float *angles, float *tail);
 /* Writes one row into the slot at `offset` of a page. */
 void reference_store_row(int64_t format, int64_t page_size, const float *row, uint8_t *page, int64_t offset);
 
@@ -31,6 +33,7 @@ float reference_swiglu(float gate, float up, float limit, float weight, double e
 void reference_gate_scores(int64_t score, const float *logits, int experts, double *scores);
 
 /* Null if `ids` and `weights` are a right result for this row of logits, or else what is wrong. Ranks within a few
- * ulp of each other may come in either order, unless their inputs are equal. `bias` is zeros where there is none. */
+ * ulp of each other may come in either order, unless their inputs are equal. `bias` is zeros where there is none.
+ * With a table of experts the ids are not judged, and must be in range or -1. */
 const char *reference_judge_gate(const gate_problem *gate, const float *logits, const float *bias, const int64_t *ids,
                                  const float *weights);

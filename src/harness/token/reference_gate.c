@@ -125,10 +125,10 @@ static const char *judge_weights(const gate_problem *gate, const double *scores,
     const double factor = (float)gate->factor;
     double sum = 0;
     for (int64_t slot = 0; slot < routed; slot++)
-        sum += scores[ids[slot]];
+        sum += ids[slot] < 0 ? 0 : scores[ids[slot]];
     const double gain = (gate->renormalize && sum > 0 ? 1 / sum : 1) * (gate->scale_output ? factor : 1);
     for (int64_t slot = 0; slot < gate->topk; slot++) {
-        const double expected = (slot < routed ? scores[ids[slot]] : sum / factor) * gain;
+        const double expected = (slot >= routed ? sum / factor : ids[slot] < 0 ? 0 : scores[ids[slot]]) * gain;
         const double underflow =
             (double)routed * SCORE_FLOOR * (1 + fabs(gain) * (slot < routed ? 1 : 1 + 1 / fabs(factor)));
         if (!isfinite(weights[slot]) || fabs(weights[slot] - expected) > tolerance * fabs(expected) + underflow)
@@ -143,11 +143,12 @@ const char *reference_judge_gate(const gate_problem *gate, const float *logits, 
     entrant experts[GATE_MAX_EXPERTS] = {0};
     reference_gate_scores(gate->score, logits, (int)gate->experts, scores);
     for (int64_t e = 0; e < gate->experts; e++) {
-        const double slack = RANK_TOLERANCE * (scores[e] + fabsf(bias[e])) + SCORE_FLOOR;
-        experts[e] = (entrant){scores[e] + bias[e], slack, {logits[e], bias[e]}};
+        const double ranked = gate->ranks_logits ? logits[e] : scores[e];
+        const double slack = RANK_TOLERANCE * (fabs(ranked) + fabsf(bias[e])) + SCORE_FLOOR;
+        experts[e] = (entrant){ranked + bias[e], slack, {logits[e], bias[e]}};
         if (isnan(experts[e].rank))
             scores[e] = 0;
     }
-    const char *fault = judge_ids(gate, experts, ids);
+    const char *fault = gate->table_type == DG_NONE ? judge_ids(gate, experts, ids) : NULL;
     return fault ? fault : judge_weights(gate, scores, ids, weights);
 }

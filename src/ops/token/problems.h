@@ -10,12 +10,22 @@ typedef struct {
     int64_t renormalize, scale_output;
     double factor;
     int64_t logits_stride, weights_stride, ids_stride;
+    /* The rest is the router's. Types are DG_NONE for what is left out. */
+    int64_t logit_bias_type, scale_type, token_id_type, table_type, ranks_logits, copies_logits;
+    double softcap;
+    int64_t vocabulary, token_ids_stride, table_stride, copy_stride;
 } gate_problem;
 
 typedef struct {
+    gate_problem gate;
+    int64_t hidden, input_type, is_constant;
+    int64_t x_stride, router_stride;
+} router_problem;
+
+typedef struct {
     int64_t tokens, page_size, input_type, index_type;
-    int64_t format, pages;
-    int64_t input_stride, index_stride, page_stride;
+    int64_t format, has_rope, has_tail, pages;
+    int64_t input_stride, tail_stride, rope_stride, index_stride, page_stride;
 } kv_store_problem;
 
 typedef struct {
@@ -52,7 +62,7 @@ typedef struct {
     int64_t input_strides[2], output_strides[2];
 } pack_fp4_problem;
 
-extern const op_definition moe_gate_op, kv_store_mla_op, kv_store_indexer_op, quantize_op, swiglu_quantize_op,
-    rms_norm_op, transform_scales_op, pack_fp4_op;
-extern const op_function moe_gate_function, kv_store_function, quantize_function, swiglu_quantize_function,
-    rms_norm_function, transform_scales_function, pack_fp4_function;
+extern const op_definition moe_gate_op, moe_router_op, kv_store_mla_op, kv_store_indexer_op, quantize_op,
+    swiglu_quantize_op, rms_norm_op, transform_scales_op, pack_fp4_op;
+extern const op_function moe_gate_function, moe_router_function, kv_store_function, quantize_function,
+    swiglu_quantize_function, rms_norm_function, transform_scales_function, pack_fp4_function;
