@@ -58,9 +58,17 @@ FUNCTION(moe_gate, DG_FN_MOE_GATE, TENSOR(logits, ROWS_FIRST), TENSOR(bias, 0), 
          REAL(routed_scaling_factor), INTEGER(flags));
 #undef ARGS
 
+#define ARGS dg_moe_router_args
+FUNCTION(moe_router, DG_FN_MOE_ROUTER, TENSOR(x, ROWS_FIRST), TENSOR(router, MODEL_SHAPED), TENSOR(bias, 0),
+         TENSOR(weights, WRITTEN), TENSOR(ids, WRITTEN), INTEGER(score), INTEGER(shared_experts), INTEGER(groups),
+         INTEGER(topk_groups), REAL(routed_scaling_factor), REAL(softcap), TENSOR(logit_bias, 0),
+         TENSOR(expert_scales, 0), TENSOR(token_ids, CALL_SHAPED), TENSOR(expert_table, 0), TENSOR(logits, WRITTEN),
+         INTEGER(flags));
+#undef ARGS
+
 #define ARGS dg_kv_store_args
 FUNCTION(kv_store, DG_FN_KV_STORE, TENSOR(input, ROWS_FIRST), TENSOR(indices, 0), TENSOR(cache, WRITTEN),
-         INTEGER(format), INTEGER(page_size));
+         INTEGER(format), INTEGER(page_size), TENSOR(rope, 0), TENSOR(tail, 0));
 #undef ARGS
 
 #define ARGS dg_quantize_args
@@ -108,7 +116,8 @@ FUNCTION(paged_mqa_logits, DG_FN_PAGED_MQA_LOGITS, TENSOR(q, ROWS_FIRST), TENSOR
 
 #define ARGS dg_topk_logits_args
 FUNCTION(topk_logits, DG_FN_TOPK_LOGITS, TENSOR(logits, CALL_SHAPED | ROWS_FIRST), TENSOR(starts, 0), TENSOR(ends, 0),
-         TENSOR(positions, WRITTEN), INTEGER(flags));
+         TENSOR(positions, WRITTEN), INTEGER(flags), TENSOR(slots, WRITTEN), TENSOR(block_table, CALL_SHAPED),
+         TENSOR(sequences, 0), INTEGER(page_size));
 #undef ARGS
 
 #define ARGS dg_hc_prenorm_gemm_args
@@ -166,7 +175,7 @@ FUNCTION(mega_moe, DG_FN_MEGA_MOE, PEERS, VALUES(l1_weights, 0), SCALES(l1_scale
 
 const function *const all_functions[] = {
     &pack_weights,
-    &gemm, &batched_gemm, &batch_reduce_gemm, &grouped_gemm, &moe_gate, &kv_store, &quantize, &swiglu_quantize,
-    &rms_norm, &transform_scales, &pack_fp4, &mqa_logits, &paged_mqa_logits, &topk_logits, &hc_prenorm_gemm,
-    &moe_layer, &linear, &moe_load_tokens, &moe_dispatch, &moe_combine, &mega_moe, NULL};
+    &gemm, &batched_gemm, &batch_reduce_gemm, &grouped_gemm, &moe_gate, &moe_router, &kv_store, &quantize,
+    &swiglu_quantize, &rms_norm, &transform_scales, &pack_fp4, &mqa_logits, &paged_mqa_logits, &topk_logits,
+    &hc_prenorm_gemm, &moe_layer, &linear, &moe_load_tokens, &moe_dispatch, &moe_combine, &mega_moe, NULL};
 // clang-format on

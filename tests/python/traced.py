@@ -49,6 +49,8 @@ def every_operator(x, fp8, fp4, int4, experts, bf16, fp32, q, total, cache, slot
         dgjit.linear(x, int4, activation="gelu"),
         dgjit.moe_layer(x, ids[:, :2] % 2, weights[:, :2], experts, limit=7.0),
         dgjit.topk_logits(paged, 4),
+        dgjit.topk_slots(paged, 4, zeros[:, None], 64),
+        *dgjit.moe_router(x, bf16.view(64, 512), 4),
         dgjit.rms_norm(x, x[0], residual=x * 2),
         dgjit.batch_reduce_gemm(bf16, bf16),
     )

@@ -14,9 +14,9 @@ from ._errors import (
     UnavailableError,
     UnsupportedError,
 )
-from ._gate import moe_gate
+from ._gate import moe_gate, moe_router
 from ._gemm import batch_reduce_gemm, batched_gemm, gemm, grouped_gemm
-from ._indexer import hc_prenorm_gemm, mqa_logits, paged_mqa_logits, topk_logits
+from ._indexer import hc_prenorm_gemm, mqa_logits, paged_mqa_logits, topk_logits, topk_slots
 from ._jit import Kernel, TensorMap, cache_kernel
 from ._kv_store import kv_page_bytes, kv_store
 from ._linear import linear, mlp
@@ -67,6 +67,7 @@ __all__ = [
     "moe_fused_gate",
     "moe_gate",
     "moe_layer",
+    "moe_router",
     "mqa_logits",
     "pack_fp4",
     "pack_weights",
@@ -76,6 +77,7 @@ __all__ = [
     "rms_norm_quantize",
     "swiglu_quantize",
     "topk_logits",
+    "topk_slots",
     "transform_scales",
     "warmup",
 ]

@@ -10,6 +10,7 @@ from ._errors import InvalidError
 from ._framework import backend
 from ._kv_store import as_pages, kv_page_bytes
 from ._options import DEFAULT, Options
+from ._selections import new_or_given
 
 _ROW_ALIGNMENT_BYTES = 1024  # Engines' own top-k kernels rely on it.
 _SLOT_BYTES = kv_page_bytes("indexer", 1)
@@ -90,14 +91,35 @@ def topk_logits(
 
     With `relative`, positions count from the start of the row's range.
     """
-    if k < 0:
-        raise InvalidError(f"k = {k}: must not be negative")
-    if positions is None:
-        positions = logits.new_empty(size=(*logits.shape[:1], k), dtype=torch.int32)
-    elif positions.shape[-1:] != (k,):
-        raise InvalidError(f"positions.shape = {list(positions.shape)}: must end with k, {k}")
-    backend().topk_logits(options.code, logits, starts, ends, positions, DG.TOPK_RELATIVE if relative else 0)
+    positions = new_or_given("positions", positions, logits, "k", k, torch.int32)
+    flags = DG.TOPK_RELATIVE if relative else 0
+    backend().topk_logits(options.code, logits, starts, ends, positions, flags, None, None, None, 0)
     return positions
+
+
+def topk_slots(
+    logits: Tensor,
+    k: int,
+    block_table: Tensor,
+    page_size: int,
+    *,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    sequences: Tensor | None = None,
+    slots: Tensor | None = None,
+    positions: Tensor | None = None,
+    options: Options = DEFAULT,
+) -> Tensor:
+    """Returns int32 [T, k]: where the keys of `topk_logits(..., relative=True)` lie in a paged cache, or -1.
+
+    Row i looks up its pages in `block_table[sequences[i]]`. Without `sequences`, the table's rows share the rows of
+    logits equally, in order. Any `positions` gets the positions too.
+    """
+    slots = new_or_given("slots", slots, logits, "k", k, torch.int32)
+    backend().topk_logits(
+        options.code, logits, starts, ends, positions, DG.TOPK_RELATIVE, slots, block_table, sequences, page_size
+    )
+    return slots
 
 
 def hc_prenorm_gemm(

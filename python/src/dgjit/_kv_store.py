@@ -1,7 +1,8 @@
-"""Paged FP8 KV caches. docs/quantize.md has the page formats."""
+"""Paged KV caches. docs/quantize.md has the page formats."""
 
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from . import _native
@@ -10,7 +11,7 @@ from ._errors import InvalidError, UnsupportedError, choose
 from ._framework import backend
 from ._options import DEFAULT, Options
 
-CacheFormat = Literal["flashmla", "indexer"]
+CacheFormat = Literal["flashmla", "indexer", "v32", "v41", "v41_fp4", "v41_interleaved", "v41_fp4_interleaved"]
 FORMATS = words_for("DG_KV_")
 
 
@@ -33,15 +34,27 @@ def kv_page_bytes(format: CacheFormat, page_size: int) -> int:
     page_bytes = _native.kv_page_bytes(choose("format", format, FORMATS), page_size)
     if page_bytes == 0:
         refusal = UnsupportedError if page_size > 0 else InvalidError
-        raise refusal(f"page_size = {page_size}: must be a power of two up to 2^20")
+        raise refusal(f"page_size = {page_size}: must be from 1 to 2^20")
     return page_bytes
 
 
 def kv_store(
-    input: Tensor, cache: Tensor, indices: Tensor, *, format: CacheFormat, page_size: int, options: Options = DEFAULT
+    input: Tensor,
+    cache: Tensor,
+    indices: Tensor,
+    *,
+    format: CacheFormat,
+    page_size: int,
+    rope: Tensor | None = None,
+    tail: Tensor | None = None,
+    options: Options = DEFAULT,
 ) -> None:
-    """Quantizes each row of input [T, 512 or 128] into slot indices[row] of the uint8 cache [pages, page bytes].
+    """Quantizes each row of input into slot indices[row] of the uint8 cache, [pages, bytes] or [pages, P, 1, bytes].
 
-    A negative index is skipped. So is one past the end, for which a later call raises `EarlierFailureError`.
+    A negative index is skipped. So is one past the end, for which a later call raises `EarlierFailureError`. `rope`,
+    complex [T, 32] or FP32 [T, 64], first rotates a row's last 64 values. For "v32", those may come apart, as `tail`.
     """
-    backend().kv_store(options.code, input, indices, as_pages(cache), choose("format", format, FORMATS), page_size)
+    if isinstance(rope, Tensor) and rope.is_complex():
+        rope = torch.view_as_real(rope.resolve_conj()).flatten(-2)
+    code = choose("format", format, FORMATS)
+    backend().kv_store(options.code, input, indices, as_pages(cache), code, page_size, rope, tail)

@@ -3,10 +3,18 @@
 import torch
 from torch import Tensor
 
-from ._errors import InvalidError, UnsupportedError
+from ._errors import InvalidError, UnsupportedError, choose
 from ._gate import Score, moe_gate
 from ._kv_store import CacheFormat, kv_store
 from ._renaming import renames
+
+_LAYOUTS: dict[str, CacheFormat] = {
+    "v4": "flashmla",
+    "v41": "v41",
+    "v41_fp4": "v41_fp4",
+    "v41_new": "v41_interleaved",
+    "v41_fp4_new": "v41_fp4_interleaved",
+}
 
 
 def _expect(name: str, tensor: Tensor | None, shape: tuple[int, ...], scores: Tensor) -> Tensor:
@@ -127,7 +135,7 @@ def moe_fused_gate(
     return weights, ids
 
 
-@renames(format="type")
+@renames(format="type", rope="freqs_cis")
 def fused_store_cache(
     input: Tensor,
     cache: Tensor,
@@ -139,8 +147,12 @@ def fused_store_cache(
     freqs_cis: Tensor | None = None,
 ) -> None:
     """`kv_store`. `layout` may be a member of SGLang's `KVLayout`."""
-    if layout not in ("v4", "V4"):
-        raise UnsupportedError(f"layout = {layout!r}: only 'v4' is served")
-    if freqs_cis is not None:
-        raise UnsupportedError("freqs_cis is given: only None is served, so apply RoPE to input first")
-    kv_store(input, cache, indices, format=type, page_size=page_size)
+    word = layout.lower() if isinstance(layout, str) else layout
+    if word == "uniform_fp8":
+        raise UnsupportedError("layout = 'uniform_fp8': only layouts with scales are served")
+    format = choose("layout", word, _LAYOUTS)
+    if type != "flashmla" and word != "v4":
+        raise InvalidError(f"layout = {word!r}: must be 'v4' unless type is 'flashmla'")
+    if isinstance(freqs_cis, Tensor):
+        freqs_cis = freqs_cis.contiguous()
+    kv_store(input, cache, indices, format=format if type == "flashmla" else type, page_size=page_size, rope=freqs_cis)

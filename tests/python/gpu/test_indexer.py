@@ -83,6 +83,16 @@ def test_topk_logits():
     assert_same(positions[1], ints([0, 1, 2] + [-1] * 61))
 
 
+def test_topk_slots():
+    logits, table = randn(4, 3000, dtype=torch.float32), torch.randperm(126, device=DEVICE).int().view(2, 63)
+    ends, positions = ints([2999, 3000, 9, 10]), ints([[0] * 64] * 4)
+    slots = dgjit.topk_slots(logits, 64, table, 48, ends=ends, positions=positions)
+    assert_same(positions, dgjit.topk_logits(logits, 64, ends=ends))
+    pages = table.repeat_interleave(2, 0).gather(1, positions.clamp(min=0).long() // 48)
+    assert_same(slots, torch.where(positions < 0, -1, pages * 48 + positions % 48))
+    assert_same(dgjit.topk_slots(logits, 64, table.flip(0), 48, ends=ends, sequences=ints([1, 1, 0, 0])), slots)
+
+
 @pytest.mark.parametrize("splits", [None, 4])
 def test_prenorm_gemm(splits):
     a, b, parts = randn(70, 2048), randn(24, 2048, dtype=torch.float32), (splits,) if splits else ()

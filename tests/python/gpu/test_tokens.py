@@ -61,6 +61,57 @@ def test_a_later_call_raises_for_what_only_a_kernel_can_see():
     assert_same(dgjit.transform_scales(scales), scales)
 
 
+@pytest.mark.parametrize("tokens", [3, 200])
+def test_router(tokens):
+    x, router, bias, scales = randn(tokens, 2880), randn(128, 2880) / 50, randn(128), randn(128)
+    logits = torch.empty(tokens, 128, device=DEVICE)
+    weights, ids = dgjit.moe_router(x, router, 4, score="softmax", logit_bias=bias, expert_scales=scales, logits=logits)
+    assert_close(logits, x.double() @ router.double().T + bias, 1e-5)
+    best = logits.topk(4)
+    assert_same(ids, best.indices.int())
+    assert_close(weights, best.values.double().softmax(1) * scales[best.indices], 1e-5)
+
+
+def test_router_with_a_table():
+    x, router, table, tokens = randn(3, 64), randn(8, 64), ints([[7, 0], [2, 3]], torch.int64), ints([1, 0, 1])
+    weights, ids = dgjit.moe_router(
+        x,
+        router,
+        2,
+        score="sqrtsoftplus",
+        renormalize=False,
+        token_ids=tokens,
+        expert_table=table,
+        constant_weights=True,
+    )
+    assert_same(ids, table[tokens].int())
+    assert_close(weights, softplus(x.double() @ router.double().T).sqrt().gather(1, table[tokens]), 1e-4)
+
+
+def rotated(tails, angles):
+    (x, y), (cos, sin) = tails.float().view(-1, 32, 2).unbind(2), torch.view_as_real(angles).unbind(2)
+    return torch.stack((x * cos - y * sin, x * sin + y * cos), 2).flatten(1).to(tails.dtype)
+
+
+def test_v32_store_takes_rows_in_two_parts():
+    latents, tails, angles = randn(96, 512), randn(96, 64), (1j * randn(96, 32, dtype=torch.float32)).exp()
+    cache = torch.zeros((2, 48, 1, 656), dtype=torch.uint8, device=DEVICE)
+    dgjit.kv_store(latents, cache, ints(range(96)), format="v32", page_size=48, rope=angles, tail=tails)
+    parts = *to_fp8(latents, power_of_two=True), rotated(tails, angles)
+    assert_same(cache.view(96, 656), torch.cat([part.view(torch.uint8) for part in parts], 1))
+
+
+@pytest.mark.parametrize(("layout", "rows"), [("v41", 1), ("V41_NEW", 32)])
+def test_v41_store(layout, rows):
+    x, angles = randn(32, 512), (1j * randn(32, 32, dtype=torch.float32)).exp()
+    cache = torch.zeros((1, 32, 1, 528), dtype=torch.uint8, device=DEVICE)
+    dgjit.fused_store_cache(x, cache, ints(range(32)), page_size=32, type="flashmla", layout=layout, freqs_cis=angles)
+    codes, scales = to_fp8(torch.cat((x[:, :448], rotated(x[:, 448:], angles)), 1), (1, 32), power_of_two=True)
+    assert_same(
+        cache.view(rows, -1), torch.cat((codes.view(torch.uint8).view(rows, -1), ue8m0(scales).view(rows, -1)), 1)
+    )
+
+
 def test_flashmla_store():
     rows, slots = randn(4, 512), [70, -1, 3, -(1 << 38)]
     cache = torch.full((2, dgjit.kv_page_bytes("flashmla", 64)), 7, dtype=torch.uint8, device=DEVICE)
