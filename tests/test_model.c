@@ -34,9 +34,43 @@ static void latent_attention_and_experts_on_one_rank(void **state) {
     assert_has_call(calls, "fp8_masked groups=256 rows", "n=7168 k=2048");
     assert_has_call(calls, "swiglu_quantize tokens", "inter=2048 groups=256 rows=masked");
     assert_int_equal(count_occurrences(calls, "\nfp8_dense m=1..16384 n=7168 k=2048\n"), 1);
-    assert_lacks(calls, "kv_store_mla");
+    assert_has_call(calls, "kv_store_mla tokens", "page=64 indices=int64 rope=1 format=v32");
+    assert_lacks(derived(DEEPSEEK_V3, 0), "kv_store");
     assert_lacks(calls, "skipped");
     assert_lacks(derived(DEEPSEEK_V3, 0), "power_of_two");
+}
+
+static void routers_have_the_rules_of_their_families(void **state) {
+    (void)state;
+    assert_has_call(derived(DEEPSEEK_V3, 0), "moe_router tokens",
+                    "experts=256 topk=8 score=sigmoid hidden=7168 groups=8 topk_groups=4 scale_output=1 factor=2.5");
+    static const char *const rules[][2] = {{"'model_type': 'gpt_oss'", "bias=none logit_bias=bf16\n"},
+                                           {"'model_type': 'gemma4_text'", "bias=none scales=bf16\n"},
+                                           {"'model_type': 'llama4_text'", "renormalize=0 rank_logits=1\n"},
+                                           {"'moe_router_logit_softcapping': 20", " softcap=20\n"},
+                                           {"'num_hash_layers': 3", "bias=none token_ids=int64 table=int64\n"}};
+    for (int i = 0; i < COUNT_OF(rules); i++) {
+        assert_contains(derived(scratch_format(SMALL_MOE ", %s", rules[i][0]), 0), rules[i][1]);
+        assert_lacks(derived(SMALL_MOE, 0), rules[i][1]);
+    }
+}
+
+static void norms_feed_the_hidden_state_and_latents_to_their_linears(void **state) {
+    (void)state;
+    const char *calls = derived(DEEPSEEK_V3, .tp = 8);
+    assert_has_call(calls, "rms_norm tokens", "k=7168 residual=1");
+    assert_has_call(calls, "rms_norm tokens", "k=7168 residual=1 normalized=1 out=none");
+    assert_has_call(calls, "rms_norm tokens", "k=1536");
+    assert_has_call(calls, "rms_norm tokens", "k=512 normalized=1 out=none");
+    assert_lacks(calls, "k=1536 residual=1");
+    assert_lacks(derived(SMALL, 0), "rms_norm");
+}
+
+static void layers_that_share_compressors_may_have_the_newer_caches(void **state) {
+    (void)state;
+    assert_has_call(derived(DEEPSEEK_V4_FLASH ", 'kv_source_layer_ids': [1]", 0), "kv_store_mla tokens",
+                    "page=64 rope=1 format=v41_fp4_interleaved");
+    assert_lacks(derived(DEEPSEEK_V4_FLASH, 0), "v41");
 }
 
 static void ranks_split_heads_widths_and_experts(void **state) {
@@ -298,6 +332,9 @@ static void a_range_ends_at_the_largest_call_that_can_be_made(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(latent_attention_and_experts_on_one_rank),
+        scratch_test(routers_have_the_rules_of_their_families),
+        scratch_test(norms_feed_the_hidden_state_and_latents_to_their_linears),
+        scratch_test(layers_that_share_compressors_may_have_the_newer_caches),
         scratch_test(ranks_split_heads_widths_and_experts),
         scratch_test(shared_kv_attention_with_output_groups),
         scratch_test(mxfp4_experts_get_both_layouts_and_both_kinds_of_scale),

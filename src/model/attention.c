@@ -2,8 +2,8 @@
 #include "base/arith.h"
 #include "model/calls.h"
 
-/* The rows that the two cache formats hold, and the usual page. Other pages of 4 slots or more share its kernels. */
-enum { FLASHMLA_ROW = 512, INDEXER_ROW = 128, PAGE_SLOTS = 64 };
+/* The rows that the cache formats hold, and the usual page. Other powers of two from 4 share its kernels. */
+enum { FLASHMLA_ROW = 512, ROPE_VALUES = 64, INDEXER_ROW = 128, PAGE_SLOTS = 64 };
 
 /* The spellings of the projections that several kinds of attention have. */
 #define Q_DOWN "q_a_proj|wq_a"
@@ -20,6 +20,15 @@ static void add_stores(model_calls *calls, const char *op) {
         if (compressor_gives_fp32)
             calls_add(calls, "%s page=%d indices=%s type=fp32", op, PAGE_SLOTS, *indices);
     }
+}
+
+/* The newer formats, whose stores also apply RoPE in some engines. */
+static void add_stores_of(model_calls *calls, const char *const *formats) {
+    for (; *formats; formats++)
+        for (const char *const *indices = KEYS("int32", "int64"); *indices; indices++)
+            for (int rope = 0; rope <= 1; rope++)
+                calls_add(calls, "kv_store_mla page=%d indices=%s type=%s format=%s rope=%d", PAGE_SLOTS, *indices,
+                          calls_plain_type(calls), *formats, rope);
 }
 
 static void add_grouped_attention(model_calls *calls, int64_t heads) {
@@ -91,6 +100,8 @@ static void add_latent_attention(model_calls *calls, int64_t heads) {
                 keys_and_values, attention->kv_rank, attention->head_dim, attention->rope_dim, attention->value_dim);
     }
     add_absorbed_projections(calls, heads);
+    if (attention->index_heads > 0 && attention->kv_rank == FLASHMLA_ROW && attention->rope_dim == ROPE_VALUES)
+        add_stores_of(calls, KEYS("v32"));
     calls_add_row_parallel(calls, OUTPUT, hidden, heads * attention->value_dim);
 }
 
@@ -120,6 +131,8 @@ static void add_shared_kv_attention(model_calls *calls, int64_t heads) {
     calls_add_row_parallel(calls, "o_b_proj|wo_b", hidden, groups * attention->output_rank);
     if (dim == FLASHMLA_ROW)
         add_stores(calls, "kv_store_mla");
+    if (dim == FLASHMLA_ROW && calls->model->has_v41_caches)
+        add_stores_of(calls, KEYS("v41", "v41_fp4", "v41_interleaved", "v41_fp4_interleaved"));
     for (int multiple = 1; attention->compressors >> multiple; multiple++)
         if (attention->compressors >> multiple & 1)
             add_compressor(calls, multiple * dim);

@@ -188,7 +188,24 @@ void calls_add_packer(model_calls *calls, int64_t groups, int64_t n, int64_t k) 
     }
 }
 
+/* A linear layer's input comes from a norm if it is the hidden state, or one of attention's latent vectors. Only the
+ * first has a residual. A quantized result may be needed in 16 bits too. */
+static void add_norms(model_calls *calls, int64_t k) {
+    const attention_config *attention = &calls->layer.attention;
+    const bool is_hidden = k == calls->model->hidden;
+    if (!calls->model->has_rms_norms || !(is_hidden || k == attention->q_rank || k == attention->kv_rank))
+        return;
+    for (int residual = 0; residual <= is_hidden; residual++) {
+        calls_add(calls, "rms_norm k=%" PRId64 " residual=%d normalized=1 out=none type=%s", k, residual,
+                  calls_plain_type(calls));
+        for (int normalized = 0; normalized <= 1; normalized++)
+            calls_add_quantizer(calls, calls->options.max_tokens, "rms_norm k=%" PRId64 " residual=%d normalized=%d", k,
+                                residual, normalized);
+    }
+}
+
 void calls_add_linear(model_calls *calls, int64_t n, int64_t k) {
+    add_norms(calls, k);
     calls_add_packer(calls, 1, n, k);
     calls_add_quantizer(calls, calls->options.max_tokens, "quantize k=%" PRId64, k);
     calls_add_gemm(calls, GEMM_DENSE, DG_NONE, calls->options.max_tokens, "n=%" PRId64 " k=%" PRId64, n, k);

@@ -75,7 +75,7 @@ product calls_plain_product(const model_calls *calls);
 
 /* What an engine may do to a layer's MXFP4 weights as it loads them. */
 void calls_add_packer(model_calls *calls, int64_t groups, int64_t n, int64_t k);
-/* A linear layer with weights of N x K on this rank, and the quantizer before it. */
+/* A linear layer with weights of N x K on this rank, and the norm and quantizer before it. */
 void calls_add_linear(model_calls *calls, int64_t n, int64_t k);
 /* calls_use, then calls_add_linear. */
 void calls_add_module(model_calls *calls, const char *leaf, int64_t n, int64_t k);

@@ -25,6 +25,8 @@ void model_config_read(field_reader *reader, model_config *model, text *skipped)
     model->residual_streams = fields_size(reader, KEYS("hc_mult")).value;
     /* In the family whose layers share compressors, the head takes its mix from the last layer. */
     model->head_mixes_streams = !fields_find(reader, KEYS("kv_source_layer_ids"));
+    model->has_v41_caches = !model->head_mixes_streams;
+    model->has_rms_norms = fields_find(reader, KEYS("rms_norm_eps", "norm_eps")) != NULL;
     const int64_t listed =
         max64(cJSON_GetArraySize(fields_list(reader, KEYS("block_configs", "layers_block_type", "layer_types"))),
               (int64_t)strlen(fields_string(reader, KEYS("hybrid_override_pattern"))));

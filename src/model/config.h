@@ -63,6 +63,10 @@ typedef struct {
     double factor;
     bool weighs_input;   /* The router's weight multiplies an expert's input. */
     bool biased;         /* The router's and the experts' linear layers. */
+    bool ranks_logits;   /* The router picks by logit, and scores only what it picked. */
+    bool scales_experts; /* It multiplies each weight by its expert's own scale. */
+    bool by_table;       /* A table gives each token's experts. */
+    double softcap;      /* On its logits. 0: none. */
     bool shared_gate;    /* One value for each token multiplies the shared experts' output. */
     bool outside_of_mlp; /* The checkpoint keeps them beside the dense MLP, not under its name. */
 } experts_config;
@@ -94,6 +98,8 @@ typedef struct {
     int layers, prediction_layers; /* Those for multi-token prediction follow the others. */
     int64_t residual_streams;      /* Of hyper-connections. 0 without them. */
     bool head_mixes_streams;
+    bool has_rms_norms;
+    bool has_v41_caches; /* Its caches may also have the formats of DeepSeek-V4.1. */
 } model_config;
 
 /* These add a line to `skipped` for each part of the model that their description leaves out. */

@@ -80,19 +80,45 @@ static int64_t router_width(const experts_config *experts) {
     return experts->count.value + experts->idle_count;
 }
 
-/* The types of logits, bias and ids depend on the engine and its MoE backend. */
+/* Adds a call of the gate or the router, with further `keys`. The type of ids depends on the engine. */
+static void add_selection(model_calls *calls, const char *op, int64_t fused_shared, const char *type, const char *bias,
+                          const char *keys) {
+    const experts_config *experts = &calls->layer.mlp.experts;
+    for (const char *const *ids = KEYS("int32", "int64"); *ids; ids++)
+        calls_add(calls,
+                  "%s experts=%" PRId64 " topk=%" PRId64 " shared_experts=%" PRId64 " groups=%" PRId64
+                  " topk_groups=%" PRId64 " score=%s type=%s bias=%s ids=%s renormalize=%d scale_output=%d%s %s",
+                  op, router_width(experts), experts->topk + fused_shared, fused_shared, experts->groups,
+                  experts->topk_groups, experts->score, type, bias, *ids, experts->renormalize, experts->factor != 1,
+                  key_unless("factor", experts->factor, 1).text, keys);
+}
+
+/* `table` has the keys for a table of experts, or is "". */
+static void add_one_call_router(model_calls *calls, int64_t fused_shared, const char *bias, const char *table) {
+    const experts_config *experts = &calls->layer.mlp.experts;
+    const char *type = calls_plain_type(calls);
+    char keys[256];
+    snprintf(keys, sizeof keys, "hidden=%" PRId64 " logit_bias=%s scales=%s rank_logits=%d%s %s", calls->model->hidden,
+             experts->biased ? type : "none", experts->scales_experts ? type : "none", experts->ranks_logits,
+             key_unless("softcap", experts->softcap, 0).text, table);
+    add_selection(calls, "moe_router", fused_shared, type, bias, keys);
+}
+
+/* The types of logits and bias depend on the engine and its MoE backend. */
 static void add_gates(model_calls *calls, int64_t fused_shared) {
     const experts_config *experts = &calls->layer.mlp.experts;
     const char *const *biases = experts->surely_biased ? KEYS("fp32") : KEYS("none", "fp32");
-    for (const char *const *bias = biases; *bias; bias++)
-        for (const char *const *type = KEYS("fp32", calls_plain_type(calls)); *type; type++)
-            for (const char *const *ids = KEYS("int32", "int64"); *ids; ids++)
-                calls_add(calls,
-                          "moe_gate experts=%" PRId64 " topk=%" PRId64 " shared_experts=%" PRId64 " groups=%" PRId64
-                          " topk_groups=%" PRId64 " score=%s type=%s bias=%s ids=%s renormalize=%d scale_output=%d%s",
-                          router_width(experts), experts->topk + fused_shared, fused_shared, experts->groups,
-                          experts->topk_groups, experts->score, *type, *bias, *ids, experts->renormalize,
-                          experts->factor != 1, key_unless("factor", experts->factor, 1).text);
+    for (const char *const *bias = biases; *bias; bias++) {
+        add_selection(calls, "moe_gate", fused_shared, "fp32", *bias, "");
+        add_selection(calls, "moe_gate", fused_shared, calls_plain_type(calls), *bias, "");
+    }
+    for (const char *const *bias = biases; *bias && !experts->by_table; bias++)
+        add_one_call_router(calls, fused_shared, *bias, "");
+    /* Checkpoints have int64 tables, which some engines narrow. */
+    for (const char *const *table =
+             KEYS("token_ids=int32 table=int32", "token_ids=int64 table=int32", "token_ids=int64 table=int64");
+         *table && experts->by_table; table++)
+        add_one_call_router(calls, fused_shared, "none", *table);
 }
 
 static void add_router(model_calls *calls) {

@@ -40,6 +40,11 @@ static void read_router(field_reader *reader, experts_config *experts) {
                                        "routed_scale", "router_scaling_factor", "moe_router_scaling_factor"),
                                   1);
     experts->weighs_input = fields_flag(reader, KEYS("moe_apply_router_weight_on_input"), false);
+    experts->ranks_logits = fields_flag(reader, KEYS("implied_ranking_by_logit"), false);
+    experts->scales_experts = fields_flag(reader, KEYS("implied_expert_scales"), false);
+    experts->softcap = fields_real(reader, KEYS("moe_router_logit_softcapping"), 0);
+    experts->by_table = reader->layer < fields_size(reader, KEYS("num_hash_layers")).value ||
+                        is(fields_layer_string(reader, KEYS("mlp_layer_types")), "hash_moe");
 }
 
 static void read_experts(field_reader *reader, int64_t hidden, experts_config *experts) {

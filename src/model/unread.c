@@ -24,7 +24,7 @@ static const char *const harmless[] = {
     /* Norms, scalars, embeddings and residuals. */
     "norm", "_eps", "multiplier", "^logit_scale$", "^logits_scaling$", "^attn_scale$", "^floor_scale$", "^scale_",
     "^final_logit_softcapping$", "^attn_logit_softcapping$", "^tie_", "^tied_", "_vocab_size$", "^vocab_size_",
-    "_num_embeddings$", "residual", "^attn_res_block_size$", "^num_hash_layers$", "^activation_situ_",
+    "_num_embeddings$", "residual", "^attn_res_block_size$", "^activation_situ_",
     /* Understood, but not needed beside the fields that were read. */
     "^intermediate_size$", "^intermediate_size_mlp$", "^head_dim$", "^qk_head_dim$", "^num_key_value_heads$", "^n_kv_heads$",
     "^hidden_dim$", "^expand$", "^mamba_expand$", "^full_attn_layers$", "^use_grouped_topk$", "^num_attention_heads$",

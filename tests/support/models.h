@@ -17,7 +17,7 @@
     "\"first_k_dense_replace\": 3, \"intermediate_size\": 18432,\n"                                                    \
     "\"n_routed_experts\": 256, \"n_shared_experts\": 1, \"moe_intermediate_size\": 2048,\n"                           \
     "\"num_experts_per_tok\": 8, \"n_group\": 8, \"topk_group\": 4, \"topk_method\": \"noaux_tc\",\n"                  \
-    "\"routed_scaling_factor\": 2.5"
+    "\"routed_scaling_factor\": 2.5, \"rms_norm_eps\": 1e-6"
 
 #define DEEPSEEK_V3 "\"model_type\": \"deepseek_v3\", " DEEPSEEK_V3_SIZES ",\n\"quantization_config\": {" FP8_BLOCKS "}"
 
@@ -32,11 +32,12 @@
     "\"n_routed_experts\": 256, \"n_shared_experts\": 1, \"moe_intermediate_size\": 2048, \"swiglu_limit\": 10,\n"     \
     "\"num_experts_per_tok\": 6, \"scoring_func\": \"sqrtsoftplus\", \"topk_method\": \"noaux_tc\",\n"                 \
     "\"routed_scaling_factor\": 1.5, \"num_nextn_predict_layers\": 1, \"expert_dtype\": \"fp4\",\n"                    \
+    "\"rms_norm_eps\": 1e-6, \"num_hash_layers\": 3,\n"                                                                \
     "\"quantization_config\": {" FP8_BLOCKS ", \"scale_fmt\": \"ue8m0\"}"
 
 #define QWEN3_235B                                                                                                     \
     "\"model_type\": \"qwen3_moe\", \"hidden_size\": 4096, \"vocab_size\": 151936, \"intermediate_size\": 12288,\n"    \
-    "\"num_attention_heads\": 64, \"num_key_value_heads\": 4, \"head_dim\": 128,\n"                                    \
+    "\"num_attention_heads\": 64, \"num_key_value_heads\": 4, \"head_dim\": 128, \"rms_norm_eps\": 1e-6,\n"            \
     "\"num_experts\": 128, \"num_experts_per_tok\": 8, \"moe_intermediate_size\": 1536,\n"                             \
     "\"quantization_config\": {" FP8_BLOCKS "}"
 
