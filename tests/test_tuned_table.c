@@ -83,6 +83,25 @@ static void padding_and_other_names_do_not_hide_an_entry(void **state) {
     assert_contains(followed("fp8_dense m=512 n=512 k=512 out=fp32 c=1 b_scale=row"), " tile_n=96 ");
 }
 
+static void the_first_entry_counts_among_many(void **state) {
+    (void)state;
+    text entries = {0};
+    static const char entry[] = "%s{\"call\": \"fp8_dense m=%d..%d n=%d k=7168\", \"config\": \"split=%d\"}";
+    text_printf(&entries, entry, "", 20, 22, 576, 2);
+    for (int rows = 3000; rows > 30; rows -= 2)
+        text_printf(&entries, entry, ",", rows, rows, 576 + rows % 4 * 64, 1);
+    text_printf(&entries, entry, ",", 1, 40, 576, 3);
+    text_printf(&entries, entry, ",", 21, 23, 576, 4);
+    read_entries(text_string(&entries));
+    text_free(&entries);
+    assert_contains(followed(DENSE(21)), " split=2 ");
+    assert_contains(followed(DENSE(23)), " split=3 ");
+    assert_contains(followed(DENSE(36)), " split=1 ");
+    assert_contains(followed(DENSE(38)), " split=3 ");
+    assert_contains(followed(DENSE(3000)), " split=1 ");
+    assert_string_equal(followed(DENSE(42)), "none");
+}
+
 static void entries_that_name_no_candidate_are_passed_over(void **state) {
     (void)state;
     static const char *const stale[] = {
@@ -312,6 +331,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         table_test(an_entry_serves_its_own_calls_only),
         table_test(padding_and_other_names_do_not_hide_an_entry),
+        table_test(the_first_entry_counts_among_many),
         table_test(entries_that_name_no_candidate_are_passed_over),
         table_test(a_table_cannot_choose_a_sum_too_long_to_be_accurate),
         table_test(a_time_may_be_anything),

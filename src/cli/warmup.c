@@ -56,11 +56,15 @@ static void report_failure(warmup *job, const kernel_spec *kernel) {
     text_free(&job->last_cause);
     text_printf(&job->last_cause, "%s", cause);
 
-    int index = 0, call = 0;
-    while (index + 1 < job->kernels.count && !kernel_spec_equal(&job->kernels.kernels[index], kernel))
-        index++;
-    while (job->kernels_after[call] <= index)
-        call++;
+    /* The first call after which the set had this kernel. */
+    int call = 0;
+    for (int last = job->calls.count - 1; call < last;) {
+        const int middle = (call + last) / 2;
+        if (job->kernels_after[middle] <= kernel - job->kernels.kernels)
+            call = middle + 1;
+        else
+            last = middle;
+    }
     text line = {0};
     call_format(&job->calls.calls[call], &line);
     erase_bar(job);

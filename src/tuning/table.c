@@ -3,8 +3,10 @@
 #include "base/arith.h"
 #include "base/error.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 /* Bounds the time that an entry takes to make: each row count lists the candidates twice. */
 enum { MAX_ROWS_OF_AN_ENTRY = 8192 };
@@ -25,9 +27,11 @@ dg_status tuned_table_add(tuned_table *table, const tuned_entry *entry) {
     if (table->count == table->capacity) {
         const int capacity = table->capacity ? 2 * table->capacity : 16;
         tuned_entry *grown = realloc(table->entries, (size_t)capacity * sizeof *grown);
-        if (!grown)
+        table->entries = grown ? grown : table->entries;
+        tuned_key *keys = grown ? realloc(table->keys, (size_t)capacity * sizeof *keys) : NULL;
+        if (!keys)
             return FAIL(DG_OUT_OF_MEMORY, "no memory for %d tuned entries", capacity);
-        table->entries = grown;
+        table->keys = keys;
         table->capacity = capacity;
     }
     tuned_entry copy = *entry;
@@ -43,10 +47,35 @@ dg_status tuned_table_add(tuned_table *table, const tuned_entry *entry) {
     return DG_OK;
 }
 
+static uint64_t hash_of(const op_problem *shape, int sm_budget, bool batch_invariant) {
+    return XXH3_64bits_withSeed(shape, sizeof *shape, 2 * (uint64_t)sm_budget + batch_invariant);
+}
+
+static int compare_keys(const void *left, const void *right) {
+    const tuned_key *a = left, *b = right;
+    return a->hash != b->hash ? (a->hash > b->hash ? 1 : -1)
+                              : (a->min_rows > b->min_rows) - (a->min_rows < b->min_rows);
+}
+
+void tuned_table_index(tuned_table *table) {
+    tuned_key *keys = table->keys;
+    for (int i = 0; i < table->count; i++) {
+        const tuned_entry *entry = &table->entries[i];
+        keys[i] = (tuned_key){hash_of(&entry->shape, entry->sm_budget, entry->batch_invariant), entry->range.min_rows,
+                              entry->range.max_rows, i};
+    }
+    if (table->count > 1)
+        qsort(keys, (size_t)table->count, sizeof *keys, compare_keys);
+    for (int i = 1; i < table->count; i++)
+        if (keys[i].hash == keys[i - 1].hash)
+            keys[i].reach = max64(keys[i].reach, keys[i - 1].reach);
+}
+
 void tuned_table_free(tuned_table *table) {
     for (int i = 0; i < table->count; i++)
         free_entry(&table->entries[i]);
     free(table->entries);
+    free(table->keys);
     text_free(&table->path);
     *table = (tuned_table){0};
 }
@@ -67,27 +96,62 @@ static bool has_rows(const tuned_entry *entry, int64_t rows) {
     return entry->range.min_rows <= rows && rows <= entry->range.max_rows;
 }
 
+/* Finds the cheapest candidate that an entry names and the cheapest of all, in one listing. */
+typedef struct {
+    config_sink sink;
+    cheapest_sink named;
+    double least_cost;
+} entry_search;
+
+static void offer_to_entry(config_sink *sink, const op_config *config, double cost) {
+    entry_search *search = (entry_search *)sink;
+    search->least_cost = cost < search->least_cost ? cost : search->least_cost;
+    search->named.sink.add(&search->named.sink, config, cost);
+}
+
 static bool names_a_candidate(const tuned_entry *entry, const op_call *call, const device_info *device,
                               op_config *config) {
     config_filter filter;
-    config_candidate named, cheapest;
-    if (config_filter_parse(call->op, entry->config, &filter) != DG_OK || !config_find(call, device, &filter, &named) ||
-        !config_find(call, device, &(config_filter){0}, &cheapest) || !tuning_may_pick(named.cost, cheapest.cost))
+    config_candidate named;
+    if (config_filter_parse(call->op, entry->config, &filter) != DG_OK)
+        return false;
+    entry_search search = {{offer_to_entry}, config_cheapest_sink(&filter, &named), INFINITY};
+    call->op->candidates(&call->problem, device, &search.sink);
+    if (!search.named.found || !tuning_may_pick(named.cost, search.least_cost))
         return false;
     *config = named.config;
     return true;
 }
 
+/* The number of keys that sort no later than `key`. */
+static int count_keys_through(const tuned_table *table, const tuned_key *key) {
+    int count = 0;
+    for (int most = table->count; count < most;) {
+        const int middle = (count + most) / 2;
+        if (compare_keys(&table->keys[middle], key) <= 0)
+            count = middle + 1;
+        else
+            most = middle;
+    }
+    return count;
+}
+
+/* Where entries overlap, the first in the table that names a candidate counts. */
 bool tuned_table_find(const tuned_table *table, const op_call *call, const device_info *device, op_config *config) {
     if (!table || table->count == 0 || op_check(call, device) != DG_OK)
         return false;
     const op_problem shape = shape_of(call);
     const int64_t rows = op_rows(call);
-    for (const tuned_entry *entry = table->entries; entry < table->entries + table->count; entry++)
-        if (has_rows(entry, rows) && serves_but_for_rows(entry, call->op, &shape, device) &&
-            names_a_candidate(entry, call, device, config))
-            return true;
-    return false;
+    const uint64_t hash = hash_of(&shape, budget_of(device), device->batch_invariant);
+    int first = table->count;
+    for (int i = count_keys_through(table, &(tuned_key){hash, rows}) - 1;
+         i >= 0 && table->keys[i].hash == hash && table->keys[i].reach >= rows; i--) {
+        const tuned_entry *entry = &table->entries[table->keys[i].entry];
+        if (table->keys[i].entry < first && has_rows(entry, rows) &&
+            serves_but_for_rows(entry, call->op, &shape, device) && names_a_candidate(entry, call, device, config))
+            first = table->keys[i].entry;
+    }
+    return first < table->count;
 }
 
 /* Takes the call's row count, and those below it, from the entries that have it. Returns the last row count below it
@@ -140,6 +204,7 @@ dg_status tuned_table_learn(tuned_table *table, const tuning_result *result, con
     if (!find_rivals(&result->call, device, &result->fastest, &measured))
         return FAIL(DG_INVALID, "the fastest config is not a candidate of its call");
     const int64_t taken = make_room(table, &result->call, device);
+    tuned_table_index(table);
     if (same_config(&measured.pick.config, &result->fastest))
         return DG_OK;
 
@@ -161,5 +226,6 @@ dg_status tuned_table_learn(tuned_table *table, const tuning_result *result, con
     const dg_status status =
         config.failed ? FAIL(DG_OUT_OF_MEMORY, "no memory for a tuned entry") : tuned_table_add(table, &entry);
     text_free(&config);
+    tuned_table_index(table);
     return status;
 }

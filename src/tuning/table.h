@@ -17,15 +17,25 @@ typedef struct {
     op_problem shape;                          /* The same for calls that differ only in rows, strides and padding. */
 } tuned_entry;
 
+/* An entry's place in the order of search: by the hash of all but its rows, then by its first row count. */
+typedef struct {
+    uint64_t hash;
+    int64_t min_rows;
+    int64_t reach; /* The last row count of this entry or of any before it with the same hash. */
+    int entry;
+} tuned_key;
+
 /* Start from {0}, which is an empty table. */
 typedef struct {
     tuned_entry *entries;
+    tuned_key *keys; /* One for each entry. */
     int count, capacity;
     text path; /* Where it was read from, if anywhere. */
 } tuned_table;
 
-/* Copies the entry and its strings, and sets `shape`. */
+/* Copies the entry and its strings, and sets `shape`. A search needs tuned_table_index first. */
 dg_status tuned_table_add(tuned_table *table, const tuned_entry *entry);
+void tuned_table_index(tuned_table *table);
 void tuned_table_free(tuned_table *table);
 
 /* Sets `config` to the candidate that the table names for the call. An entry that names none is passed over. A null

@@ -103,6 +103,7 @@ static dg_status read_table(const json_file *file, const device_info *device, tu
         return JSON_FAIL(file, entries, "\"entries\" must be a list, [...]");
     for (const cJSON *item = entries->child; item; item = item->next)
         TRY(read_entry(file, item, device, table));
+    tuned_table_index(table);
     return DG_OK;
 }
 
