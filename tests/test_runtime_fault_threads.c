@@ -91,6 +91,7 @@ static void the_next_call_returns_each_fault_once_and_launches_nothing(void **st
         [FAULT_SCALE] = {{{0x3FC00000, 1, 2ULL << 32 | 3}}, "dg_transform_scales: input[2, 3] = 1.5, in group 1"},
         [FAULT_GROUP_INDEX] = {{{~0ULL, 4, 2ULL << 32 | 9}}, "dg_pack_weights: group_index[9] = -1, in matrix 2: must"},
         [FAULT_GROUP_SIZE] = {{{33, 32, 3}}, "group_index puts 33 columns in group 3, in matrix 0: must put 32"},
+        [FAULT_ROUTE] = {{{300, 256, 7ULL << 32 | 3}}, "dg_moe_router: expert_table[7, 2] = 300: must be below"},
         [FAULT_MEGA_MOE] = {{{timeout.bits, 0, 3}}, "dg_mega_moe: y is NaN on rank 3, since call 2 of rank 0 failed"}};
     for (int round = 0; round < 2; round++) {
         for (int kind = 0; kind < FAULT_KINDS; kind++)

@@ -10,6 +10,7 @@ enum {
     FAULT_MEGA_MOE,    /* MoeFailure.bits, the rank's buffer, the rank. */
     FAULT_GROUP_INDEX, /* The index, the count of groups, expert << 32 | column. */
     FAULT_GROUP_SIZE,  /* The group's columns, those that it should have, expert << 32 | group. */
+    FAULT_ROUTE,       /* The id, its limit, then token << 32 for a token's, or row << 32 | slot + 1 for an expert's. */
     FAULT_KINDS
 };
 

@@ -60,6 +60,9 @@ static conditions conditions_of(const stress_run *run, int64_t call) {
     drawn.jitter = random_below(&drawn.random, 4) == 0 && run->options->jittery;
     if (random_below(&drawn.random, 2) == 0 && run->tensor_count > 0)
         drawn.late = (int)random_below(&drawn.random, run->tensor_count);
+    if (drawn.late != NONE && run->trial->constant &&
+        run->tensors[drawn.late].range.start == gpu_allocation_of(run->trial->gpu, run->trial->constant).start)
+        drawn.late = NONE;
     return drawn;
 }
 

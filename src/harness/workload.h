@@ -26,8 +26,9 @@ typedef struct {
     dg_function function;
     double bytes, flops; /* The least that one call must move and compute. */
     bool computes_in_fp8;
-    void *state;         /* From gpu_alloc_host. */
-    const void *scratch; /* Optional: an argument, from gpu_alloc, that runs may leave with different bytes. */
+    void *state;          /* From gpu_alloc_host. */
+    const void *scratch;  /* Optional: an argument, from gpu_alloc, that runs may leave with different bytes. */
+    const void *constant; /* Optional: one that the call declares constant, and so is never written late. */
 
     /* Set by trial_rotate. */
     int copies;

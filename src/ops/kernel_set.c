@@ -5,6 +5,8 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
 
 typedef struct {
     config_sink sink;
@@ -15,19 +17,45 @@ typedef struct {
     op_plan plan;
 } collector;
 
-static bool add_kernel(kernel_set *set, const kernel_spec *kernel) {
-    for (int i = set->count - 1; i >= 0; i--)
-        if (kernel_spec_equal(&set->kernels[i], kernel))
-            return true;
-    if (set->count == set->capacity) {
-        const int capacity = 2 * set->capacity + 16;
-        kernel_spec *grown = realloc(set->kernels, (size_t)capacity * sizeof *grown);
-        if (!grown)
-            return false;
-        set->kernels = grown;
-        set->capacity = capacity;
+/* The slot of `places` that has the kernel, or the free one where it belongs. */
+static int *place_of(const kernel_set *set, const kernel_spec *kernel) {
+    int64_t values[KERNEL_MAX_CONSTANTS];
+    for (int i = 0; i < kernel->constant_count; i++)
+        values[i] = kernel->constants[i].value;
+    uint64_t hash = XXH3_64bits_withSeed(values, (size_t)kernel->constant_count * sizeof *values,
+                                         XXH3_64bits(kernel->name, strlen(kernel->name)));
+    for (;; hash++) {
+        int *place = &set->places[hash % (2 * (uint64_t)set->capacity)];
+        if (*place == 0 || kernel_spec_equal(&set->kernels[*place - 1], kernel))
+            return place;
     }
-    set->kernels[set->count++] = *kernel;
+}
+
+static bool grow(kernel_set *set) {
+    const int capacity = 2 * set->capacity + 16;
+    int *places = calloc(2 * (size_t)capacity, sizeof *places);
+    kernel_spec *kernels = places ? realloc(set->kernels, (size_t)capacity * sizeof *kernels) : NULL;
+    if (!kernels) {
+        free(places);
+        return false;
+    }
+    free(set->places);
+    set->places = places;
+    set->kernels = kernels;
+    set->capacity = capacity;
+    for (int i = 0; i < set->count; i++)
+        *place_of(set, &kernels[i]) = i + 1;
+    return true;
+}
+
+static bool add_kernel(kernel_set *set, const kernel_spec *kernel) {
+    if (set->count == set->capacity && !grow(set))
+        return false;
+    int *place = place_of(set, kernel);
+    if (*place == 0) {
+        set->kernels[set->count] = *kernel;
+        *place = ++set->count;
+    }
     return true;
 }
 
@@ -86,5 +114,6 @@ dg_status kernel_set_add_call(kernel_set *set, const op_call *call, int64_t min_
 
 void kernel_set_free(kernel_set *set) {
     free(set->kernels);
+    free(set->places);
     *set = (kernel_set){0};
 }

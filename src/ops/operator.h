@@ -125,6 +125,7 @@ void op_format_config(const op_definition *op, const op_config *config, text *ou
 typedef struct {
     kernel_spec *kernels;
     int count, capacity;
+    int *places;         /* A hash table with 2 * capacity slots, each 0 or a kernel's index plus 1. */
     bool reports_faults; /* One of them needs SLOT_FAULT_BOARD. */
 } kernel_set;
 

@@ -53,6 +53,16 @@ void fault_describe(int kind, const Fault *fault, text *out) {
                     "dg_pack_weights: group_index puts %llu columns in group %u, in matrix %u: must put %llu there. "
                     "That matrix's scales became NaN",
                     values[0], column, row, values[1]);
+    } else if (kind == FAULT_ROUTE && column == 0) {
+        text_printf(out,
+                    "dg_moe_router: token_ids[%u] = %llu: must be below expert_table's %llu rows, or negative. The "
+                    "token got no routed experts",
+                    row, values[0], values[1]);
+    } else if (kind == FAULT_ROUTE) {
+        text_printf(out,
+                    "dg_moe_router: expert_table[%u, %u] = %llu: must be below the %llu experts, or negative. The "
+                    "slot got the id -1",
+                    row, column - 1, values[0], values[1]);
     } else {
         text_printf(out, "dg_mega_moe: y is NaN on rank %llu, since ", values[2]);
         moe_failure_describe(values[0], out);

@@ -50,10 +50,10 @@ static dg_status make_plan(const gpu_state *gpu, const request *from, const memo
     device.sm_budget = key->sm_budget;
     device.coscheduled_sms = key->coscheduled_sms;
     device.batch_invariant = key->batch_invariant;
-    op_config tuned;
-    planned->is_tuned = from->forced == NULL && tuned_table_find(&gpu->tuned, &from->call, &device, &tuned);
-    return op_make_plan(&from->call, &device, planned->is_tuned ? &tuned : from->forced, &planned->config,
-                        &planned->plan);
+    planned->is_tuned = from->forced == NULL && tuned_table_find(&gpu->tuned, &from->call, &device, &planned->config);
+    if (planned->is_tuned)
+        return op_plan_with(&from->call, &device, &planned->config, &planned->plan);
+    return op_make_plan(&from->call, &device, from->forced, &planned->config, &planned->plan);
 }
 
 static void print_config(const op_call *call, const memo_key *key, const planned_call *planned) {

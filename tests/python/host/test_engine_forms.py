@@ -237,8 +237,7 @@ NEEDS_A_KERNEL = {
     r"d is a pair": lambda: einsum(fp8(3, 2, 64)),
     r"shared_l1_weights is given": lambda: deep_gemm.fp8_fp4_mega_moe(*[None] * 4, shared_l1_weights=fp8(256, 128)),
     r"shared_l2_weights is given": lambda: deep_gemm.fp8_fp4_mega_moe(*[None] * 4, shared_l2_weights=fp8(128, 128)),
-    r"layout = <KVLayout.V41: 'v41'>": lambda: store(layout=KVLayout.V41),
-    r"freqs_cis is given": lambda: store(freqs_cis=f32(3, 64)),
+    r"layout = 'uniform_fp8'": lambda: store(layout="uniform_fp8"),
     r"num_expert_group = 8: under softmax": lambda: dgjit.moe_fused_gate(
         f32(3, 64), None, 4, "softmax", num_expert_group=8, topk_group=4
     ),

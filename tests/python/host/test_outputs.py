@@ -47,6 +47,11 @@ WRITERS = {
         lambda: [f32(3, 8)],
         lambda: [f32(3, 2), i32(3, 2)],
     ),
+    "moe_router": (
+        lambda x, router, weights, ids, logits: dgjit.moe_router(x, router, 2, weights=weights, ids=ids, logits=logits),
+        lambda: [bf16(3, 64), bf16(8, 64)],
+        lambda: [f32(3, 2), i32(3, 2), f32(3, 8)],
+    ),
     "moe_layer": (
         lambda x, ids, weights, l1, l2, y: dgjit.moe_layer(x, ids, weights, dgjit.Experts(l1, l2), y),
         lambda: [bf16(3, 64), i32(3, 2), f32(3, 2), plain(4, 128, 64).pack(), plain(4, 64, 64).pack()],

@@ -81,7 +81,7 @@ CALLS = {
             fp8(3, 2, 64, 128)[0], cache(9, 32, 1, 132), f32(6, 64), i32(3), i32(3, 4), None, 100, True
         )
     ),
-    "topk_logits rows=3 columns=70 k=8 relative=1": lambda: dgjit.topk_logits(
+    "topk_logits rows=3 columns=70 k=8 relative=1 ranges=1": lambda: dgjit.topk_logits(
         f32(3, 70), 8, starts=i32(3), relative=True
     ),
     "hc_prenorm m=3 n=24 k=512 splits=2": lambda: deep_gemm.tf32_hc_prenorm_gemm(
