@@ -35,7 +35,7 @@ class Shard:
 Share = Shard | range | None
 
 
-def _span(name: str, share: object, size: int) -> tuple[int, int]:
+def span_of(name: str, share: object, size: int) -> tuple[int, int]:
     """The first of `size` rows or columns, and how many."""
     if share is None:
         return 0, size
@@ -49,6 +49,13 @@ def _span(name: str, share: object, size: int) -> tuple[int, int]:
     if share.step != 1 or not 0 <= share.start < share.stop <= size:
         raise InvalidError(f"{name} = {share}: must lie in range({size}), not be empty, and have the step 1")
     return share.start, len(share)
+
+
+def shares_of(n_shard: Share | list[Share], projections: int) -> list[Share]:
+    shares = n_shard if isinstance(n_shard, list) else [n_shard] * projections
+    if len(shares) != projections:
+        raise InvalidError(f"n_shard has {len(shares)} shares: must have {projections}, one for each projection")
+    return shares
 
 
 def _block_sizes(block: int | Sequence[int] | None) -> tuple[int, ...]:
@@ -162,11 +169,9 @@ def pack_weights(
         raise InvalidError(f"activations = {activations!r}: must be {' or '.join(map(str, _ACTIVATIONS))}")
     projections = _read_projections(tensors if isinstance(tensors, Sequence) else [tensors], format)
     first, sizes = projections[0], _block_sizes(block)
-    shares = n_shard if isinstance(n_shard, list) else [n_shard] * len(projections)
-    if len(shares) != len(projections):
-        raise InvalidError(f"n_shard has {len(shares)} shares: must have {len(projections)}, one for each projection")
-    rows = [_span("n_shard", share, each.n) for share, each in zip(shares, projections, strict=True)]
-    columns = _span("k_shard", k_shard, first.k)
+    shares = shares_of(n_shard, len(projections))
+    rows = [span_of("n_shard", share, each.n) for share, each in zip(shares, projections, strict=True)]
+    columns = span_of("k_shard", k_shard, first.k)
 
     def describe(order: Tensor | None, activations: torch.dtype | None, columns: tuple[int, int]) -> tuple[object, ...]:
         """As python/extension/weights.c reads it."""

@@ -1,0 +1,142 @@
+"""Gives calls on the fake driver their results, from plain PyTorch, so that what lies above them can be checked.
+
+The library still checks every call's arguments. It compiles nothing, and no kernel is tested.
+"""
+
+from contextlib import suppress
+
+import torch
+from torch.nn.functional import gelu, silu
+
+import dgjit
+from checkpoints import READERS
+from dgjit import _native, _packing
+from dgjit._constants import DG
+from dgjit._gate import SCORES
+from dgjit._moe_layer import ACTIVATIONS
+from dgjit._options import launches
+from dgjit._quantize import _BLOCKS
+from dgjit.nn import _schemes
+from reference import E4M3, from_fp8, to_fp8
+
+matrices = []
+quantized = {}
+
+
+def read(tensors, format, block):
+    if format == "mxfp4" and "blocks" not in tensors:
+        codes, scales = tensors["weight"], tensors.get("weight_scale", tensors.get("weight_scale_inv"))
+        format, tensors = "compressed-tensors", {"weight_packed": codes, "weight_scale": scales}
+    elif format in ("fp8", "fbgemm_fp8") and "weight_scale" in tensors:
+        format = "compressed-tensors"
+    is_int4 = "qweight" in tensors or "weight_shape" in tensors or format == "w4afp8"
+    return READERS[format](tensors, block[1] if is_int4 else block).exact.float()
+
+
+def pack_weights(tensors, format, *, block, n_shard, k_shard, **more):
+    """Each packed matrix starts with its place in `matrices`."""
+    packed = dgjit.pack_weights(tensors, format, block=block, n_shard=n_shard, k_shard=k_shard, **more)
+    parts = [read(each, format, block) for each in (tensors if isinstance(tensors, list) else [tensors])]
+    shares = _packing.shares_of(n_shard, len(parts))
+    parts = [
+        part.narrow(-2, *_packing.span_of("", share, part.shape[-2])) for part, share in zip(parts, shares, strict=True)
+    ]
+    whole = torch.cat(parts, -2)
+    whole = whole.narrow(-1, *_packing.span_of("", k_shard, whole.shape[-1]))
+    for data, matrix in zip(torch.atleast_2d(packed.data), whole.reshape(-1, *whole.shape[-2:]), strict=True):
+        data[:4].view(torch.int32).fill_(len(matrices))
+        matrices.append(matrix)
+    return packed
+
+
+def matrix_of(data):
+    return matrices[data[:4].view(torch.int32).item()]
+
+
+def quantize(input, output, scales, code, flags, static_scale, scale_ub):
+    name = next(name for name, value in _BLOCKS.items() if value == code)
+    if name == "static":
+        quantized[output.data_ptr()] = (input / static_scale).clamp(-448, 448).to(E4M3).float() * static_scale
+    else:
+        block = (1, input.shape[1] if name == "token" else int(name[2:]))
+        quantized[output.data_ptr()] = from_fp8(
+            to_fp8(input, block, bool(flags) or scales.dtype != torch.float32), block
+        )
+
+
+def gemm(a, a_scale, b, b_scale, c, d, a_block, b_block, alpha, bias, activation, left, mid, right, weights, format):
+    a = a if a_scale is None else quantized.pop(a.data_ptr())
+    d.copy_(a.float() @ (matrix_of(weights) if b is None else b.float()).T + (0 if bias is None else bias))
+
+
+def rms_norm(input, weight, residual, normalized, output, scales, static_scale, block, scale_ub, epsilon, flags):
+    normalized.copy_(torch.rms_norm(input.float(), weight.shape, weight.float(), epsilon))
+
+
+def moe_gate(logits, bias, weights, ids, score, shared, groups, topk_groups, factor, flags):
+    assert score != SCORES["sqrtsoftplus"] and not shared
+    scores = logits.float().softmax(1) if score == SCORES["softmax"] else logits.float().sigmoid()
+    ranks = (scores + (0 if bias is None else bias)).unflatten(1, (groups, -1))
+    worst = ranks.topk(1 if bias is None else 2).values.sum(2).argsort(descending=True)[:, topk_groups or groups :]
+    ranks[torch.arange(len(ranks))[:, None], worst] = -torch.inf
+    ids.copy_(ranks.flatten(1).topk(ids.shape[1]).indices)
+    weights.copy_(scores.gather(1, ids.long()))
+    weights /= weights.sum(1, keepdim=True) if flags & DG.GATE_RENORMALIZE else 1
+    weights *= factor if flags & DG.GATE_SCALE_OUTPUT else 1
+
+
+def moe_layer(x, ids, weights, y, *rest):
+    routed, shared, (shared_gate, expert_map, activation, limit, alpha, _, _, flags) = rest[:7], rest[7:14], rest[14:]
+    assert shared_gate is None and not flags & DG.LAYER_WEIGHTS_ON_INPUT
+
+    def mlp(members, expert, x):
+        l1, _, l2, _, l1_bias, l2_bias, _ = members
+        sums = x.float() @ matrix_of(l1[expert]).T + (0 if l1_bias is None else l1_bias[expert])
+        gate, up = (sums[:, ::2], sums[:, 1::2]) if flags & DG.LAYER_INTERLEAVED else sums.chunk(2, 1)
+        if flags & DG.LAYER_UNGATED:
+            gate, up = sums, 1
+        elif limit:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        inner = {
+            ACTIVATIONS["silu"]: silu(gate) * up,
+            ACTIVATIONS["gelu"]: gelu(gate) * up,
+            ACTIVATIONS["relu2"]: gate.relu().square() * up,
+            ACTIVATIONS["swiglu_oai"]: gate * (gate * (alpha or 1.702)).sigmoid() * (up + 1),
+        }[activation]
+        return inner @ matrix_of(l2[expert]).T + (0 if l2_bias is None else l2_bias[expert])
+
+    if expert_map is not None:
+        ids = torch.where(ids < 0, -1, expert_map[ids.long()])
+    sums = torch.zeros_like(x, dtype=torch.float32) if shared[0] is None else mlp(shared, ..., x)
+    for expert in range(len(routed[0])):
+        tokens, slots = (ids == expert).nonzero().unbind(1)
+        sums.index_add_(0, tokens, mlp(routed, expert, x[tokens]) * weights[tokens, slots, None])
+    y.copy_(sums)
+
+
+def as_on_a_gpu(argument):
+    """On the host, a checkpoint's tensors stay where its file is mapped."""
+    is_mapped = isinstance(argument, torch.Tensor) and argument.untyped_storage().data_ptr() % 16
+    return argument.clone() if is_mapped else argument
+
+
+def emulate(monkeypatch):
+    """The process must run under DG_JIT_NO_COMPILE, which ends each valid call with UnavailableError."""
+
+    def wrap(name, compute):
+        check = getattr(_native, name)
+
+        def call(code, *arguments):
+            with suppress(dgjit.UnavailableError):
+                check(code, *map(as_on_a_gpu, arguments))
+            if launches(code):
+                with torch.no_grad():
+                    compute(*arguments)
+
+        monkeypatch.setattr(_native, name, call)
+
+    for compute in (quantize, gemm, rms_norm, moe_gate, moe_layer):
+        wrap(compute.__name__, compute)
+    wrap("pack_weights", lambda *_: None)
+    monkeypatch.setattr(_schemes, "pack_weights", pack_weights)
+    matrices.clear()
