@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("reference")
+pytest.register_assert_rewrite("engine_tests", "reference")
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""What each engine does with `deep_gemm` and DG_JIT_CACHE_DIR, in this process's environment."""
+"""What each engine does with dgjit's plugin, `deep_gemm` and DG_JIT_CACHE_DIR, in this process's environment."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 VLLM_OLDEST_NVCC = (12, 9)
 NVCC_WAIT_SECONDS = 5
+UNTESTED_SWITCH = "DG_ALLOW_UNTESTED_ENGINE"
 
 
 class Cache(NamedTuple):
@@ -16,13 +17,24 @@ class Cache(NamedTuple):
     folders: str  # What the engine leaves in DG_JIT_CACHE_DIR.
 
 
+class Plugin(NamedTuple):
+    usage: str
+    group: str = ""  # Of its entry point.
+    filter: str = ""  # The variable that lists the only plugins to load.
+    remark: str = ""
+
+
 class Engine(NamedTuple):
     name: str
     module: str
-    version: str  # The one whose sources these rules follow.
+    version: str  # The one whose sources these rules follow, and that the plugin has been tested with.
+    plugin: Plugin
     obstacles: Callable[[bool], list[str]]  # Takes whether deep_gemm is ours.
     bypass: str = ""  # What still goes around deep_gemm when nothing is in the way.
     cache: Callable[[], Cache] | None = None
+
+    def is_tested(self, version: str) -> bool:
+        return version.partition("+")[0] == self.version
 
 
 def _nvcc_obstacle() -> str | None:
@@ -84,6 +96,7 @@ ENGINES = (
         "vLLM",
         "vllm",
         "0.36.0",
+        Plugin("pass --quantization dgjit", "vllm.general_plugins", "VLLM_PLUGINS"),
         _vllm_obstacles,
         "By default, it prefers other kernels for MoE layers, and for linear layers under 32 tokens.",
         _vllm_cache,
@@ -92,6 +105,12 @@ ENGINES = (
         "SGLang",
         "sglang",
         "1.0.1",
+        Plugin(
+            "pass --quantization dgjit",
+            "sglang.srt.plugins",
+            "SGLANG_PLUGINS",
+            " It reads DG_JIT_CACHE_DIR if that is set, and else the cache below.",
+        ),
         _sglang_obstacles,
         "MoE layers need --moe-runner-backend deep_gemm, or an all-to-all backend such as DeepEP.",
         _sglang_cache,
@@ -100,6 +119,7 @@ ENGINES = (
         "transformers",
         "transformers",
         "5.17.0",
+        Plugin('import dgjit.plugins.transformers, and load with experts_implementation="dgjit"'),
         lambda _: ["It never imports deep_gemm: it loads DeepGEMM from the Hugging Face Hub."],
     ),
 )

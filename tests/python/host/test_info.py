@@ -98,6 +98,19 @@ def test_another_version_is_named_as_such(machine):
     assert "SGLang of unknown version" in machine.info("SGLang")
 
 
+def test_each_plugin_is_named_with_what_keeps_it_away(serving):
+    assert "Plugin: not found" in serving.info("vLLM")
+    entry_points = next(SITE.glob("dgjit-*.dist-info")) / "entry_points.txt"
+    (serving.site / "dgjit-0.1.0.dist-info/entry_points.txt").symlink_to(entry_points)
+    serving.install("transformers", "5.99.0")
+    assert "Plugin: pass --quantization dgjit." in serving.info("vLLM", VLLM_PLUGINS="other,dgjit")
+    assert "Plugin: left out by VLLM_PLUGINS=." in serving.info("vLLM", VLLM_PLUGINS="")
+    assert "Plugin: pass --quantization dgjit." in serving.info("SGLang", SGLANG_PLUGINS="")
+    assert "Plugin: left out by SGLANG_PLUGINS=other." in serving.info("SGLang", SGLANG_PLUGINS="other")
+    assert "Plugin: tested only with 5.17.0" in serving.info("transformers")
+    assert "Plugin: import dgjit.plugins.transformers" in serving.info("transformers", DG_ALLOW_UNTESTED_ENGINE="1")
+
+
 def test_anothers_deep_gemm(machine):
     machine.install("sglang", "1.0.1")
     machine.install("sgl-deep-gemm", "0.3.0", THEIRS)

@@ -1,0 +1,229 @@
+"""Which of a transformers model's modules run on dgjit, and how.
+
+transformers repeats a layer's code in each model that has it. So a module is known by the code of its method, which
+finds every copy and mistakes no variant for one.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from importlib import import_module
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers.integrations.moe import _default_apply_gate
+
+from .._errors import InvalidError, UnsupportedError
+from .._moe_layer import Activation, Experts
+from .._options import Options
+from .._quantize import rms_norm
+from ..nn import ExpertLayer, Layer, Scheme, linear, pack_experts
+from ..nn._experts import Arithmetic
+from ..nn._router import Ranking, route
+from ._common import is_plain_matrix
+
+_LONGEST_NORM = 32768
+_ACTIVATIONS: dict[str, Activation] = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "ReLUSquaredActivation": "relu2",
+}
+
+
+def _fingerprint(function: Any) -> object:
+    code = getattr(function, "__code__", None)
+    return code and (code.co_code, code.co_names, code.co_consts)
+
+
+@cache
+def _original(model: str, method: str) -> object:
+    return _fingerprint(attrgetter(method)(import_module(f"transformers.models.{model}.modeling_{model}")))
+
+
+def _is_copy(module: Module, model: str, method: str) -> bool:
+    """Whether the module has the code of `method`, such as "LlamaRMSNorm.forward", of that model."""
+    return _fingerprint(getattr(type(module), method.partition(".")[2], None)) == _original(model, method)
+
+
+class _Linear(Layer):
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype != self.weight.dtype:
+            return super().forward(input)  # type: ignore[no-any-return]
+        return linear(input, self.weight, self.bias, options=self.options)
+
+    def rehearse(self, dtype: torch.dtype, options: Options) -> None:
+        linear(self.weight.new_empty((1, self.weight.shape[1])), self.weight, self.bias, options=options)
+
+
+class _Norm(Layer):
+    weight: Tensor
+    variance_epsilon: float
+
+    def _run(self, x: Tensor, options: Options) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        return rms_norm(rows, self.weight, epsilon=self.variance_epsilon, options=options).view(x.shape)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        if hidden_states.dtype != self.weight.dtype:
+            return super().forward(hidden_states)  # type: ignore[no-any-return]
+        return self._run(hidden_states, self.options)
+
+    def rehearse(self, dtype: torch.dtype, options: Options) -> None:
+        self._run(self.weight.new_empty((1, len(self.weight))), options)
+
+
+class _Router(Layer):
+    weight: Tensor
+    top_k: int
+    ranking: Ranking
+    logits_dtype: torch.dtype | None
+
+    def _run(self, x: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+        bias, selection_bias = getattr(self, "bias", None), getattr(self, "e_score_correction_bias", None)
+        return route(x, self.weight, bias, selection_bias, self.top_k, self.ranking, self.logits_dtype, options)
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self._run(hidden_states, self.options)
+
+    def rehearse(self, dtype: torch.dtype, options: Options) -> None:
+        self._run(self.weight.new_empty((1, self.weight.shape[1])), options)
+
+
+@cache
+def _subclass(ours: type, theirs: type) -> type:
+    return type(f"Dgjit{theirs.__name__}", (ours, theirs), {})
+
+
+def _adopt(module: Any, ours: type, **attributes: object) -> None:
+    """The module keeps its parameters and remains of its class, which tied weights and output recorders rely on."""
+    module.__class__ = _subclass(ours, module.__class__)
+    vars(module).update(attributes)
+
+
+def _routing(router: Any) -> tuple[Ranking, torch.dtype | None] | None:
+    """Also the type of its logits."""
+    if _is_copy(router, "qwen3_moe", "Qwen3MoeTopKRouter.forward"):
+        return {"score": "softmax", "renormalize": router.norm_topk_prob}, None
+    if _is_copy(router, "gpt_oss", "GptOssTopKRouter.forward"):
+        return {"score": "softmax"}, None
+    if _is_copy(router, "deepseek_v3", "DeepseekV3TopkRouter.forward"):
+        return {
+            "score": "sigmoid",
+            "groups": router.num_group,
+            "topk_groups": router.topk_group,
+            "renormalize": router.norm_topk_prob,
+            "routed_scaling_factor": router.routed_scaling_factor,
+        }, torch.float32
+    return None
+
+
+def adopt_16_bit(module: Module, options: Options) -> str | None:
+    """Moves a linear layer, a norm or a router with 16-bit weights to dgjit, and returns which it was."""
+    weight = getattr(module, "weight", None)
+    if isinstance(module, Layer) or not isinstance(weight, Tensor):
+        return None
+    if type(module) is torch.nn.Linear and is_plain_matrix(weight):
+        _adopt(module, _Linear, options=options)
+        return "16-bit linears"
+    if hasattr(module, "top_k") and is_plain_matrix(weight) and (routing := _routing(module)):
+        _adopt(module, _Router, options=options, ranking=routing[0], logits_dtype=routing[1])
+        return "routers"
+    is_row = is_plain_matrix(weight[None]) and len(weight) <= _LONGEST_NORM
+    if is_row and hasattr(module, "variance_epsilon") and _is_copy(module, "llama", "LlamaRMSNorm.forward"):
+        _adopt(module, _Norm, options=options)
+        return "norms"
+    return None
+
+
+def is_experts(module: Module) -> bool:
+    """Whether it follows `experts_implementation`."""
+    return hasattr(module, "is_concatenated")
+
+
+def _activation(experts: Any) -> Activation:
+    name = type(experts.act_fn).__name__
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError(f"their activation is {name}")
+    return _ACTIVATIONS[name]
+
+
+def _clamped_step(experts: Any) -> Arithmetic:
+    if _activation(experts) != "silu":
+        raise UnsupportedError(f"they clamp the result of {type(experts.act_fn).__name__}")
+    return {"activation": "swiglustep", "limit": experts.limit}
+
+
+_GATES: dict[tuple[str, str], Callable[[Any], Arithmetic]] = {
+    ("gpt_oss", "GptOssExperts"): lambda experts: {
+        "activation": "swiglu_oai",
+        "gating": "interleaved",
+        "alpha": experts.alpha,
+        "limit": experts.limit,
+    },
+    ("deepseek_v4", "DeepseekV4Experts"): lambda experts: {"activation": _activation(experts), "limit": experts.limit},
+    ("glm5_next", "Glm5NextTextExperts"): lambda experts: {"limit": experts.swiglu_limit},
+    ("minimax_m3_vl", "MiniMaxM3VLExperts"): lambda experts: {
+        "activation": "swiglu_oai",
+        "alpha": experts.swiglu_alpha,
+        "limit": experts.swiglu_limit,
+    },
+    ("step3p7", "Step3p7Experts"): _clamped_step,
+}
+
+
+def arithmetic_of(experts: Any) -> Arithmetic:
+    if not experts.has_gate:
+        return {"activation": _activation(experts), "gating": "none"}
+    if type(experts)._apply_gate is _default_apply_gate:
+        return {"activation": _activation(experts)}
+    for (model, name), read in _GATES.items():
+        if _is_copy(experts, model, f"{name}._apply_gate"):
+            return read(experts)
+    raise UnsupportedError(f"{type(experts).__name__} has a gate of its own")
+
+
+class DgjitExperts(ExpertLayer):
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return super().forward(hidden_states, top_k_index, top_k_weights)
+
+
+def _own_tensors(experts: Any) -> dict[str, Tensor]:
+    tensors = {name: tensor.data for name, tensor in experts.named_parameters(recurse=False)}
+    return {
+        name: tensor.mT.contiguous() if experts.is_transposed and tensor.ndim == 3 else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def _check_shapes(experts: Any, packed: Experts) -> None:
+    for name, weights in (("gate_up_proj" if experts.has_gate else "up_proj", packed.l1), ("down_proj", packed.l2)):
+        own = getattr(experts, name)
+        if weights.shape != (shape := tuple((own.mT if experts.is_transposed else own).shape)):
+            raise InvalidError(f"{name} has the weights {list(weights.shape)}: the model needs {list(shape)}")
+
+
+def new_experts(
+    experts: Any, tensors: Mapping[str, Tensor] | None, scheme: Scheme, device: torch.device, options: Options
+) -> Module:
+    """Without `tensors`, from the module's own weights."""
+    arithmetic = arithmetic_of(experts)
+    interleaved = arithmetic.get("gating") == "interleaved"
+    packed = pack_experts(tensors or _own_tensors(experts), scheme, interleaved=interleaved, device=device)
+    _check_shapes(experts, packed)
+    # Only the warm-up uses it.
+    sizes = (
+        getattr(experts.config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    )
+    topk = next((size for size in sizes if isinstance(size, int)), 1)
+    arithmetic["power_of_two"] = scheme.power_of_two
+    layer = DgjitExperts(packed, topk, options=options, **arithmetic)
+    vars(layer)["num_experts"] = len(packed.l1.data)
+    return layer

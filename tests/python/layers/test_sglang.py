@@ -1,0 +1,157 @@
+"""The plugin in SGLang, as its entry point registers it. engine_tests.py has most of the tests."""
+
+import os
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from stand_ins import make_importable
+
+make_importable("sglang", "dill gguf IPython sgl_kernel sglang.srt.entrypoints")
+
+if not torch.cuda.is_available():
+    # So that SGLang takes the paths that it would on a GPU.
+    hopper = SimpleNamespace(major=9, minor=0, name="H100", multi_processor_count=132, total_memory=80 << 30)
+    answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_properties": hopper}
+    answers |= {"get_device_capability": (9, 0), "get_device_name": "H100", "is_current_stream_capturing": False}
+    for function, answer in (answers | dict.fromkeys(("Event", "Stream", "set_device"))).items():
+        setattr(torch.cuda, function, Mock(return_value=answer))
+
+from sglang.srt.arg_groups.choices import QUANTIZATION_CHOICES
+from sglang.srt.configs.device_config import DeviceConfig
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.layers import linear as linear_layers
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.model_loader import loader
+from sglang.srt.model_loader.utils import set_default_torch_dtype
+from sglang.srt.models.gpt_oss import GptOssForCausalLM
+from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import get_context, get_parallel
+
+from dgjit.plugins import _methods
+from dgjit.plugins import sglang as plugin
+from engine_tests import *  # noqa: F403
+from engine_tests import BF16, EXPERTS, MAX_TOKENS, STEM, TOPK, assert_right, loaded_linear, write_config
+from reference import randn
+from saved_models import NARROW, REAL, new_model, save
+
+load_plugins()
+
+
+class Sglang:
+    name, linear = "sglang", linear_layers
+
+    def __init__(self, folder, device):
+        self.folder, self.device = folder, torch.device(device)
+
+    @contextmanager
+    def start(self, quantization, rank=0, ranks=1, flag="dgjit", expert_parallel=False, deterministic=False, **fields):
+        if quantization != "saved":
+            write_config(self.folder, quantization, **fields)
+        group = SimpleNamespace(rank_in_group=rank, world_size=ranks)
+        alone = SimpleNamespace(rank_in_group=0, world_size=1, is_first_rank=True, is_last_rank=True)
+        places = {"tp": group, "attn_tp": group, "attn_cp": alone, "pp": alone}
+        places |= {"moe_ep": group, "moe_tp": alone} if expert_parallel else {"moe_ep": alone, "moe_tp": group}
+        parallel = {"attn_dp_rank": 0}
+        for name, place in places.items():
+            parallel |= {f"{name}_group": place, f"{name}_rank": place.rank_in_group, f"{name}_size": place.world_size}
+        arguments = {"chunked_prefill_size": MAX_TOKENS, "max_prefill_tokens": MAX_TOKENS, "device": self.device.type}
+        with ExitStack() as stack:
+            stack.enter_context(
+                get_context().override_server_args(enable_deterministic_inference=deterministic, **arguments)
+            )
+            stack.enter_context(get_parallel().override(**parallel))
+            self.model_config = ModelConfig(str(self.folder), quantization=flag)
+            self.quant_config = loader._get_quantization_config(self.model_config, LoadConfig())
+            for each in (set_default_torch_dtype(BF16), self.device, torch.no_grad()):
+                stack.enter_context(each)
+            yield
+
+    def finish(self, *layers):
+        loader.DefaultModelLoader.postprocess_weights(torch.nn.ModuleList(layers), self.device)
+
+    def experts(self, hidden, width, grouping=None, bias=None, **more):
+        self.grouping, self.bias = grouping or {"scoring_func": "softmax"}, bias
+        return FusedMoE(
+            EXPERTS, hidden, width, 0, TOPK, quant_config=self.quant_config, prefix=f"{STEM}.mlp.experts", **more
+        )
+
+    def load_experts(self, layer, tensors):
+        mapping = FusedMoE.make_expert_params_mapping("gate_proj", "down_proj", "up_proj", EXPERTS)
+        for prefix, stored, expert, shard_id in mapping:
+            for key, tensor in tensors.items():
+                if f"experts.{key}".startswith(stored):
+                    name = f"experts.{key}".replace(stored, prefix)
+                    parameter = getattr(layer, name.removeprefix("experts."))
+                    parameter.weight_loader(parameter, tensor.cpu(), name, shard_id=shard_id, expert_id=expert)
+
+    def gpt_oss_experts(self, hidden, width, tensors):
+        layer = self.experts(hidden, width, with_bias=True, gemm1_alpha=1.702, gemm1_clamp_limit=7.0)
+        model = torch.nn.ModuleDict({"experts": layer})
+        model.config, model._is_on_this_pp_rank = self.model_config.hf_config, lambda name: True
+        weights = [(f"experts.{key}", tensor) for key, tensor in tensors.items()]
+        assert len(GptOssForCausalLM._load_mxfp4_experts_weights(model, weights)) == len(tensors)
+        return layer
+
+    def run_experts(self, layer, x, logits):
+        """Calls the gate as SGLang's TopK does on CUDA."""
+        from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
+
+        how = {key: value for key, value in self.grouping.items() if key != "use_grouped_topk"}
+        return layer(x, StandardTopKOutput(*moe_fused_gate(logits, self.bias, TOPK, **how), logits))
+
+
+@pytest.fixture
+def engine(tmp_path, device, monkeypatch):
+    monkeypatch.setattr("sglang.srt.layers.moe.token_dispatcher.standard.get_device", lambda: device)
+    monkeypatch.setattr("sglang.srt.layers.rotary_embedding.factory.get_rope_cpu", Mock())
+    return Sglang(tmp_path, device)
+
+
+def test_the_flag_is_a_choice():
+    assert "dgjit" in QUANTIZATION_CHOICES
+
+
+@pytest.mark.parametrize("users", ["/new:/baked", ""])
+def test_dgjit_sees_the_users_cache_and_sglang_its_own(engine, device, monkeypatch, users):
+    seen = []
+    monkeypatch.setenv("DG_JIT_CACHE_DIR", "/sglangs")
+    monkeypatch.setenv(plugin.USERS_CACHE_VARIABLE, users)
+    monkeypatch.setattr(_methods, "linear", lambda *_, **__: seen.append(os.environ["DG_JIT_CACHE_DIR"]))
+    with engine.start(None):
+        loaded_linear(engine, "plain", device)
+    assert set(seen) == {users or "/sglangs"}
+    assert os.environ["DG_JIT_CACHE_DIR"] == "/sglangs"
+
+
+# DeepSeek's kv_b_proj stays with SGLang, which needs its compiled kernels to load INT4.
+@pytest.mark.parametrize(
+    ("kind", "name"), [("qwen3_moe", "fp8_blocks"), ("qwen3_moe", "int4"), ("deepseek_v3", "fp8_blocks")]
+)
+def test_the_loader_builds_a_whole_model_from_safetensors(engine, kind, name, device, log):
+    """Its attention needs compiled kernels, so the layers run one by one."""
+    exact, x = new_model(kind, device, **REAL[kind] | NARROW[kind]), randn(6, 256)
+    save(exact, name, engine.folder)
+    with engine.start("saved"):
+        load_config = LoadConfig()
+        model = loader.DefaultModelLoader(load_config).load_model(
+            model_config=engine.model_config, device_config=DeviceConfig(device)
+        )
+        ours, theirs = model.model.layers[1], exact.model.layers[1]
+        logits, weights, ids = theirs.mlp.gate(x.float())
+        factor = ours.mlp.experts.moe_runner_config.routed_scaling_factor or 1
+        y = ours.mlp.experts(x, StandardTopKOutput(weights / factor, ids.int(), logits))
+        assert_right(y, theirs.mlp.experts(x.float(), ids, weights).double(), name, 2)
+        fused, *parts = {
+            "qwen3_moe": ("qkv_proj", "q_proj", "k_proj", "v_proj"),
+            "deepseek_v3": ("fused_qkv_a_proj_with_mqa", "q_a_proj", "kv_a_proj_with_mqa"),
+        }[kind]
+        expected = torch.cat([theirs.self_attn.get_submodule(part)(x.float()) for part in parts], 1)
+        assert_right(ours.self_attn.get_submodule(fused)(x)[0], expected.double(), name)
+    [line] = log
+    assert "expert layers: " in line and "keeps expert" not in line

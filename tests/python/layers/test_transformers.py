@@ -1,0 +1,191 @@
+"""Checkpoints that from_pretrained loads onto dgjit give the logits of their dequantized selves."""
+
+import copy
+import json
+import logging
+import math
+import os
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import dgjit
+from checkpoints import BF16, F32
+from dgjit.plugins.transformers import DgjitConfig, convert
+from saved import FORMATS, gpt_oss_experts
+from saved_models import NARROW, REAL, SMALL, new_model, save, write
+
+PRETRAINED = os.environ.get("DG_TEST_PRETRAINED", "HuggingFaceTB/SmolLM2-135M-Instruct")
+BRIEF = DgjitConfig(max_tokens=1)
+
+
+def load(folder, device, **keywords):
+    model, info = AutoModelForCausalLM.from_pretrained(
+        folder, device_map=device, output_loading_info=True, **keywords or {"quantization_config": BRIEF}
+    )
+    assert not any(info.values()), info
+    return model
+
+
+@torch.no_grad()
+def assert_same_logits(model, exact, rounds_inputs=False):
+    """By the median over tokens, since rounding sends a few to another expert."""
+    ids = torch.randint(0, 1024, (2, 24), device=exact.device)
+    logits, expected = model(ids).logits, exact(ids).logits
+    errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
+    print(f"Median error {errors.median():.4f}, largest {errors.max():.4f}")
+    assert errors.median() < (0.09 if rounds_inputs else 0.015)
+    assert errors.max() < 0.7
+
+
+@pytest.fixture
+def log(monkeypatch):
+    lines = []
+    monkeypatch.setattr(logging.getLogger("transformers.dgjit"), "warning", lines.append)
+    return lines
+
+
+@pytest.fixture
+def qwen(device):
+    return new_model("qwen3_moe", device, **REAL["qwen3_moe"] | NARROW["qwen3_moe"])
+
+
+@pytest.mark.parametrize("name", ["fp8_blocks", "mxfp4", "int4"])
+@pytest.mark.parametrize("kind", REAL)
+def test_real_architectures_generate(kind, name, device, tmp_path, log):
+    exact = new_model(kind, device, **REAL[kind] | ({} if device == "cuda" else NARROW[kind]))
+    save(exact, name, tmp_path)
+    model = load(tmp_path, device)
+    (tmp_path / "model.safetensors").unlink()
+    [line] = log
+    assert all(f"{part}: " in line for part in ("linears", "expert layers", "routers", "norms")) and "keeps" not in line
+    assert_same_logits(model, exact, FORMATS[name].rounds_inputs)
+    prompt = torch.randint(0, 1024, (2, 5), device=device)
+    tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), min_new_tokens=6, max_new_tokens=6)
+    # Each token that it chose is among the dequantized model's best.
+    logits = exact(tokens).logits[:, 4:-1]
+    assert (logits > logits.gather(2, tokens[:, 5:, None])).sum(2).max() < 10
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"fp8_blocks", "mxfp4", "int4"}))
+def test_every_other_format(name, qwen, device, tmp_path):
+    save(qwen, name, tmp_path)
+    assert_same_logits(load(tmp_path, device), qwen, FORMATS[name].rounds_inputs)
+
+
+def test_by_name_with_renamed_experts_and_modelopts_own_file(device, tmp_path, monkeypatch):
+    exact = new_model("mixtral", device, **SMALL)
+    tensors = save(exact, "nvfp4", tmp_path, expert_names=("w1", "w3", "w2"))
+    write(exact, {key.replace(".mlp.", ".block_sparse_moe."): each for key, each in tensors.items()}, None, tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    monkeypatch.setitem(DgjitConfig.__init__.__kwdefaults__, "max_tokens", 1)
+    assert_same_logits(load(tmp_path, device, experts_implementation="dgjit"), exact)
+
+
+def test_gpt_oss(device, tmp_path):
+    exact = new_model("gpt_oss", device, **SMALL, num_hidden_layers=1, num_local_experts=8)
+    own, stem = exact.model.layers[0].mlp.experts, "model.layers.0.mlp.experts."
+    experts, (gate_up, down) = gpt_oss_experts(8, 256, 256, device)
+    biases = {key: each for key, each in experts.items() if "bias" in key}
+    own.load_state_dict({"gate_up_proj": gate_up.mT, "down_proj": down.mT} | biases)
+    tensors = {key: each.to(BF16).cpu() for key, each in exact.state_dict().items()}
+    write(exact, tensors, None, tmp_path)
+    assert_same_logits(load(tmp_path, device), exact)
+    tensors = {key: each for key, each in tensors.items() if stem not in key}
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    write(exact, tensors | {stem + key: each.cpu() for key, each in experts.items()}, config, tmp_path)
+    assert_same_logits(load(tmp_path, device), exact)
+
+
+def test_16_bit_inputs_and_router_logits(qwen, device, tmp_path):
+    save(qwen, "fp8_blocks", tmp_path)
+    model = load(tmp_path, device, quantization_config=DgjitConfig(max_tokens=1, inputs="16_bit"))
+    assert_same_logits(model, qwen)
+    outputs = model(torch.zeros(1, 3, dtype=torch.long, device=device), output_router_logits=True)
+    assert [each.shape for each in outputs.router_logits] == [(3, 16)] * 2
+
+
+def test_a_model_in_memory_is_converted(qwen):
+    model = copy.deepcopy(qwen).to(BF16)
+    model.set_experts_implementation("dgjit")
+    with pytest.raises(dgjit.InvalidError, match=r"pass it to dgjit\.plugins\.transformers\.convert"):
+        assert_same_logits(model, qwen)
+    assert "16-bit expert layers: 2" in convert(model, config=BRIEF)
+    assert_same_logits(model, qwen)
+
+
+def test_experts_that_are_not_served_stay(device, tmp_path, log):
+    exact = new_model("qwen3_moe", device, **NARROW["qwen3_moe"], hidden_act="tanh")
+    save(exact, "plain", tmp_path)
+    assert_same_logits(load(tmp_path, device), exact)
+    assert "transformers keeps expert layers (their activation is Tanh): 2" in log[0]
+
+
+def test_the_import_alone_changes_nothing(qwen, device, tmp_path, log):
+    save(qwen, "plain", tmp_path)
+    model = load(tmp_path, device, dtype=BF16)
+    assert not log and not [each for each in model.modules() if isinstance(each, dgjit.nn.Layer)]
+
+
+@pytest.mark.parametrize(
+    ("change", "keywords", "text"),
+    [
+        (
+            lambda tensors: tensors.pop("model.layers.1.mlp.experts.3.up_proj.weight_scale_inv"),
+            {},
+            "expert 3 has nothing",
+        ),
+        (lambda tensors: tensors.pop("model.layers.0.self_attn.q_proj.weight_scale_inv"), {}, r"q_proj: .* is missing"),
+        (
+            lambda tensors: tensors.update(
+                {"model.embed_tokens.weight": torch.zeros(1024, 256).to(torch.float8_e4m3fn)}
+            ),
+            {},
+            "embed_tokens.weight is quantized",
+        ),
+        (dict, {"dtype": F32}, "must be torch.bfloat16 or torch.float16"),
+        (dict, {"device_map": {"model": 0, "lm_head": 1}}, "must be one GPU"),
+    ],
+)
+def test_refusals(qwen, device, tmp_path, change, keywords, text):
+    tensors = save(qwen, "fp8_blocks", tmp_path)
+    change(tensors)
+    write(qwen, tensors, FORMATS["fp8_blocks"].config, tmp_path)
+    with pytest.raises(dgjit.InvalidError, match=text):
+        AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=BRIEF, **{"device_map": device} | keywords)
+
+
+def test_generation_with_a_compiled_forward_and_cuda_graphs(on_gpu, qwen, device, tmp_path):
+    save(qwen, "int4", tmp_path)
+    model, prompt = load(tmp_path, device), torch.randint(0, 1024, (2, 5), device=device)
+    how = {"min_new_tokens": 6, "max_new_tokens": 6, "cache_implementation": "static"}
+    tokens = model.generate(prompt, compile_config=transformers.CompileConfig(fullgraph=True), **how)
+    assert hasattr(model, "_compiled_call")
+    logits = qwen(tokens).logits[:, 4:-1]
+    assert (logits > logits.gather(2, tokens[:, 5:, None])).sum(2).max() < 4
+
+
+@torch.no_grad()
+def perplexity(model, ids):
+    return math.exp(sum(model(row[None], labels=row[None]).loss.item() for row in ids) / len(ids))
+
+
+# A static scale would need calibrating.
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"fp8_static"}))
+def test_a_pretrained_model_keeps_its_perplexity(on_gpu, name, device, tmp_path):
+    try:
+        tokenizer, config = AutoTokenizer.from_pretrained(PRETRAINED), AutoConfig.from_pretrained(PRETRAINED)
+        exact = AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=F32, device_map=device).requires_grad_(False)
+    except OSError:
+        pytest.skip(f"{PRETRAINED} cannot be downloaded: set DG_TEST_PRETRAINED to a small model's folder")
+    # Python's own reference manual.
+    ids = tokenizer(" ".join(" ".join(topics.values()).split()[:8192]), return_tensors="pt").input_ids[0, :8192]
+    save(exact, name, tmp_path, config.dtype)
+    ours, theirs = (perplexity(model, ids.view(16, -1).to(device)) for model in (load(tmp_path, device), exact))
+    print(f"Perplexity of {name}: {ours:.3f}, dequantized {theirs:.3f}")
+    assert ours == pytest.approx(theirs, rel=0.01)

@@ -1,0 +1,76 @@
+"""Small transformers models with random weights, and saving them as quantized checkpoints."""
+
+import json
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from checkpoints import BF16, F32
+from saved import FORMATS
+
+SMALL = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+# As Qwen3-30B-A3B and DeepSeek-V3, but for the layers, the vocabulary and the count of DeepSeek's experts.
+REAL = {
+    "qwen3_moe": {"hidden_size": 2048, "moe_intermediate_size": 768, "num_attention_heads": 32, "head_dim": 128}
+    | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
+    "deepseek_v3": {"first_k_dense_replace": 1, "n_routed_experts": 16, "n_group": 4, "topk_group": 3}
+    | {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+}
+NARROW = {
+    "qwen3_moe": SMALL | {"moe_intermediate_size": 128, "num_experts": 16},
+    "deepseek_v3": SMALL
+    | {"moe_intermediate_size": 128, "num_key_value_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 128},
+}
+
+
+def new_model(kind, device, **fields):
+    """In FP32, with values that BF16 holds. Every layer changes the logits about as much as any other."""
+    config = AutoConfig.for_model(kind, **{"num_hidden_layers": 2, "vocab_size": 1024, "pad_token_id": None} | fields)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=F32, experts_implementation="eager")
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1:
+            tensor.normal_(0 if "bias" in name else 1, 0.1)
+        else:
+            tensor.normal_(0, 1 if "embed" in name else tensor.shape[-1] ** -0.5)
+        tensor.copy_(tensor.to(BF16))
+    return model.eval().requires_grad_(False)
+
+
+def save(model, name, folder, dtype=BF16, expert_names=("gate_proj", "up_proj", "down_proj")):
+    """Leaves the model with the weights that were saved, dequantized."""
+    tensors, head = {}, model.get_output_embeddings()
+    linears = {
+        f"{key}.weight" for key, each in model.named_modules() if type(each) is torch.nn.Linear and each is not head
+    }
+
+    def add(prefix, weights):
+        layer = FORMATS[name].quantize(weights)
+        weights.copy_(layer.read().exact)
+        tensors.update({f"{prefix}.{key}": tensor.cpu() for key, tensor in layer.tensors.items()})
+
+    for key, tensor in model.state_dict().items():
+        stem, _, leaf = key.rpartition(".")
+        if key in linears:
+            add(stem, tensor)
+        elif leaf in ("gate_up_proj", "down_proj"):
+            names = expert_names[:2] if leaf == "gate_up_proj" else expert_names[2:]
+            for expert, weights in enumerate(tensor):
+                for projection, part in zip(names, weights.chunk(len(names)), strict=True):
+                    add(f"{stem}.{expert}.{projection}", part)
+        else:
+            tensors[key] = tensor.to("cpu", F32 if "correction" in key else dtype, copy=True)
+    write(model, tensors, FORMATS[name].config, folder, dtype)
+    return tensors
+
+
+def write(model, tensors, quantization, folder, dtype=BF16):
+    config = model.config.to_dict() | {
+        "dtype": str(dtype).removeprefix("torch."),
+        "architectures": [type(model).__name__],
+    }
+    (folder / "config.json").write_text(
+        json.dumps(config | ({"quantization_config": quantization} if quantization else {}))
+    )
+    save_file(tensors, folder / "model.safetensors")
