@@ -85,6 +85,8 @@ def test_the_scheme_of_a_layer(config, name, expected):
         ({"quant_algo": "W4A8_AWQ"}, "quant_algo = 'W4A8_AWQ'"),
         (INT4 | {"transform_config": {"config_groups": {}}}, "rotated inputs"),
         (compressed("int-quantized", grouped(4, "int", 128), {"num_bits": 8, "type": "int"}), "only 'float'"),
+        (INT4 | {"ignore": "lm_head"}, "must be a list of names"),
+        (INT4 | {"config_groups": ["group_0"]}, "must be an object of objects"),
         (INT4 | {"ignore": ["re:("]}, "no regular expression"),
     ],
 )

@@ -1,6 +1,7 @@
 """The plugin in SGLang, as its entry point registers it. engine_tests.py has most of the tests."""
 
 import os
+from argparse import ArgumentParser
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -20,7 +21,6 @@ if not torch.cuda.is_available():
     for function, answer in (answers | dict.fromkeys(("Event", "Stream", "set_device"))).items():
         setattr(torch.cuda, function, Mock(return_value=answer))
 
-from sglang.srt.arg_groups.choices import QUANTIZATION_CHOICES
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
@@ -32,6 +32,7 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.models.gpt_oss import GptOssForCausalLM
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.server_args import ServerArgs
 
 from dgjit.plugins import _methods
 from dgjit.plugins import sglang as plugin
@@ -114,7 +115,9 @@ def engine(tmp_path, device, monkeypatch):
 
 
 def test_the_flag_is_a_choice():
-    assert "dgjit" in QUANTIZATION_CHOICES
+    parser = ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    assert parser.parse_args(["--model-path", "model", "--quantization", "dgjit"]).quantization == "dgjit"
 
 
 @pytest.mark.parametrize("users", ["/new:/baked", ""])

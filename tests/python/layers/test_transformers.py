@@ -186,6 +186,10 @@ def test_a_pretrained_model_keeps_its_perplexity(on_gpu, name, device, tmp_path)
     # Python's own reference manual.
     ids = tokenizer(" ".join(" ".join(topics.values()).split()[:8192]), return_tensors="pt").input_ids[0, :8192]
     save(exact, name, tmp_path, config.dtype)
-    ours, theirs = (perplexity(model, ids.view(16, -1).to(device)) for model in (load(tmp_path, device), exact))
-    print(f"Perplexity of {name}: {ours:.3f}, dequantized {theirs:.3f}")
-    assert ours == pytest.approx(theirs, rel=0.01)
+    ids = ids.view(16, -1).to(device)
+    expected = perplexity(exact, ids)
+    # Rounding inputs to E4M3 is the format's own loss, which the dequantized model does not have.
+    for inputs, tolerance in {"16_bit": 0.01, **({"checkpoint": 0.1} if FORMATS[name].rounds_inputs else {})}.items():
+        found = perplexity(load(tmp_path, device, quantization_config=DgjitConfig(max_tokens=1, inputs=inputs)), ids)
+        print(f"Perplexity of {name} with {inputs} inputs: {found:.3f}, dequantized {expected:.3f}")
+        assert found == pytest.approx(expected, rel=tolerance)

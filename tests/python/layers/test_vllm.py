@@ -24,6 +24,7 @@ from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import linear as linear_layers
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.gpt_oss import GptOssModel
@@ -31,7 +32,9 @@ from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from engine_tests import *  # noqa: F403
-from engine_tests import BF16, EXPERTS, FORMATS, MAX_TOKENS, STEM, TOPK, linear, write_config
+from engine_tests import BF16, EXPERTS, FORMATS, MAX_TOKENS, STEM, TOPK, linear, load, loaded_linear, write_config
+from layer_cases import assert_right, projections
+from reference import randn
 
 load_general_plugins()
 
@@ -110,13 +113,21 @@ def engine(tmp_path, device, monkeypatch):
 
 
 def test_latent_attention_can_read_weights_that_vllm_itself_cannot_load(engine, device):
-    from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
-
-    from engine_tests import assert_right, load, projections
-
     tensors, [exact] = projections("gptq_reordered", {"a": (256, 128)}, device)
     with engine.start(FORMATS["gptq_reordered"].config):
         layer = linear(engine, "ColumnParallelLinear", "self_attn.kv_b_proj", 128, 256)
         load(layer, tensors, {"a": None})
         engine.finish(layer)
         assert_right(get_and_maybe_dequant_weights(layer, BF16), exact, "gptq_reordered")
+
+
+@pytest.mark.parametrize("name", ["plain", "fp8_blocks"])
+def test_a_linear_layer_is_traced_whole(engine, name, device):
+    graphs = []
+    with engine.start(FORMATS[name].config):
+        layer = loaded_linear(engine, name, device)[0]
+    torch.compiler.reset()
+    torch.compile(layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or (lambda *_: [None]))(
+        randn(5, 2048)
+    )
+    assert "dgjit.gemm" in {str(node.target) for node in graphs[0].graph.nodes}

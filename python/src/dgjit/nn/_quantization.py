@@ -13,6 +13,7 @@ from ._schemes import CHANNEL, MX, PLAIN, Config, Scheme
 
 _SECTIONS = ("quantization_config", "compression_config")
 _FILES_BESIDE = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_UNCONVERTED, _IGNORED = ("modules_to_not_convert", "ignored_layers"), ("ignore", "exclude_modules")
 # Engines and checkpoints nest a language model differently.
 _WRAPPERS = re.compile(r"^((model|language_model)\.)+")
 _METHODS: dict[str, Callable[[Config], Scheme]] = {
@@ -47,6 +48,17 @@ def _matches(pattern: str, names: Iterable[str]) -> bool:
     return any(fnmatchcase(f".{name}.", f"*.{bare}.*") for name in names)
 
 
+def _check_types(config: Config) -> None:
+    for key in (*_UNCONVERTED, *_IGNORED):
+        patterns = config.get(key) or []
+        if not isinstance(patterns, list | tuple) or not all(isinstance(each, str) for each in patterns):
+            raise InvalidError(f"{key} = {patterns!r:.80}: must be a list of names")
+    for key in ("config_groups", "quantized_layers", "dynamic"):
+        members = config.get(key) or {}
+        if not isinstance(members, dict) or not all(isinstance(each, dict | None) for each in members.values()):
+            raise InvalidError(f"{key} = {members!r:.80}: must be an object of objects")
+
+
 def _read_json(path: Path) -> Config:
     try:
         config = json.loads(path.read_bytes())
@@ -68,6 +80,7 @@ class Quantization:
         # ModelOpt's own file nests it.
         nested = config.get("quantization")
         self.config: Config = {**config, **nested} if isinstance(nested, dict) else config
+        _check_types(self.config)
         self.expert_dtype = expert_dtype or self.config.get("expert_dtype") or self.config.get("store_dtype")
         method = str(self.config.get("quant_method") or "").lower()
         method = _ALIASES.get(method, method)
@@ -111,15 +124,10 @@ class Quantization:
         config, method = self.config, self.method
         for pattern, layer in (config.get("quantized_layers") or {}).items() if method != "w4afp8" else ():
             if _matches(pattern, names):
-                return _schemes.of_modelopt(layer)
+                return _schemes.of_modelopt(layer or {})
         # Where ModelOpt converted parts of an FP8 checkpoint, what it ignored is still FP8.
         is_converted = method == "fp8" and "quant_algo" in config
-        ignoring = (
-            "modules_to_not_convert",
-            "ignored_layers",
-            *(() if is_converted else ("ignore", "exclude_modules")),
-        )
-        if not config or self._lists(names, *ignoring):
+        if not config or self._lists(names, *_UNCONVERTED, *(() if is_converted else _IGNORED)):
             return PLAIN
         if for_experts and (own := self._own_expert_scheme()):
             return own
@@ -132,7 +140,7 @@ class Quantization:
             raise UnsupportedError(f"quant_method = {method!r}: must be one of {served}")
         for pattern, fields in (config.get("dynamic") or {}).items() if method == "gptq" else ():
             if _matches("re:" + pattern.removeprefix("-:").removeprefix("+:"), names):
-                return PLAIN if pattern.startswith("-:") else _schemes.of_gptq({**config, **fields})
+                return PLAIN if pattern.startswith("-:") else _schemes.of_gptq({**config, **(fields or {})})
         return _METHODS[method](config)
 
     def _own_expert_scheme(self) -> Scheme | None:

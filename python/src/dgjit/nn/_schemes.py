@@ -77,7 +77,7 @@ PLAIN = Scheme("plain", "16_bit")
 def int4(format: CheckpointFormat, bits: int, group: int, inputs: Inputs = "16_bit", **more: bool) -> Scheme:
     """E4M3 inputs are asked for, and kept where the kernels take them. Others are 16-bit, which is more exact."""
     if bits != 4:
-        raise UnsupportedError(f"the weights are integers of {bits} bits: only 4 are served")
+        raise UnsupportedError(f"the weights are integers of {bits!r} bits: only 4 are served")
     takes_e4m3 = not more.get("zero_points") and (group == WHOLE or group % 128 == 0)
     inputs = "16_bit" if not takes_e4m3 else "token" if inputs == "block" else inputs
     reordered = more.get("reordered", False) and group != WHOLE
@@ -140,7 +140,7 @@ def of_compressed_group(group: Config) -> Scheme:
         if block := blocks.get(strategy):
             return Scheme("compressed-tensors", "e4m3", (block[0], block[1]), inputs)
     raise UnsupportedError(
-        f"weights of {bits} bits, type {weights.get('type')!r} and strategy {strategy!r}: not served"
+        f"weights of {bits!r} bits, type {weights.get('type')!r} and strategy {strategy!r}: not served"
     )
 
 

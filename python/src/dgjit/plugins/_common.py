@@ -38,6 +38,26 @@ def is_plain_matrix(weight: torch.Tensor) -> bool:
     return is_16_bit and weight.ndim == 2 and weight.is_contiguous() and weight.numel() > 0 and weight.shape[1] % 8 == 0
 
 
+class ConfigFacts:
+    """What vLLM and SGLang both ask of a quantization config."""
+
+    @classmethod
+    def get_name(cls) -> str:
+        return NAME
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 90
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+
 class Report:
     """Counts layers for the one line that says what runs where."""
 

@@ -238,7 +238,7 @@ class ExpertsMethod:
             if holds:
                 raise UnsupportedError(reason)
         # gpt-oss's loaders cut MXFP4 experts between groups, and leave the last rank's padded.
-        if has_bias and scheme.weights == "mxfp4":
+        if has_bias and scheme.format == "mxfp4":
             width = -(-width // 32) * 32
         is_split = arithmetic.get("gating", "halves") == "halves"
         self.cut = after_cuts(scheme, [width] if is_split or tp_size > 1 else [], [width] if tp_size > 1 else [])

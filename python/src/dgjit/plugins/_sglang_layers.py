@@ -27,7 +27,7 @@ from .._options import Options
 from .._sglang import fused_store_cache, moe_fused_gate
 from ..nn import Quantization, Scheme
 from ..nn._experts import Arithmetic
-from ._common import NAME
+from ._common import ConfigFacts
 from ._methods import (
     REFUSALS,
     Chooser,
@@ -152,7 +152,7 @@ class SglangChooser(Chooser):
         _logger.info(line)
 
 
-class DgjitConfig(QuantizationConfig):
+class DgjitConfig(ConfigFacts, QuantizationConfig):
     """For a checkpoint that SGLang has no config for, such as one with 16-bit weights."""
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
@@ -162,20 +162,6 @@ class DgjitConfig(QuantizationConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         return SglangChooser(cls(), Quantization(config), is_engines=False).config
-
-    def get_name(self) -> str:
-        return NAME
-
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 90
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
 
     def get_scaled_act_names(self) -> list[str]:
         return []

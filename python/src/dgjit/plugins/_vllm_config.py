@@ -9,7 +9,7 @@ from vllm.model_executor.layers import quantization as registry
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from ..nn import Quantization
-from ._common import NAME, check_version
+from ._common import NAME, ConfigFacts, check_version
 
 # `from_config` gets only the quantization config, so what it needs of the model's is left in that, under this key.
 _NOTE = "dgjit"
@@ -23,7 +23,7 @@ def _engines_choice(config: dict[str, Any], hf_config: Any) -> str | None:
     return config["quant_method"] if config.get("quant_method") in registry.QUANTIZATION_METHODS else None
 
 
-class DgjitConfig(QuantizationConfig):
+class DgjitConfig(ConfigFacts, QuantizationConfig):
     """An instance is only for a checkpoint that vLLM has no config for, such as one with 16-bit weights."""
 
     def __init__(self, quantization: Quantization | None = None) -> None:
@@ -81,22 +81,6 @@ class DgjitConfig(QuantizationConfig):
         from vllm.model_executor.models.utils import WeightsMapper
 
         return WeightsMapper()
-
-    @classmethod
-    def get_name(cls) -> str:
-        return NAME
-
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 90
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
 
 
 registry.register_quantization_config(NAME)(DgjitConfig)
