@@ -101,13 +101,19 @@ def read_modelopt(tensors, block):
     return read_fp4(codes, scales, None if factor is None else factor.double())
 
 
+def read_mxfp4(tensors, block):
+    if "blocks" in tensors:
+        return read_fp4(tensors["blocks"].flatten(-2), tensors["scales"])
+    return read_fp4(tensors["weight"], tensors.get("weight_scale", tensors.get("weight_scale_inv")))
+
+
 READERS = {
     "compressed-tensors": read_compressed_tensors,
     "awq": read_awq,
     "gptq": read_gptq,
     "gptq_v2": lambda tensors, block: read_gptq(tensors, block, stored_less=0),
     "modelopt": read_modelopt,
-    "mxfp4": lambda tensors, block: read_fp4(tensors["blocks"].flatten(-2), tensors["scales"]),
+    "mxfp4": read_mxfp4,
     "fp8": lambda tensors, block: read_fp8(tensors["weight"], tensors["weight_scale_inv"], block),
     "w4afp8": lambda tensors, block: read_int4(
         nibbles(tensors["weight"]) ^ 8, None, tensors["weight_scale_inv"], block

@@ -24,10 +24,7 @@ quantized = {}
 
 
 def read(tensors, format, block):
-    if format == "mxfp4" and "blocks" not in tensors:
-        codes, scales = tensors["weight"], tensors.get("weight_scale", tensors.get("weight_scale_inv"))
-        format, tensors = "compressed-tensors", {"weight_packed": codes, "weight_scale": scales}
-    elif format in ("fp8", "fbgemm_fp8") and "weight_scale" in tensors:
+    if format in ("fp8", "fbgemm_fp8") and "weight_scale" in tensors:
         format = "compressed-tensors"
     is_int4 = "qweight" in tensors or "weight_shape" in tensors or format == "w4afp8"
     return READERS[format](tensors, block[1] if is_int4 else block).exact.float()

@@ -14,7 +14,7 @@ import dgjit
 from checkpoints import BF16, F32
 from layer_cases import EXPERTS, TOPK, Experts, assert_right, gpt_oss, projections, routing, share
 from reference import assert_same, randn
-from saved import FORMATS, fp8, gpt_oss_experts, uneven
+from saved import FORMATS, OF_EXPERTS, fp8, gpt_oss_experts, uneven
 
 HIDDEN, WIDTH, HEAD, HEADS, MAX_TOKENS = 256, 384, 64, 4, 16
 STEM = "model.layers.0"
@@ -92,11 +92,11 @@ def test_linear_layers_on_each_rank(engine, name, device, log):
         assert not log and "linears: " in line and "keeps" not in line
 
 
-@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"gptq_reordered"}))
+@pytest.mark.parametrize("name", sorted(OF_EXPERTS.keys() - {"gptq_reordered"}))
 def test_expert_layers_on_each_rank(engine, name, device, log):
     experts, x, logits = Experts(name, HIDDEN, WIDTH, device), randn(13, HIDDEN), randn(13, EXPERTS, dtype=F32)
     for rank, ranks, by_expert in [*((*each, False) for each in RANKS), (1, 2, True)]:
-        with engine.start(FORMATS[name].config, rank, ranks, expert_parallel=by_expert):
+        with engine.start(OF_EXPERTS[name].config, rank, ranks, expert_parallel=by_expert):
             layer = engine.experts(HIDDEN, WIDTH)
             engine.load_experts(layer, experts.tensors)
             engine.finish(layer)
@@ -194,6 +194,15 @@ def test_what_dgjit_does_not_serve_stays_with_the_engine(engine, monkeypatch):
         assert chooser(layer, "self_attn.kv_b_proj") == "self_attn.kv_b_proj"
         assert chooser(torch.nn.Embedding(1, 1), "embed_tokens") == "embed_tokens"
         assert "keeps linears (attention reads their weights): 1" in str(chooser.report)
+
+
+def test_experts_that_nobody_serves_are_refused_by_name(engine):
+    config = FORMATS["gptq_reordered"].config | {"quant_method": "unheard_of"}
+    with (
+        engine.start(config),
+        pytest.raises(dgjit.UnsupportedError, match=r"mlp\.experts: quant_method = 'unheard_of'"),
+    ):
+        engine.experts(HIDDEN, WIDTH)
 
 
 def test_without_the_flag_nothing_changes(engine):

@@ -4,19 +4,19 @@ import torch
 from torch.nn.functional import silu
 
 from reference import assert_close
-from saved import FORMATS, uneven
+from saved import OF_EXPERTS, uneven
 
 EXPERTS, TOPK = 8, 2
 
 
 def assert_right(y, exact, name, linears=1):
     """Within the bounds of docs/accuracy.md and docs/moe-layer.md, for inputs that the reference does not round."""
-    assert_close(y, exact, linears * (0.04 if FORMATS[name].rounds_inputs else 0.005))
+    assert_close(y, exact, linears * (0.04 if OF_EXPERTS[name].rounds_inputs else 0.005))
 
 
 def projections(name, shapes, device):
     """Their tensors under their names, and each one's weights."""
-    layers = {prefix: FORMATS[name].quantize(uneven(*shape, device)) for prefix, shape in shapes.items()}
+    layers = {prefix: OF_EXPERTS[name].quantize(uneven(*shape, device)) for prefix, shape in shapes.items()}
     tensors = {f"{prefix}.{key}": tensor for prefix, layer in layers.items() for key, tensor in layer.tensors.items()}
     return tensors, [layer.read().exact for layer in layers.values()]
 

@@ -30,6 +30,11 @@ def fp8(weights, block, format="fp8", name="weight_scale_inv", **more):
     return Layer(format, {"weight": codes, name: scales, **others}, None if -1 in block else block)
 
 
+def fp8_in_powers_of_two(weights):
+    codes, scales = to_fp8(weights, (128, 128), power_of_two=True)
+    return Layer("fp8", {"weight": codes, "weight_scale_inv": ue8m0(scales).view(torch.float8_e8m0fnu)}, (128, 128))
+
+
 def e2m1(scaled):
     steps = scaled.new_tensor(E2M1_VALUES[:8])
     return packed(torch.bucketize(scaled.abs(), (steps[1:] + steps[:-1]) / 2) + 8 * (scaled < 0), torch.uint8)
@@ -70,6 +75,17 @@ def compressed_int4(weights, group, symmetric=True, dtype=BF16):
     if not symmetric:
         tensors["weight_zero_point"] = packed(zero_points.T).T.contiguous()
     return Layer("compressed-tensors", tensors, group)
+
+
+def signed_int4(weights):
+    codes, _, scales = int4(weights, 128, BF16, symmetric=True)
+    tensors = {"weight": packed(codes ^ 8, torch.int8), "weight_scale_inv": scales, "input_scale": scales.new_ones(1)}
+    return Layer("w4afp8", tensors, 128)
+
+
+def deepseek_fp4(weights):
+    codes, scales = mxfp4(weights).tensors.values()
+    return Layer("mxfp4", {"weight": codes.view(torch.int8), "weight_scale_inv": scales.view(torch.float8_e8m0fnu)})
 
 
 def awq(weights, group):
@@ -123,6 +139,12 @@ FORMATS = {
     "plain": Format(None, lambda weights: Layer("plain", {"weight": weights.to(BF16)})),
     "fp8_blocks": in_blocks(128),
     "fp8_blocks_of_32": in_blocks(32),
+    "fp8_ue8m0": Format(in_blocks(128).config | {"scale_fmt": "ue8m0"}, fp8_in_powers_of_two, True),
+    "fbgemm": Format(
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0, "modules_to_not_convert": ["lm_head"]},
+        partial(fp8, block=(1, -1), format="compressed-tensors", name="weight_scale"),
+        True,
+    ),
     "mxfp8": Format(
         compressed("mxfp8-quantized", grouped(8, "float", 32), grouped(8, "float", 32, dynamic=True)),
         partial(fp8, block=(1, 32), format="compressed-tensors", name="weight_scale"),
@@ -167,6 +189,11 @@ FORMATS = {
     ),
     "gptq": Format(GPTQ | {"desc_act": False, "sym": True}, partial(gptq, group=64)),
     "gptq_reordered": Format(GPTQ | {"desc_act": True, "sym": False}, partial(gptq, group=64, reordered=True)),
+}
+# Under these configs, the other layers are FP8.
+OF_EXPERTS = FORMATS | {
+    "deepseek_fp4": Format(FORMATS["fp8_ue8m0"].config | {"expert_dtype": "fp4"}, deepseek_fp4, True),
+    "w4afp8": Format({"quant_method": "w4afp8"}, signed_int4, True),
 }
 
 

@@ -52,6 +52,8 @@ def unpack(project, listing):
 
 def make_importable(engine, absent):
     """Returns whether it took stand-ins for the modules `absent`. An engine that is installed is used as it is."""
+    if sys.version_info < (3, 11):
+        pytest.skip(f"{engine} needs Python 3.11", allow_module_level=True)
     for name in ("cachetools", "msgspec", "pydantic", "torchvision", "transformers"):
         pytest.importorskip(name)
     if find_spec(engine) is not None:

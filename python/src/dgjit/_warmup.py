@@ -62,6 +62,10 @@ def warmup(
     Without `device`, a process that already uses CUDA, as after `torch.cuda.set_device`, also loads the kernels on its
     current GPU. Any other touches no CUDA, and so may still fork or choose its GPU.
     """
+    if isinstance(model, torch.nn.Module):
+        raise InvalidError(
+            f"model is a {type(model).__name__}: must be a path. For a loaded model, call dgjit.nn.warmup"
+        )
     named = {
         "model": model,
         "tp": tp,

@@ -147,6 +147,8 @@ def test_after_a_warm_up_no_batch_loads_a_kernel(gpu):
     launches = gpu.launches()
     assert nn.warmup(block, 40) == 3
     assert gpu.launches() == launches
+    with pytest.raises(dgjit.InvalidError, match=r"For a loaded model, call dgjit\.nn\.warmup"):
+        dgjit.warmup(model=block)
     loads = gpu.loads()
     for tokens in range(41):
         assert block(randn(1, tokens, 256)[..., 128:]).shape == (1, tokens, 128)

@@ -24,7 +24,8 @@ _E4M3, _BYTE, _WORD, _HALF = torch.float8_e4m3fn, torch.uint8, torch.int32, torc
 _HALVES = (torch.bfloat16, torch.float16)
 _BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 _IN_WORD = 8
-_SCALE_NAMES = {"weight_scale": "weight_scale_inv", "weight_scale_inv": "weight_scale"}
+# Some models' code in the engines renames the tensors of MXFP8 layers and MXFP4 experts so.
+_MX_ALIASES = {"weight_scale": "weight_scale_inv", "weight_scale_inv": "weight_scale", "weight_packed": "weight"}
 
 
 class Stored(NamedTuple):
@@ -147,10 +148,9 @@ class Staging:
         for name in dict.fromkeys(others):
             if name not in self.held:
                 self._add(name, torch.empty(0), None)
-        # The engines' model code disagrees on the name of these scales.
         if scheme.block == MX and (scheme.weights == "e4m3" or (scheme.weights == "mxfp4" and matrix.experts)):
-            name = next(name for name in self.held if name in _SCALE_NAMES)
-            self._add(name, torch.empty(0, dtype=_BYTE), None, alias=_SCALE_NAMES[name])
+            for name in filter(_MX_ALIASES.__contains__, self.held):
+                self._add(name, torch.empty(0, dtype=_BYTE), None, alias=_MX_ALIASES[name])
 
     def _new_data(self, stored: Stored) -> Tensor:
         rows = _ceil_div(sum(self.matrix.parts), stored.packed_rows)
