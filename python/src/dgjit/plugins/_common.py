@@ -10,6 +10,7 @@ from _dgjit_command._engines import ENGINES, UNTESTED_SWITCH
 
 from .._errors import UnsupportedError
 from .._native import VERSION
+from .._options import Options
 from ..nn import Scheme
 
 NAME = "dgjit"
@@ -30,6 +31,11 @@ def check_gpu() -> None:
     """Refuses before any weight is read."""
     if torch.cuda.is_available() and (found := torch.cuda.get_device_capability()) != (9, 0):
         raise UnsupportedError(f"the GPU has compute capability {found[0]}.{found[1]}: dgjit's layers need 9.0")
+
+
+def options_for(batch_invariant: bool) -> Options:
+    """A decoding step is many short kernels, which gain from setting up while the previous one runs."""
+    return Options(pdl=True, batch_invariant=batch_invariant)
 
 
 def is_plain_matrix(weight: torch.Tensor) -> bool:

@@ -23,11 +23,10 @@ from transformers.utils import cached_file
 
 from .._errors import InvalidError, UnsupportedError
 from .._moe_layer import Gating
-from .._options import Options
 from .._sglang import fused_store_cache, moe_fused_gate
 from ..nn import Quantization, Scheme
 from ..nn._experts import Arithmetic
-from ._common import ConfigFacts
+from ._common import ConfigFacts, options_for
 from ._methods import (
     REFUSALS,
     Chooser,
@@ -146,7 +145,7 @@ class SglangChooser(Chooser):
     def settings(self) -> Settings:
         schedule = get_schedule()
         max_tokens = max(schedule.chunked_prefill_size or 0, schedule.max_prefill_tokens) * get_parallel().attn_dp_size
-        return Settings(Options(batch_invariant=get_exec().deterministic.enable_deterministic_inference), max_tokens)
+        return Settings(options_for(get_exec().deterministic.enable_deterministic_inference), max_tokens)
 
     def log(self, line: str) -> None:
         _logger.info(line)

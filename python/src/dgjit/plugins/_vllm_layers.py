@@ -22,6 +22,7 @@ from .._gate import moe_gate
 from .._options import Options
 from ..nn import Scheme
 from ..nn._experts import Arithmetic
+from ._common import options_for
 from ._methods import Chooser, ExpertsMethod, PackedLinearMethod, PlainLinearMethod, Settings, plain_parameter
 from ._staging import Loader, Stored
 
@@ -181,7 +182,7 @@ class VllmChooser(Chooser):
         config = get_current_vllm_config()
         # Without all-to-all kernels, an expert layer gets the tokens of every data-parallel rank.
         max_tokens = config.scheduler_config.max_num_batched_tokens * config.parallel_config.data_parallel_size
-        return Settings(Options(batch_invariant=bool(envs.VLLM_BATCH_INVARIANT)), max_tokens)
+        return Settings(options_for(bool(envs.VLLM_BATCH_INVARIANT)), max_tokens)
 
     def log(self, line: str) -> None:
         logging.getLogger("vllm.dgjit").info(line)

@@ -20,7 +20,7 @@ from torch.nn import Module
 from .._errors import Error, InvalidError, UnsupportedError, choose
 from .._options import Options
 from ..nn import PLAIN, Linear, Quantization, Scheme, warmup
-from ._common import NAME, Report, check_gpu, check_version
+from ._common import NAME, Report, check_gpu, check_version, options_for
 
 check_version("transformers", transformers.__version__)
 
@@ -41,7 +41,7 @@ class DgjitConfig(QuantizationConfigMixin):
     """How to run a checkpoint, whose own config says how it is quantized.
 
     Kernels are loaded at once for up to `max_tokens` tokens in a batch. With `inputs="16_bit"` no activation is
-    quantized, whatever the checkpoint says. `batch_invariant` and `pdl` are as in `dgjit.Options`.
+    quantized, whatever the checkpoint says. `batch_invariant` is as in `dgjit.Options`.
     """
 
     def __init__(
@@ -50,13 +50,12 @@ class DgjitConfig(QuantizationConfigMixin):
         max_tokens: int = 8192,
         inputs: Literal["checkpoint", "16_bit"] = "checkpoint",
         batch_invariant: bool = False,
-        pdl: bool = False,
     ) -> None:
         choose("inputs", inputs, dict.fromkeys(("checkpoint", "16_bit")))
         if max_tokens < 1:
             raise InvalidError(f"max_tokens = {max_tokens}: must be at least 1")
         self.quant_method = NAME
-        self.max_tokens, self.inputs, self.batch_invariant, self.pdl = max_tokens, inputs, batch_invariant, pdl
+        self.max_tokens, self.inputs, self.batch_invariant = max_tokens, inputs, batch_invariant
 
 
 class _Quantized(NamedTuple):
@@ -127,7 +126,7 @@ def _new_module(quantized: _Quantized, scheme: Scheme, device: torch.device, opt
 
 def _convert(model: Module, found: Mapping[str, _Quantized], quantization: Quantization, config: DgjitConfig) -> str:
     check_gpu()
-    options, report = Options(batch_invariant=config.batch_invariant, pdl=config.pdl), Report("transformers")
+    options, report = options_for(config.batch_invariant), Report("transformers")
     like = next((each for each in model.parameters() if each.dtype in _HALVES and not each.is_meta), None)
     if like is None:
         raise InvalidError("the model has no torch.bfloat16 or torch.float16 parameter: give it one of those as dtype")
