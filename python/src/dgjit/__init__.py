@@ -3,7 +3,7 @@
 Operators take PyTorch tensors on the current device, and run on the current stream. Importing touches no CUDA.
 """
 
-from . import _native
+from . import _native, nn
 from ._errors import (
     CompileError,
     CudaError,
@@ -69,6 +69,7 @@ __all__ = [
     "moe_layer",
     "moe_router",
     "mqa_logits",
+    "nn",
     "pack_fp4",
     "pack_weights",
     "paged_mqa_logits",
