@@ -60,6 +60,7 @@ static dg_tensor matrix(int64_t dtype, int64_t rows, int64_t columns, int64_t st
 static dg_status describe_gemm(const problem *router, op_call *call) {
     const gate_problem *gate = &router->gate;
     const dg_gemm_args args = {.size = sizeof args,
+                               .flags = router->is_constant ? DG_GEMM_CONSTANT_WEIGHTS : 0,
                                .a = matrix(router->input_type, gate->tokens, router->hidden, router->x_stride),
                                .b = matrix(router->input_type, gate->experts, router->hidden, router->router_stride),
                                .d = matrix(DG_FP32, gate->tokens, gate->experts, gate->logits_stride)};

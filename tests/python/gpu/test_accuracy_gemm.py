@@ -22,9 +22,9 @@ pytestmark = pytest.mark.parametrize("kind", KINDS)
 
 N, K = 136, 2048
 # "fp4_ue8m0" has activations with a scale for each 32, and "fp8_wgrad" a scale for each row of B. Both operands of
-# "fp8_rows" have one scale for each row, and those of "fp8_tensors" one in all.
+# "fp8_rows" have one scale for each row, as has A in "fp4_rows", and those of "fp8_tensors" one in all.
 ROW_LIMITS = {"bf16": 2e-4, "fp16": 2e-4, "fp8": 3e-3, "fp8_wgrad": 3e-3, "fp4": 3e-3, "fp4_ue8m0": 3e-2}
-ROW_LIMITS |= {"fp8_rows": 1e-2, "fp8_tensors": 1e-2}
+ROW_LIMITS |= {"fp8_rows": 1e-2, "fp8_tensors": 1e-2, "fp4_rows": 1e-2}
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -35,7 +35,8 @@ def operands(types, kind, a_shape, b_shape):
     power_of_two = kind == "worst"
     if types in ("fp8_rows", "fp8_tensors"):
         return (fp8_operand(x, (1 if types == "fp8_rows" else x.shape[-2], K), power_of_two) for x in (a, b))
-    a = mxfp8_operand(a) if types == "fp4_ue8m0" else fp8_operand(a, (1, 128), power_of_two)
+    block = 1, K if types == "fp4_rows" else 128
+    a = mxfp8_operand(a) if types == "fp4_ue8m0" else fp8_operand(a, block, power_of_two)
     if types.startswith("fp4"):
         return a, mxfp4_operand(b)
     return a, fp8_operand(b, (1, 128) if types == "fp8_wgrad" else (128, 128), power_of_two)
@@ -54,7 +55,7 @@ def judge(form, types, kind, d, exact, bound, c=None, limits_rows=True):
     assert_within(name, kind, d, exact, bound + output_rounding(d), row_limit if limits_rows else None)
 
 
-@pytest.mark.parametrize("types", ["bf16", "fp16", "fp8", "fp8_rows", "fp8_tensors", "fp4", "fp4_ue8m0"])
+@pytest.mark.parametrize("types", ["bf16", "fp16", "fp8", "fp8_rows", "fp8_tensors", "fp4", "fp4_rows", "fp4_ue8m0"])
 def test_dense(types, kind):
     a, b = operands(types, kind, (72, K), (N, K))
     d = dgjit.gemm(a.values, b.values, poisoned(72, N, dtype=torch.float32), a_scale=a.scales, b_scale=b.scales)
@@ -124,7 +125,7 @@ def test_batch_reduced(with_c, kind):
     judge("batch_reduced" + "_with_c" * with_c, "bf16", kind, d, exact, bound, c)
 
 
-@pytest.mark.parametrize("types", ["bf16", "fp16", "fp8", "fp8_rows", "fp4", "fp4_ue8m0"])
+@pytest.mark.parametrize("types", ["bf16", "fp16", "fp8", "fp8_rows", "fp4", "fp4_rows", "fp4_ue8m0"])
 @pytest.mark.parametrize("grouping", ["masked", "offsets"])
 def test_groups_of_rows(grouping, types, kind):
     counts, most = [16, 1, 7], 16

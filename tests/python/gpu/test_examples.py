@@ -26,6 +26,13 @@ def test_the_moe_block_replays_in_a_graph():
     assert_same(y, expected)
 
 
+def test_the_decode_layer_prints_every_part(capsys):
+    runpy.run_path(EXAMPLES / "decode_layer.py")["main"](token_counts=[1], layer_count=1)
+    rows = [line.split(",") for line in capsys.readouterr().out.splitlines()]
+    assert [row[0] for row in rows[::2]] == ["layer_gemms_only", "layer_projections", "layer_route", "layer_moe_block"]
+    assert [row[2] for row in rows] == ["dgjit", "limit"] * 4
+
+
 def test_the_exchanges_run_over_nccl_with_one_rank(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group("nccl", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)

@@ -21,7 +21,9 @@ def test_the_bits_of_moe_layer(name, dtype):
     counts = torch.zeros_like(received)
     for count, most in [(37, 0), (5, 9), (0, 9), (48, 48)]:
         x, ids, weights = (given[:count] for given in tokens_for(routed, 48, dtype))
-        y = dgjit.mega_moe_layer(buffer, x, ids + 10, weights, routed.packed, first_expert=10, most_tokens=most, received=received, **how)
+        y = dgjit.mega_moe_layer(
+            buffer, x, ids + 10, weights, routed.packed, first_expert=10, most_tokens=most, received=received, **how
+        )
         assert_same(y, dgjit.moe_layer(x, ids, weights, routed.packed, **how))
         counts += torch.bincount(ids.flatten() + 1, minlength=EXPERTS + 2)[1:-1]
     assert_same(received, counts)
