@@ -103,7 +103,7 @@ def mega_moe_layer(
         raise InvalidError(f"y is {list(y.shape)}: must be {list(x.shape)}, as x is")
     if y is None:
         y = x.new_empty(size=x.shape)
-    arguments = (
+    arguments: tuple[Any, ...] = (
         *(received, first_expert, most_tokens, timeout_ms, x, topk_idx, topk_weights, y),
         *members,
         *(NO_EXPERTS if shared is None else members_of("shared", shared)),

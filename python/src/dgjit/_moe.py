@@ -186,7 +186,9 @@ def on_buffer(method: Callable[..., None]) -> Callable[..., None]:
 # Both claim to write the inputs, which keeps the calls on one buffer in order.
 ON_BUFFER = "SymInt key, Tensor(a!)[] inputs, SymInt options"
 define_operator(
-    "moe_load_tokens", f"({ON_BUFFER}, Tensor x, Tensor topk_idx, Tensor topk_weights) -> ()", on_buffer(MoeBuffer._load)
+    "moe_load_tokens",
+    f"({ON_BUFFER}, Tensor x, Tensor topk_idx, Tensor topk_weights) -> ()",
+    on_buffer(MoeBuffer._load),
 )
 define_operator(
     "mega_moe",

@@ -48,7 +48,7 @@ NO_EXPERTS = (None, None, None, None, None, None, 0)
 
 
 def flags_of(gating: Gating, weights_on_input: bool, power_of_two: bool) -> int:
-    return (
+    return int(
         choose("gating", gating, GATINGS)
         + (DG.LAYER_WEIGHTS_ON_INPUT if weights_on_input else 0)
         + (DG.LAYER_POWER_OF_TWO_SCALES if power_of_two else 0)

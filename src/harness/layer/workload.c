@@ -122,7 +122,8 @@ static void create_tokens(op_trial *trial) {
     layer_trial *state = trial->state;
     const layer_problem *layer = &state->problem;
     dg_moe_layer_args *args = &state->args;
-    const int64_t gap = state->variation.strided * (layer_is_dense(layer) ? 8 : 1), columns = layer_y_columns(layer);
+    const int64_t gap = (int64_t)state->variation.strided * (layer_is_dense(layer) ? 8 : 1),
+                  columns = layer_y_columns(layer);
     const int64_t y_type = layer->y_scale_k == NO_SCALES ? layer->type : DG_E4M3;
     args->x = create_rows(trial, layer->type, layer->tokens, layer->hidden, gap);
     args->y = state->variation.in_place ? args->x : create_rows(trial, y_type, layer->tokens, columns, 3 * gap);

@@ -222,7 +222,7 @@ static void add_main_step(op_plan *plan, const main_launch *launch) {
     append_operand(step, launch, GEMM_B);
     if (gemm->a_loading == A_GATHERED)
         append_gathered_a(step, launch);
-    else if (gemm->a_loading == A_CONVERTED)
+    else if (launch->links->append_a)
         launch->links->append_a(step, launch->links->user);
     else
         append_operand(step, launch, GEMM_A);

@@ -16,7 +16,7 @@ void gemm_plan(const op_problem *problem, const device_info *device, const op_co
 typedef struct {
     bool b_is_settled;      /* As in PipelineParams. */
     bool next_starts_early; /* Whatever the config. */
-    /* For A_CONVERTED: the ALoader, and what appends its parameters and constants, and adds its shared memory. */
+    /* For A_CONVERTED alone: the ALoader, and what appends its parameters and constants, and adds its shared memory. */
     const char *a_loader, *a_loader_path;
     void (*append_a)(plan_step *step, const void *user);
     const void *user;

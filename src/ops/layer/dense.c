@@ -175,12 +175,12 @@ static void add_linear(op_plan *plan, const layer_problem *layer, int linear, co
                               .next_starts_early = layer->has_constant_weights && layer_reads_x(layer, linear),
                               .a_loader = "ConvertingALoader",
                               .a_loader_path = "layer/load_converted.cuh",
-                              .append_a = append_conversion,
                               .user = &own};
     gemm.a = has_launch ? own.job.values : own.job.from;
     if (way.converts) {
         const int64_t k_blocks = ceil_div(gemm_k_blocks(&gemm.problem), gemm.config.split);
         gemm.problem.a_loading = A_CONVERTED;
+        gemm.links.append_a = append_conversion;
         own.value_bytes = value_bytes(&gemm.problem, layer->tokens, k_blocks);
         own.bytes = converted_bytes(&gemm.problem, &gemm.config.tile, layer->tokens, k_blocks);
         make_room(&gemm, device, own.bytes);

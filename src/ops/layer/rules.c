@@ -24,8 +24,10 @@ const field_choice layer_gating_choices[] = {{"halves", GATING_HALVES}, {"interl
 // clang-format on
 
 const char *layer_linear_name(const layer_problem *layer, int linear) {
-    static const char *const names[] = {"routed.l1", "routed.l2", "shared.l1", "shared.l2", "linears.l1", "linears.l2"};
-    return names[linear + (layer_is_dense(layer) ? LAYER_LINEARS : 0)];
+    static const char *const names[] = {"routed.l1", "routed.l2", "shared.l1", "shared.l2"};
+    if (layer_is_dense(layer))
+        return linear == LINEAR_1 ? "linears.l1" : "linears.l2";
+    return names[linear];
 }
 
 /* `owner` names the activation that takes it, if that is not this layer's. */

@@ -36,4 +36,4 @@ extern const field_choice layer_precision_choices[], layer_gating_choices[];
 
 /* "routed.l1" and so on, or for a dense layer "linears.l1". */
 const char *layer_linear_name(const layer_problem *layer, int linear);
-dg_status layer_check(const op_problem *problem, const device_info *device);
+dg_status layer_check(const op_problem *untyped, const device_info *device);

@@ -1,7 +1,6 @@
 """linear has the bits of quantize and gemm, and mlp keeps the bounds of an expert layer."""
 
 import pytest
-import torch
 from torch.nn.functional import gelu
 
 import dgjit
