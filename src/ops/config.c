@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -57,23 +58,32 @@ config_filter config_filter_of(const op_config *config) {
     return (config_filter){*config, (1U << CONFIG_MAX_VALUES) - 1};
 }
 
-bool config_matches(const op_config *config, const config_filter *filter) {
-    for (int i = 0; filter->given >> i; i++)
-        if ((filter->given >> i & 1) && config->values[i] != filter->config.values[i])
+static bool first_values_match(const int32_t *values, int count, const config_filter *filter) {
+    for (int i = 0; i < count && filter->given >> i; i++)
+        if ((filter->given >> i & 1) && values[i] != filter->config.values[i])
             return false;
     return true;
 }
 
+bool config_matches(const op_config *config, const config_filter *filter) {
+    return first_values_match(config->values, CONFIG_MAX_VALUES, filter);
+}
+
+bool config_sink_admits(const config_sink *sink, const int32_t *values, int count) {
+    return !sink->filter || first_values_match(values, count, sink->filter);
+}
+
 static void keep_cheapest(config_sink *sink, const op_config *config, double cost) {
     cheapest_sink *search = (cheapest_sink *)sink;
-    if ((search->found && cost >= search->cheapest->cost) || !config_matches(config, search->filter))
+    if ((cost >= sink->bound && !isinf(sink->bound)) || !config_matches(config, sink->filter))
         return;
     *search->cheapest = (config_candidate){*config, cost};
     search->found = true;
+    sink->bound = cost;
 }
 
 cheapest_sink config_cheapest_sink(const config_filter *filter, config_candidate *cheapest) {
-    return (cheapest_sink){.sink = {keep_cheapest}, .filter = filter, .cheapest = cheapest};
+    return (cheapest_sink){{keep_cheapest, filter, INFINITY}, cheapest};
 }
 
 bool config_find(const op_call *call, const device_info *device, const config_filter *filter, config_candidate *found) {

@@ -5,7 +5,7 @@
 #include "ops/operator.h"
 
 /* Some values of a config. {0} has none, and so matches every config. */
-typedef struct {
+typedef struct config_filter {
     op_config config;
     uint32_t given; /* A bit for each value. */
 } config_filter;
@@ -22,13 +22,19 @@ bool config_matches(const op_config *config, const config_filter *filter);
 
 typedef struct {
     config_sink sink;
-    const config_filter *filter;
     config_candidate *cheapest;
     bool found;
 } cheapest_sink;
 
 /* A sink that writes to `cheapest` each candidate that matches and costs less than those before. */
 cheapest_sink config_cheapest_sink(const config_filter *filter, config_candidate *cheapest);
+
+/* Whether the sink has any use for a config that starts with these values. */
+bool config_sink_admits(const config_sink *sink, const int32_t *values, int count);
+/* Whether it has none but for the cheapest of all candidates. */
+static inline bool config_sink_takes_cheapest(const config_sink *sink) {
+    return sink->filter && !sink->filter->given;
+}
 
 /* Finds the cheapest candidate that matches, for a call that has passed op_check. */
 bool config_find(const op_call *call, const device_info *device, const config_filter *filter, config_candidate *found);

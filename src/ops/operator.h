@@ -48,6 +48,10 @@ typedef struct {
  * costs over 1000 times the cheapest is listed only for the sake of its kernels: tuning never picks it. */
 typedef struct config_sink {
     void (*add)(struct config_sink *sink, const op_config *config, double cost);
+    /* Null if it takes every candidate. Otherwise it keeps only the cheapest that matches and costs less than `bound`,
+     * which falls as it finds them, and a planner may leave out any other. */
+    const struct config_filter *filter;
+    double bound;
 } config_sink;
 
 typedef struct {

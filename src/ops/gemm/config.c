@@ -40,7 +40,7 @@ static void budget_registers(const gemm_tile *tile, int needed, gemm_kernel *ker
 /* Weights that are decoded in registers come in few widths along N. So the tiles' rows are fitted to the SMs instead,
  * and one kernel serves several heights. */
 static bool has_free_height(const gemm_problem *gemm, const gemm_tile *tile) {
-    return gemm_format_of(gemm)->decoder && !gemm_groups_rows(gemm) && tile->m > 64 && tile->n > 64;
+    return tile->m > 64 && tile->n > 64 && !gemm_groups_rows(gemm) && gemm_format_of(gemm)->decoder;
 }
 
 gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given) {
@@ -49,6 +49,7 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given) {
     gemm_tile compiled = *given;
     compiled.m = free_height ? (int32_t)power_of_two_from(given->m) : given->m;
     const gemm_tile *tile = &compiled;
+    const bool is_affine = gemm_is_affine(gemm);
     gemm_kernel kernel = {
         .rows = tile->m,
         .x_passes = (tile->swapped ? tile->n : tile->m) * gemm_k_warpgroups(tile) / (64 * tile->warpgroups),
@@ -59,7 +60,7 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given) {
         .scale_bytes = math->scale_bytes(gemm, tile),
         .row_table_bytes = gemm->a_loading == A_GATHERED ? (int)(sizeof(int32_t) * round_up(tile->m, 32)) : 0,
         .mailbox_bytes = gemm->claims_tiles ? (int)sizeof(int32_t) * GEMM_MAILBOX_SLOTS : 0,
-        .terms_bytes = gemm_is_affine(gemm) ? GEMM_TERMS_SLOTS * (int)sizeof(float) * (tile->m + 2 * tile->n) : 0};
+        .terms_bytes = is_affine ? GEMM_TERMS_SLOTS * (int)sizeof(float) * (tile->m + 2 * tile->n) : 0};
     kernel.mma_width = kernel.y_rows > math->widest_mma ? kernel.y_rows / 2 : kernel.y_rows;
     const bool ragged = gemm_groups_rows(gemm) && tile->swapped && kernel.mma_width >= 32;
     kernel.width_step = free_height                                      ? 16
@@ -68,7 +69,7 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given) {
                                                                          : 16;
     kernel.least_width = kernel.width_step + (free_height ? kernel.mma_width / 2 : 0);
 
-    const bool only_rounds = !gemm->has_c && !gemm_is_affine(gemm) && gemm->activation == DG_ACTIVATION_IDENTITY;
+    const bool only_rounds = !gemm->has_c && !is_affine && gemm->activation == DG_ACTIVATION_IDENTITY;
     const bool scales_along_y = tile->swapped ? scaled_in_loop(&gemm->a_format) : gemm_b_has_row_blocks(gemm);
     int registers = kernel.x_passes * kernel.y_rows / 2 + OTHER_REGISTERS + (only_rounds ? 0 : EPILOGUE_REGISTERS);
     if (math->product_registers)
@@ -78,7 +79,7 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given) {
             kernel.mma_width / 2 * (tile->loop == LOOP_IN_PAIRS ? 2 : 1) + (scales_along_y ? kernel.mma_width / 4 : 0);
     else if (math->b_in_registers)
         registers += math->conversion_registers * (kernel.x_passes - 1) - (tile->m <= 16 ? 12 : 0);
-    if (gemm_format_of(gemm)->decoder && gemm->has_c && gemm->out == DG_FP32)
+    if (gemm->has_c && gemm->out == DG_FP32 && gemm_format_of(gemm)->decoder)
         registers += kernel.y_rows / 2; /* C, which such a tile reads straight into registers. */
     budget_registers(tile, registers + math->conversion_registers, &kernel);
 
@@ -144,14 +145,6 @@ int64_t gemm_k_blocks(const gemm_problem *gemm) {
 
 int64_t gemm_reduced_blocks(const gemm_problem *gemm) {
     return gemm->batches * gemm_k_blocks(gemm);
-}
-
-int64_t gemm_m_tiles(const gemm_problem *gemm, const gemm_config *config) {
-    return ceil_div(gemm->m, (int64_t)config->tile.m * config->cluster_m);
-}
-
-int64_t gemm_n_tiles(const gemm_problem *gemm, const gemm_config *config) {
-    return ceil_div(gemm->n, (int64_t)config->tile.n * config->cluster_n);
 }
 
 gemm_problem gemm_main_problem(const gemm_problem *gemm, int partials) {

@@ -80,9 +80,15 @@ static inline bool gemm_has_short_rows(const gemm_problem *gemm) {
 
 /* The K blocks of all batches of a batch-reduced product. */
 int64_t gemm_reduced_blocks(const gemm_problem *gemm);
+
 /* Tiles of a whole cluster along M, in one batch or the largest possible group, and along N. */
-int64_t gemm_m_tiles(const gemm_problem *gemm, const gemm_config *config);
-int64_t gemm_n_tiles(const gemm_problem *gemm, const gemm_config *config);
+static inline int64_t gemm_m_tiles(const gemm_problem *gemm, const gemm_config *config) {
+    return ceil_div(gemm->m, (int64_t)config->tile.m * config->cluster_m);
+}
+
+static inline int64_t gemm_n_tiles(const gemm_problem *gemm, const gemm_config *config) {
+    return ceil_div(gemm->n, (int64_t)config->tile.n * config->cluster_n);
+}
 
 static inline int gemm_cluster_size(const gemm_config *config) {
     return config->cluster_m * config->cluster_n * config->split;

@@ -18,6 +18,22 @@ int gemm_usable_sms(const device_info *device, int cluster_size);
 /* Whether D is too large to stay in L2. */
 bool gemm_output_streams(const gemm_problem *gemm, const device_info *device);
 
+/* What the costs of all of a problem's configs share. */
+typedef struct {
+    const gemm_problem *gemm;
+    const device_info *device;
+    const gemm_format *format;
+    int a_row, b_row; /* Bytes of a row in one K block. */
+    int64_t k_blocks;
+    bool fetches_widely; /* A load of B brings more of its rows into L2. */
+    double a, b, d;      /* Bytes of each operand, in a typical call. */
+    /* For plain loads of B, the share of A and D that L2 would have kept. For evict-first ones, how crowded they are.
+     */
+    double kept, crowded;
+} gemm_model;
+
+gemm_model gemm_model_for(const gemm_problem *gemm, const device_info *device);
+
 /* The parts of a config's time, in microseconds. They hold for every setting of its hints to L2, which are
  * `raster_height`, `b_streams` and `prefetch_blocks`, so each of those costs the planner only a few operations. A
  * batch-reduced product has no such choice: its `b_streams` also sets its stages. */
@@ -29,12 +45,22 @@ typedef struct {
     double a_again, b_again; /* Reading either operand from memory once more. */
     double a_in_l2;          /* A, over the room that L2 has for it. */
     double m_tiles;
-    gemm_load load;
+    int64_t waves, tile_blocks;                              /* As in the load. */
     double prefetch_window, prefetch_saving, prefetch_delay; /* The last two for each K block. */
 } gemm_estimate;
 
+/* `kernel` is that of the config's tile. */
+void gemm_estimate_with(const gemm_model *model, const gemm_kernel *kernel, const gemm_config *config,
+                        const gemm_load *load, gemm_estimate *estimate);
+/* For a problem with few configs. */
 gemm_estimate gemm_estimate_for(const gemm_problem *gemm, const device_info *device, const gemm_config *config,
                                 const gemm_load *load);
 /* A config's cost is the sum of these two. */
 double gemm_cost_without_prefetch(const gemm_estimate *estimate, int raster_height, bool b_streams);
 double gemm_cost_of_prefetch(const gemm_estimate *estimate, int prefetch_blocks);
+
+/* Whether a config may cost less than `bound`, whatever its stages, scratch and hints, with at most the load's
+ * `resident` and a prefetch of at most `prefetch_blocks`. It takes the quick parts of the estimate, and the best case
+ * of the others. */
+bool gemm_may_cost_less(const gemm_model *model, const gemm_kernel *kernel, const gemm_config *config,
+                        const gemm_load *load, int prefetch_blocks, double bound);

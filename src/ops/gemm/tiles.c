@@ -110,7 +110,7 @@ static const tile_option int4_fp8_row_groups_tiles[] = {
 
 _Static_assert(sizeof uniform_tiles / sizeof uniform_tiles[0] <= GEMM_MAX_TILES, "one shape needs few kernels");
 
-static bool suits(const gemm_problem *gemm, const gemm_tile *tile) {
+static bool suits(const gemm_problem *gemm, math_kind math, const gemm_tile *tile) {
     /* An MN-major operand comes in blocks of 64. A batch-reduced product fills the SMs by splitting K. */
     if ((gemm->b_major == MAJOR_MN || gemm->kind == GEMM_BATCH_REDUCE) && tile->n % 64 != 0)
         return false;
@@ -124,30 +124,28 @@ static bool suits(const gemm_problem *gemm, const gemm_tile *tile) {
     if (tile->m == 256 && !tile->swapped && tile->n > 104 && gemm->has_c && gemm_has_unaligned_output(gemm))
         return false;
     /* With fine scales, the widest tile has no registers for four groups, or for FP32 results. */
-    if (gemm_format_of(gemm)->math == MATH_FP8_GROUPS && tile->n == 256 &&
-        (gemm_fp8_group_count(gemm) > 2 || gemm->out == DG_FP32))
+    if (math == MATH_FP8_GROUPS && tile->n == 256 && (gemm_fp8_group_count(gemm) > 2 || gemm->out == DG_FP32))
         return false;
     /* Nor do those of C beside two passes of sums. */
     if (tile->swapped && rows == 128 && tile->n == 256 && gemm->has_c)
         return false;
     /* Nor do two passes of MXFP4 products that last through a run. */
-    if (gemm_format_of(gemm)->math == MATH_MXFP4 && !scaled_in_loop(&gemm->a_format) && tile->m * tile->n > 64 * 256 &&
-        tile->n == 256)
+    if (math == MATH_MXFP4 && !scaled_in_loop(&gemm->a_format) && tile->m * tile->n > 64 * 256 && tile->n == 256)
         return false;
     /* 16-bit results are staged 16 columns at a time. */
     return gemm->out == DG_FP32 || tile->n % 16 == 0;
 }
 
-static tile_list tiles_of(const gemm_problem *gemm) {
-    if (gemm_format_of(gemm)->math == MATH_MXFP4)
+static tile_list tiles_of(const gemm_problem *gemm, math_kind math) {
+    if (math == MATH_MXFP4)
         return gemm_groups_rows(gemm) ? LIST(fp4_row_groups_tiles) : LIST(fp4_uniform_tiles);
-    if (gemm_format_of(gemm)->math == MATH_DEQUANTIZE)
+    if (math == MATH_DEQUANTIZE)
         return gemm_groups_rows(gemm) ? LIST(dequantize_row_groups_tiles) : LIST(dequantize_uniform_tiles);
-    if (gemm_format_of(gemm)->math == MATH_INT4_FP8)
+    if (math == MATH_INT4_FP8)
         return gemm_groups_rows(gemm) ? LIST(int4_fp8_row_groups_tiles) : LIST(int4_fp8_uniform_tiles);
-    if (gemm_format_of(gemm)->math == MATH_FP8_GROUPS && gemm_b_has_row_blocks(gemm))
+    if (math == MATH_FP8_GROUPS && gemm_b_has_row_blocks(gemm))
         return gemm_groups_rows(gemm) ? LIST(mxfp8_row_groups_tiles) : LIST(mxfp8_uniform_tiles);
-    if (gemm_format_of(gemm)->math == MATH_FP8_GROUPS)
+    if (math == MATH_FP8_GROUPS)
         return gemm_groups_rows(gemm) ? LIST(fine_row_groups_tiles) : LIST(fine_uniform_tiles);
     if (gemm_b_has_row_blocks(gemm))
         return LIST(row_scales_tiles);
@@ -155,19 +153,20 @@ static tile_list tiles_of(const gemm_problem *gemm) {
 }
 
 int gemm_tiles_for(const gemm_problem *gemm, gemm_tile tiles[GEMM_MAX_TILES]) {
-    const tile_list offered = tiles_of(gemm);
+    const math_kind math = gemm_format_of(gemm)->math;
+    const tile_list offered = tiles_of(gemm, math);
     const int64_t rows = max64(gemm_groups_rows(gemm) ? gemm->group_rows : gemm->m, gemm->a_major == MAJOR_MN ? 64 : 1);
     int count = 0;
     for (const tile_option *entry = offered.entries; entry < offered.entries + offered.count; entry++) {
-        if (!tile_option_serves(entry, rows) || !suits(gemm, &entry->tile))
+        if (!tile_option_serves(entry, rows) || !suits(gemm, math, &entry->tile))
             continue;
         tiles[count] = entry->tile;
         /* Both other loops hide the adding of products, and one of them the reading of scales. */
         const bool has_scales = scaled_in_loop(&gemm->a_format) || scaled_in_loop(&gemm->b_format);
-        if (gemm_format_of(gemm)->math == MATH_16_BIT || (!has_scales && entry->tile.loop == LOOP_SCALES_AHEAD))
+        if (math == MATH_16_BIT || (!has_scales && entry->tile.loop == LOOP_SCALES_AHEAD))
             tiles[count].loop = LOOP_PLAIN;
         /* A run of MXFP4 products takes as many registers as the sums. */
-        if (gemm_format_of(gemm)->math == MATH_MXFP4 && !scaled_in_loop(&gemm->a_format))
+        if (math == MATH_MXFP4 && !scaled_in_loop(&gemm->a_format))
             tiles[count].m = (int32_t)min64(entry->tile.m, gemm_math_of(gemm)->widest_mma);
         count++;
     }

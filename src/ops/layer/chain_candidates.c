@@ -12,6 +12,7 @@
 #define FOLLOWER_RATE 40e3     /* At which one SM activates. */
 #define LEAST_FOLLOWED_TIME 20 /* Of the activation alone. */
 #define FOLLOWER_SAVING 0.2    /* Of that. The rest comes back as the GEMM's, on fewer SMs. */
+#define NEAR_TIE 1e-9          /* Costs this close may be equal in a sum. */
 
 enum { MOST_WAYS = 4 * GEMM_MAX_TILES, LEAST_FOLLOWED_TILE_M = 96, LEAST_SHARED_SMS = 64 };
 
@@ -31,7 +32,8 @@ typedef struct {
     const device_info *device;
     int linear;
     int64_t tokens;
-    layer_gemm_search gemm;
+    const layer_gemm_search *gemm;
+    bool only_best; /* Ways that cannot be the best are left out. */
     way_list *list;
 } linear_search;
 
@@ -52,17 +54,23 @@ static void add_way(way_list *list, linear_way way) {
 static void add_ways(const linear_search *in, layer_tile tile, bool gathers) {
     const int64_t rows = layer_rows(in->layer, in->linear, in->tokens), sms = in->device->sm_budget;
     const int64_t output_bytes = layer_output_stride(in->layer, in->linear);
-    const double gemm = layer_cheapest_with(&in->gemm, in->device, tile, (layer_links){gathers}).cost;
-    const double before = memory_time(in, gathers ? in->tokens : rows, layer_input_stride(in->layer, in->linear));
-    const double after = memory_time(in, rows, output_bytes), cost = before + gathers * GATHER_START + gemm + after;
+    const double before = memory_time(in, gathers ? in->tokens : rows, layer_input_stride(in->layer, in->linear)) +
+                          gathers * GATHER_START;
+    const double after = memory_time(in, rows, output_bytes);
+    const bool may_follow = in->linear == LINEAR_1 && tile.m >= LEAST_FOLLOWED_TILE_M && sms >= LEAST_SHARED_SMS;
+    const double saving = may_follow ? FOLLOWER_SAVING * (after - LEAST_FOLLOWED_TIME) : 0;
+    const double best = in->only_best && in->list->count > 0 ? in->list->ways[in->list->best].cost : INFINITY;
+    const double bound = best * (1 + NEAR_TIE) - before - after + fmax(saving, 0);
+    const double gemm = layer_cheapest_with(in->gemm, in->device, tile, (layer_links){gathers}, bound).cost;
+    const double cost = before + gemm + after;
     if (isinf(cost))
         return;
     add_way(in->list, (linear_way){tile, {gathers}, cost});
-    if (in->linear != LINEAR_1 || tile.m < LEAST_FOLLOWED_TILE_M || sms < LEAST_SHARED_SMS)
+    if (!may_follow)
         return;
     const double work = (double)rows * (double)output_bytes / FOLLOWER_RATE;
     const int spare = (int)min64(2 * (int64_t)ceil(work / (gemm + work / (double)sms) / 2), sms / 8 / 2 * 2);
-    add_way(in->list, (linear_way){tile, {gathers, spare}, cost - FOLLOWER_SAVING * (after - LEAST_FOLLOWED_TIME)});
+    add_way(in->list, (linear_way){tile, {gathers, spare}, cost - saving});
 }
 
 static bool can_gather(const layer_problem *layer) {
@@ -70,12 +78,15 @@ static bool can_gather(const layer_problem *layer) {
            !(layer->weights_on_input && layer_scale_k(layer, LINEAR_1) == NO_SCALES);
 }
 
-static void list_ways(const layer_problem *layer, int linear, const device_info *device, way_list *list) {
-    const linear_search in = {layer, device, linear, layer_chunks_of(layer).tokens, layer_begin_search(layer, linear),
-                              list};
-    for (int i = 0; i < in.gemm.count; i++) {
+static void list_ways(const layer_problem *layer, int linear, const device_info *device, bool only_best,
+                      way_list *list) {
+    const layer_chunks chunks = layer_chunks_of(layer);
+    layer_gemm_search gemm;
+    layer_begin_search(layer, linear, chunks, &gemm);
+    const linear_search in = {layer, device, linear, chunks.tokens, &gemm, only_best, list};
+    for (int i = 0; i < gemm.count; i++) {
         for (int gathers = 0; gathers <= (linear == LINEAR_1 && can_gather(layer)); gathers++)
-            add_ways(&in, layer_tile_name(&in.gemm.tiles[i]), gathers);
+            add_ways(&in, layer_tile_name(&gemm.tiles[i]), gathers);
     }
 }
 
@@ -106,7 +117,7 @@ void layer_chain_candidates(const layer_problem *layer, const device_info *devic
         .sink = sink, .linear_count = layer_linear_count(layer), .passes = (double)layer_chunks_of(layer).passes};
     const way_list *lists = search.linears;
     for (int linear = 0; linear < search.linear_count; linear++) {
-        list_ways(layer, linear, device, &search.linears[linear]);
+        list_ways(layer, linear, device, config_sink_takes_cheapest(sink), &search.linears[linear]);
         if (lists[linear].count == 0)
             return;
     }

@@ -55,14 +55,18 @@ typedef struct {
     int count, best;
 } way_list;
 
-/* Every way with the GEMM's own pick costs less than any other, so that the sums are dg_gemm's, bit for bit. */
-static void list_ways(const layer_problem *layer, int linear, const device_info *device, way_list *list) {
-    const layer_gemm_search search = layer_begin_search(layer, linear);
+/* Every way with the GEMM's own pick costs less than any other, so that the sums are dg_gemm's, bit for bit. With
+ * `only_best`, it leaves out tiles that cannot be that pick. */
+static void list_ways(const layer_problem *layer, int linear, const device_info *device, bool only_best,
+                      way_list *list) {
+    layer_gemm_search search;
+    layer_begin_search(layer, linear, layer_chunks_of(layer), &search);
     const gemm_problem *gemm = as_gemm(&search.call.problem);
     const double launch = weights_are_settled(layer, linear) ? SETTLED_LAUNCH_TIME : LAUNCH_TIME;
     double least = INFINITY;
     for (const gemm_tile *tile = search.tiles; tile < search.tiles + search.count; tile++) {
-        const config_candidate found = layer_cheapest_with(&search, device, layer_tile_name(tile), (layer_links){0});
+        const config_candidate found =
+            layer_cheapest_with(&search, device, layer_tile_name(tile), (layer_links){0}, only_best ? least : INFINITY);
         if (isinf(found.cost))
             continue;
         const double extras[] = {layer_reads_x(layer, linear) ? 0 : launch,
@@ -89,7 +93,7 @@ void dense_candidates(const op_problem *problem, const device_info *device, conf
     }
     way_list lists[2] = {0};
     for (int linear = 0; linear < layer_linear_count(layer); linear++)
-        list_ways(layer, linear, device, &lists[linear]);
+        list_ways(layer, linear, device, config_sink_takes_cheapest(sink), &lists[linear]);
     for (int linear = 0; linear < layer_linear_count(layer); linear++) {
         int picks[] = {lists[0].best, lists[1].best};
         for (picks[linear] = 0; picks[linear] < lists[linear].count; picks[linear]++) {

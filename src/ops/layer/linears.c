@@ -74,65 +74,74 @@ dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_
 
 /* ---- Configs ---- */
 
-static bool is_named(const gemm_tile *tile, layer_tile name) {
-    return tile->m == name.m && tile->n == name.n && tile->warpgroups == name.warpgroups;
+/* `count` if none has the name. */
+static int find_tile(const gemm_tile *tiles, int count, layer_tile name) {
+    int at = 0;
+    while (at < count && (tiles[at].m != name.m || tiles[at].n != name.n || tiles[at].warpgroups != name.warpgroups))
+        at++;
+    return at;
 }
 
 static int add_tiles(const gemm_problem *gemm, gemm_tile *tiles, int count) {
     gemm_tile offered[GEMM_MAX_TILES];
     const int offered_count = gemm_tiles_for(gemm, offered);
-    for (const gemm_tile *tile = offered; tile < offered + offered_count; tile++) {
-        int at = 0;
-        while (at < count && !is_named(&tiles[at], layer_tile_name(tile)))
-            at++;
-        if (at == count)
+    for (const gemm_tile *tile = offered; tile < offered + offered_count; tile++)
+        if (find_tile(tiles, count, layer_tile_name(tile)) == count)
             tiles[count++] = *tile;
-    }
     return count;
 }
 
-/* The rows of a size class of tokens span two of the GEMM's classes. */
-layer_gemm_search layer_begin_search(const layer_problem *layer, int linear) {
-    layer_gemm_search search = {0};
-    const layer_chunks chunks = layer_chunks_of(layer);
-    op_call other;
-    (void)layer_gemm(layer, linear, chunks.tokens, &search.call);
-    search.usual_count = search.count = add_tiles(as_gemm(&search.call.problem), search.tiles, 0);
-    const int64_t bounds[] = {chunks.class_tokens / 2 + 1, chunks.class_tokens};
-    for (int i = 0; i < COUNT_OF(bounds); i++)
-        if (layer_gemm(layer, linear, bounds[i], &other) == DG_OK)
-            search.count = add_tiles(as_gemm(&other.problem), search.tiles, search.count);
-
+/* With only the tiles of the GEMM's own rows. */
+static void begin_usual_search(const layer_problem *layer, int linear, int64_t tokens, layer_gemm_search *search) {
+    (void)layer_gemm(layer, linear, tokens, &search->call);
+    search->usual_count = search->count = add_tiles(as_gemm(&search->call.problem), search->tiles, 0);
     /* The cost model counts on every group having rows. */
-    search.costed = *as_gemm(&search.call.problem);
+    search->costed = *as_gemm(&search->call.problem);
     if (layer_is_routed(layer, linear))
-        search.costed.batches = (int64_t)ceil((double)layer->experts * -expm1(-slots_for_each(layer, chunks.tokens)));
-    return search;
+        search->costed.batches = (int64_t)ceil((double)layer->experts * -expm1(-slots_for_each(layer, tokens)));
+}
+
+/* The rows of a size class of tokens span two of a grouped GEMM's classes. */
+static void add_class_tiles(const layer_problem *layer, int linear, int64_t class_tokens, layer_gemm_search *search) {
+    const int64_t bounds[] = {class_tokens / 2 + 1, class_tokens};
+    op_call other;
+    for (int i = 0; i < COUNT_OF(bounds) && !layer_is_dense(layer); i++)
+        if (layer_gemm(layer, linear, bounds[i], &other) == DG_OK)
+            search->count = add_tiles(as_gemm(&other.problem), search->tiles, search->count);
+}
+
+void layer_begin_search(const layer_problem *layer, int linear, layer_chunks chunks, layer_gemm_search *search) {
+    begin_usual_search(layer, linear, chunks.tokens, search);
+    add_class_tiles(layer, linear, chunks.class_tokens, search);
 }
 
 config_candidate layer_cheapest_with(const layer_gemm_search *search, const device_info *device, layer_tile name,
-                                     layer_links links) {
-    const config_filter any = {0};
+                                     layer_links links, double bound) {
+    static const config_filter any = {0};
+    const int at = find_tile(search->tiles, search->count, name);
+    /* The cost model was fitted only to the rows that a tile usually serves. */
+    const double factor = at < search->usual_count ? 1 : 2;
     gemm_problem costed = search->costed;
     costed.a_loading = links.gathers ? A_GATHERED : A_BY_TMA;
     device_info share = *device;
     share.sm_budget -= links.spare_sms;
     config_candidate cheapest = {.cost = INFINITY};
     cheapest_sink found = config_cheapest_sink(&any, &cheapest);
-    for (int i = 0; i < search->count; i++) {
-        if (!is_named(&search->tiles[i], name))
-            continue;
-        gemm_tile_candidates(&costed, &search->tiles[i], &share, &found.sink);
-        /* The cost model was fitted only to the rows that a tile usually serves. */
-        cheapest.cost *= i < search->usual_count ? 1 : 2;
-    }
+    found.sink.bound = bound / factor;
+    if (at < search->count)
+        gemm_tile_candidates(&costed, &search->tiles[at], &share, &found.sink);
+    cheapest.cost *= factor;
     return cheapest;
 }
 
 linked_gemm layer_gemm_with(const layer_problem *layer, int linear, const device_info *device, layer_tile name,
                             layer_links links) {
-    const layer_gemm_search search = layer_begin_search(layer, linear);
-    const config_candidate chosen = layer_cheapest_with(&search, device, name, links);
+    const layer_chunks chunks = layer_chunks_of(layer);
+    layer_gemm_search search;
+    begin_usual_search(layer, linear, chunks.tokens, &search);
+    if (find_tile(search.tiles, search.count, name) == search.count)
+        add_class_tiles(layer, linear, chunks.class_tokens, &search);
+    const config_candidate chosen = layer_cheapest_with(&search, device, name, links, INFINITY);
     linked_gemm gemm = {*as_gemm(&search.call.problem), *(const gemm_config *)&chosen.config};
     gemm.problem.a_loading = links.gathers ? A_GATHERED : A_BY_TMA;
     return gemm;

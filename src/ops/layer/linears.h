@@ -22,10 +22,10 @@ static inline layer_tile layer_tile_name(const gemm_tile *tile) {
     return (layer_tile){tile->m, tile->n, tile->warpgroups};
 }
 
-layer_gemm_search layer_begin_search(const layer_problem *layer, int linear);
-/* The GEMM's config. Its cost is infinite if the tile does not fit the GPU. */
+void layer_begin_search(const layer_problem *layer, int linear, layer_chunks chunks, layer_gemm_search *search);
+/* The GEMM's config. Its cost is infinite if the tile does not fit the GPU, or would cost at least `bound`. */
 config_candidate layer_cheapest_with(const layer_gemm_search *search, const device_info *device, layer_tile name,
-                                     layer_links links);
+                                     layer_links links, double bound);
 
 typedef struct {
     gemm_problem problem;
