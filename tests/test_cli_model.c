@@ -20,8 +20,9 @@ static void a_file_or_its_folder_gives_the_calls_and_names_what_is_skipped(void 
     (void)state;
     const char *path = config_file(SMALL_CRLF ", \"vision_config\": {}, \"audio_config\": {}");
     const command_result result = expect_dgjit(0, "warmup --model %s --tp 2 --max-tokens 9 --dry-run", path);
-    assert_string_equal(result.out, "bf16_dense m=1..9 n=1536 k=1024\nbf16_dense m=1..9 n=1024 k=512\n"
-                                    "bf16_dense m=1..9 n=3072 k=1024\nbf16_dense m=1..9 n=1024 k=1536\n");
+    assert_string_equal(without_linear(result.out),
+                        "bf16_dense m=1..9 n=1536 k=1024\nbf16_dense m=1..9 n=1024 k=512\n"
+                        "bf16_dense m=1..9 n=3072 k=1024\nbf16_dense m=1..9 n=1024 k=1536\n");
     assert_string_equal(result.err, "dgjit: skipped vision_config: only the language model is read\n"
                                     "dgjit: skipped audio_config: only the language model is read\n");
     assert_string_equal(expect_dgjit(0, "warmup --model %s --tp 2 --max-tokens 9 --dry-run", scratch_path("model")).out,

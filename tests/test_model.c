@@ -92,7 +92,7 @@ static void ranks_split_heads_widths_and_experts(void **state) {
     assert_contains(calls, "\nfp8_masked groups=4 rows=1..200 n=4096 k=7168\n");
     assert_contains(calls, "\nfp8_contiguous groups=4 rows=1..256 n=4096 k=7168\n");
     assert_contains(calls, "\nfp8_dense m=1..100 n=24576 k=1536\n");
-    assert_contains(calls, "skipped experts as Mega MoE: moe_fp8: ranks = '64'");
+    assert_contains(calls, "skipped experts as Mega MoE: moe_dispatch: ranks = '64'");
     assert_lacks(calls, "moe_load_tokens");
 }
 
@@ -141,11 +141,39 @@ static void grouped_attention_replicates_few_kv_heads(void **state) {
     assert_has_call(derived(SMALL ", \"attn_output_gate\": true", 0), "bf16_dense m", "n=4096 k=1024");
 }
 
-static void an_unquantized_dense_model_needs_four_gemms(void **state) {
+static void an_unquantized_dense_model_needs_four_linear_layers(void **state) {
     (void)state;
     assert_string_equal(derived(SMALL ", \"num_key_value_heads\": 2", .max_tokens = 7),
-                        "\nbf16_dense m=1..7 n=1536 k=1024\nbf16_dense m=1..7 n=1024 k=1024\n"
-                        "bf16_dense m=1..7 n=6144 k=1024\nbf16_dense m=1..7 n=1024 k=3072\n");
+                        "\nbf16_dense m=1..7 n=1536 k=1024\nlinear weights=16_bit m=1..7 n=1536 k=1024"
+                        "\nbf16_dense m=1..7 n=1024 k=1024\nlinear weights=16_bit m=1..7 n=1024 k=1024"
+                        "\nbf16_dense m=1..7 n=6144 k=1024\nlinear weights=16_bit m=1..7 n=6144 k=1024"
+                        "\nbf16_dense m=1..7 n=1024 k=3072\nlinear weights=16_bit m=1..7 n=1024 k=3072"
+                        "\nlinear weights=16_bit m=1..7 n=3072 k=1024 linears=2 activation=silu gating=halves\n");
+}
+
+static void a_shard_that_cuts_scale_groups_badly_is_named(void **state) {
+    (void)state;
+#define NARROW_MLP "'hidden_size': 1024, 'num_attention_heads': 8, 'intermediate_size': 384"
+    const char *calls = derived(NARROW_MLP QUANTIZED(FP8_BLOCKS), .tp = 8);
+    assert_contains(
+        calls, "dense MLP: a shard may cut the scale groups of FP8 weights only at multiples of 32, and not of 48\n");
+    assert_lacks(calls, "k=48");
+    assert_lacks(calls, "n=96");
+    assert_lacks(derived(NARROW_MLP QUANTIZED(FP8_BLOCKS), .tp = 4), "skipped");
+    assert_lacks(derived(NARROW_MLP QUANTIZED("'quant_method': 'fbgemm_fp8'"), .tp = 8), "skipped");
+    calls = derived(NARROW_MLP QUANTIZED("'quant_method': 'mxfp4'"), .tp = 8);
+    assert_contains(calls, "the scale groups of MXFP4 weights for FP8 activations");
+    assert_has_call(calls, "quant_dense weights=mxfp4 acts=bf16 m", "n=1024 k=48");
+}
+
+static void sizes_that_the_fused_kernel_refuses_get_a_dispatch(void **state) {
+    (void)state;
+    const char *calls = derived(SMALL_MOE ", 'moe_latent_size': 328" QUANTIZED(FP8_BLOCKS), .ep = 4, .max_tokens = 10);
+    assert_contains(calls, "\nmoe_dispatch tokens=1..10 experts=16 topk=2 hidden=328 ranks=4\n");
+    assert_contains(calls,
+                    "\nmoe_layer weights=fp8 tokens=1..40 experts=4 topk=2 hidden=328 inter=256 mapped_experts=16\n");
+    assert_lacks(calls, "moe_fp8");
+    assert_lacks(derived(SMALL_MOE QUANTIZED(FP8_BLOCKS), .ep = 4), "moe_dispatch");
 }
 
 static void spellings_give_the_same_calls(void **state) {
@@ -182,12 +210,13 @@ static void only_gated_activations_double_the_first_linear_layer(void **state) {
         assert_lacks(derived(scratch_format(SMALL ", %s", plain[i]), 0), "n=6144");
     assert_contains(derived(SMALL ", \"hidden_activation\": \"gelu_pytorch_tanh\", \"rms_norm_eps\": 1e-6", 0),
                     "n=6144");
-    assert_string_equal(derived("\"n_embd\": 512, \"n_head\": 8, \"n_inner\": null, \"multi_query\": true, "
-                                "\"activation_function\": \"gelu\"",
-                                .max_tokens = 7),
-                        "\nbf16_dense m=1..7 n=640 k=512\nbf16_dense m=1..7 n=512 k=512\n"
-                        "bf16_dense m=1..7 n=2048 k=512\nbf16_dense m=1..7 n=2048 k=512 activation=gelu\n"
-                        "bf16_dense m=1..7 n=512 k=2048\n");
+    assert_string_equal(
+        without_linear(derived("\"n_embd\": 512, \"n_head\": 8, \"n_inner\": null, \"multi_query\": true, "
+                               "\"activation_function\": \"gelu\"",
+                               .max_tokens = 7)),
+        "\nbf16_dense m=1..7 n=640 k=512\nbf16_dense m=1..7 n=512 k=512\n"
+        "bf16_dense m=1..7 n=2048 k=512\nbf16_dense m=1..7 n=2048 k=512 activation=gelu\n"
+        "bf16_dense m=1..7 n=512 k=2048\n");
 }
 
 static void latent_and_idle_experts_change_the_widths(void **state) {
@@ -339,7 +368,9 @@ int main(void) {
         scratch_test(shared_kv_attention_with_output_groups),
         scratch_test(mxfp4_experts_get_both_layouts_and_both_kinds_of_scale),
         scratch_test(grouped_attention_replicates_few_kv_heads),
-        scratch_test(an_unquantized_dense_model_needs_four_gemms),
+        scratch_test(an_unquantized_dense_model_needs_four_linear_layers),
+        scratch_test(a_shard_that_cuts_scale_groups_badly_is_named),
+        scratch_test(sizes_that_the_fused_kernel_refuses_get_a_dispatch),
         scratch_test(spellings_give_the_same_calls),
         scratch_test(only_gated_activations_double_the_first_linear_layer),
         scratch_test(latent_and_idle_experts_change_the_widths),

@@ -13,9 +13,9 @@ static void sliding_and_global_layers_have_their_own_heads(void **state) {
 #define TWO_REACHES                                                                                                    \
     SMALL ", 'head_dim': 64, 'num_key_value_heads': 4, 'layer_types': ['sliding_attention', 'full_attention'], "
     const char *calls = derived(TWO_REACHES "'global_head_dim': 256, 'num_global_key_value_heads': 1", .max_tokens = 7);
-    assert_string_equal(calls, "\nbf16_dense m=1..7 n=1024 k=1024\nbf16_dense m=1..7 n=1024 k=512\n"
-                               "bf16_dense m=1..7 n=6144 k=1024\nbf16_dense m=1..7 n=1024 k=3072\n"
-                               "bf16_dense m=1..7 n=2560 k=1024\nbf16_dense m=1..7 n=1024 k=2048\n");
+    assert_string_equal(without_linear(calls), "\nbf16_dense m=1..7 n=1024 k=1024\nbf16_dense m=1..7 n=1024 k=512\n"
+                                               "bf16_dense m=1..7 n=6144 k=1024\nbf16_dense m=1..7 n=1024 k=3072\n"
+                                               "bf16_dense m=1..7 n=2560 k=1024\nbf16_dense m=1..7 n=1024 k=2048\n");
     assert_string_equal(
         derived(TWO_REACHES "'per_layer_config': {'01': {'head_dim': 256, 'num_key_value_heads': 1}}", .max_tokens = 7),
         calls);
@@ -39,17 +39,17 @@ static void searched_blocks_each_have_their_own_parts(void **state) {
     (void)state;
     /* 2 x 1.3125 x 1024 / 3 is 896, which rounds up to 1024. */
     assert_string_equal(
-        derived("'hidden_size': 1024, 'num_attention_heads': 16, 'block_configs': ["
-                "{'attention': {'n_heads_in_group': 8}, 'ffn': {'no_op': true}},"
-                "{'attention': {'no_op': true}, 'ffn': {'ffn_mult': 1.3125}},"
-                "{'attention': {'no_op': true}, 'ffn': {'intermediate_size': 328}}]",
-                .max_tokens = 7),
+        without_linear(derived("'hidden_size': 1024, 'num_attention_heads': 16, 'block_configs': ["
+                               "{'attention': {'n_heads_in_group': 8}, 'ffn': {'no_op': true}},"
+                               "{'attention': {'no_op': true}, 'ffn': {'ffn_mult': 1.3125}},"
+                               "{'attention': {'no_op': true}, 'ffn': {'intermediate_size': 328}}]",
+                               .max_tokens = 7)),
         "\nbf16_dense m=1..7 n=1280 k=1024\nbf16_dense m=1..7 n=1024 k=1024\nbf16_dense m=1..7 n=2048 k=1024\n"
         "bf16_dense m=1..7 n=656 k=1024\nbf16_dense m=1..7 n=1024 k=328\n");
     assert_string_equal(
         derived(SMALL ", 'block_configs': [{'attention': {'replace_with_linear': true}, 'ffn': {'no_op': true}}]",
                 .max_tokens = 7),
-        "\nbf16_dense m=1..7 n=1024 k=1024\n");
+        "\nbf16_dense m=1..7 n=1024 k=1024\nlinear weights=16_bit m=1..7 n=1024 k=1024\n");
     const char *calls = derived(SMALL ", 'num_experts': 8, 'moe_k': [2, 4]", 0);
     assert_contains(calls, "experts=8 topk=2");
     assert_contains(calls, "experts=8 topk=4");
@@ -124,7 +124,7 @@ static void a_family_implies_what_its_config_leaves_out(void **state) {
     const char *calls = derived(SMALL_MOE ", 'model_type': 'llama4_text'" FP8, 0);
     assert_contains(calls, "score=sigmoid bias=none renormalize=0\n");
     assert_has_call(calls, "fp8_dense m", "n=512 k=1024");
-    assert_contains(calls, "experts as Mega MoE: the router's weight multiplies the input");
+    assert_contains(calls, "inter=256 mapped_experts=16 weights_on_input=1\n");
     assert_lacks(calls, "moe_fp8");
     assert_contains(calls, "hidden=1024 inter=256 weights_on_input=1 shared_inter=256\n");
 
@@ -141,7 +141,7 @@ static void a_family_implies_what_its_config_leaves_out(void **state) {
         derived(SMALL_MOE ", 'model_type': 'gpt_oss', 'hidden_act': 'silu'" QUANTIZED("'quant_method': 'mxfp4'"), 0);
     assert_has_call(calls, "quant_masked weights=mxfp4 acts=bf16 groups=16 rows", "n=512 k=1024 bias=bf16");
     assert_linear(calls, "n=3072 k=1024");
-    assert_contains(calls, "experts as Mega MoE: the activation is 'swigluoai'");
+    assert_contains(calls, "\nmoe_dispatch ");
     assert_contains(calls, "inter=256 acts=16_bit activation=swiglu_oai gating=interleaved bias=bf16\n");
     assert_lacks(calls, "swiglu_quantize");
     assert_lacks(calls, "moe_fp4");
@@ -152,15 +152,17 @@ static void a_bias_may_be_added_by_the_gemm(void **state) {
     const char *calls = derived(SMALL ", 'model_type': 'qwen2'", 0);
     assert_linear(calls, "n=3072 k=1024");
     assert_linear(calls, "n=3072 k=1024 bias=bf16");
-    assert_int_equal(count_occurrences(calls, "bias="), 1);
-    assert_int_equal(count_occurrences(derived(SMALL ", 'attention_bias': true, 'mlp_bias': true", 0), "bias="), 4);
+    assert_has_call(calls, "linear weights=16_bit m", "n=3072 k=1024 bias=bf16");
+    assert_int_equal(count_occurrences(calls, "bias="), 2);
+    calls = derived(SMALL ", 'attention_bias': true, 'mlp_bias': true", 0);
+    assert_int_equal(count_occurrences(without_linear(calls), "bias="), 4);
 }
 
 static void mistrals_params_are_another_spelling(void **state) {
     (void)state;
     assert_string_equal(
         derived(
-            "'dim': 1024, 'n_layers': 2, 'n_heads': 8, 'n_kv_heads': 2, 'hidden_dim': 3072, "
+            "'dim': 1024, 'n_layers': 3, 'n_heads': 8, 'n_kv_heads': 2, 'hidden_dim': 3072, "
             "'moe': {'num_experts': 16, 'num_experts_per_tok': 2, 'expert_hidden_dim': 256, 'route_every_n': 1, "
             "'first_k_dense_replace': 1, 'num_expert_groups': 1, 'num_expert_groups_per_tok': 1, 'routed_scale': 2}, "
             "'quantization': {'qformat_weight': 'fp8_e4m3', 'qscheme_act': 'TENSOR'}",
@@ -169,6 +171,15 @@ static void mistrals_params_are_another_spelling(void **state) {
                 ", 'num_key_value_heads': 2, 'first_k_dense_replace': 1, 'routed_scaling_factor': 2" QUANTIZED(
                     "'quant_method': 'fp8', 'activation_scheme': 'static'"),
                 0));
+}
+
+static void a_draft_model_joins_two_inputs(void **state) {
+    (void)state;
+#define PARAMS "'dim': 1024, 'n_heads': 8, 'hidden_dim': 3072, 'n_layers': "
+    assert_linear(derived(PARAMS "1", 0), "n=1024 k=2048");
+    assert_linear(derived(PARAMS "1", .tp = 4), "n=1024 k=512");
+    assert_lacks(derived(PARAMS "40", 0), "k=2048");
+    assert_lacks(derived(SMALL ", 'num_hidden_layers': 1", 0), "k=2048");
 }
 
 static void fields_that_are_not_understood_are_named(void **state) {
@@ -217,6 +228,7 @@ int main(void) {
         scratch_test(a_family_implies_what_its_config_leaves_out),
         scratch_test(a_bias_may_be_added_by_the_gemm),
         scratch_test(mistrals_params_are_another_spelling),
+        scratch_test(a_draft_model_joins_two_inputs),
         scratch_test(fields_that_are_not_understood_are_named),
         scratch_test(sizes_past_the_limits_are_refused),
     };

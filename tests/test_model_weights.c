@@ -55,7 +55,7 @@ static void each_tool_names_its_formats(void **state) {
     for (int i = 0; i < COUNT_OF(cases); i++) {
         const char *calls = quantized(SMALL, cases[i][0]);
         assert_contains(calls, scratch_format("\n%s m=1..16384 n=3072 k=1024%s\n", cases[i][1], cases[i][2]));
-        assert_int_equal(count_occurrences(calls, " n=3072 "), 1);
+        assert_int_equal(count_occurrences(without_linear(calls), " n=3072 "), 1);
         assert_lacks(calls, "skipped");
     }
     const char *calls = quantized(SMALL_MOE, "'quant_method': 'fp8'");
@@ -131,7 +131,7 @@ static void awq_and_gptq_keep_16_bit_activations(void **state) {
     assert_has_call(calls, "quant_contiguous weights=int4_g64_fp16 acts=fp16 groups=16 rows",
                     "n=1024 k=256 out=fp16 zero_point=1");
     assert_has_call(calls, "bf16_dense m", "n=640 k=1024 out=fp16 type=fp16");
-    assert_contains(calls, "skipped experts as Mega MoE: weights are INT4 in groups of 64, which it does not take\n");
+    assert_has_call(calls, "moe_combine tokens", "experts=16 topk=2 hidden=1024 type=fp16");
     assert_lacks(calls, "quantize");
     assert_lacks(calls, "transform_scales");
 
@@ -162,7 +162,7 @@ static const char *formats_of(const char *calls) {
         const bool routed = i >= 6;
         const int plain = count_occurrences(
             calls, scratch_format("\nbf16_%s=1..16384 %s", routed ? "masked groups=16 rows" : "dense m", sizes[i]));
-        const int all = count_occurrences(calls, sizes[i]);
+        const int all = count_occurrences(without_linear(calls), sizes[i]);
         letters[i] = (char)(all == 0 ? '-' : !plain ? 'Q' : all == (routed ? 4 : 1) ? 'B' : '2');
     }
     return scratch_format("%s", letters);
@@ -223,7 +223,7 @@ static void targets_give_modules_their_formats(void **state) {
                         "BBBBBBQQ");
     const char *calls = quantized(TWO_LAYERS, COMPRESSED(GROUP("a", "Linear", 64) ", " GROUP("b", "re:.*o_proj", 32)));
     assert_has_call(calls, "quant_dense weights=int4_g32 acts=bf16 m", "n=1024 k=1280");
-    assert_int_equal(count_occurrences(calls, "int4_g32"), 1);
+    assert_int_equal(count_occurrences(without_linear(calls), "int4_g32"), 1);
     assert_string_equal(formats_of(calls), "QQQQQQQQ");
 
     calls = quantized(TWO_LAYERS,

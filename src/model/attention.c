@@ -31,6 +31,14 @@ static void add_stores_of(model_calls *calls, const char *const *formats) {
                           calls_plain_type(calls), *formats, rope);
 }
 
+/* No field says whether queries and keys are normalized: each head, or all together. Few kernels serve every width. */
+static void add_head_norms(model_calls *calls, int64_t heads, int64_t kv_heads) {
+    const int64_t dim = calls->layer.attention.head_dim, tokens = calls->options.max_tokens;
+    calls_add_norm(calls, tokens * heads, dim);
+    calls_add_norm(calls, tokens, heads * dim);
+    calls_add_norm(calls, tokens, kv_heads * dim);
+}
+
 static void add_grouped_attention(model_calls *calls, int64_t heads) {
     const attention_config *attention = &calls->layer.attention;
     const int64_t hidden = calls->model->hidden, kv_heads = calls_split_or_replicate(calls, attention->kv_heads);
@@ -41,9 +49,11 @@ static void add_grouped_attention(model_calls *calls, int64_t heads) {
     } else {
         const int64_t keys = kv_heads * attention->head_dim, values = kv_heads * attention->value_dim;
         calls_use(calls, MODULE_LINEAR, "q_proj|wq" FUSED_QKV " k_proj|wk" FUSED_QKV " v_proj|wv" FUSED_QKV);
-        calls_cut(calls, CUT_ALONG_N, common_power_of_two(queries, common_power_of_two(keys, values)));
+        calls_cut(calls, CUT_ALONG_N, common_power_of_two(queries, common_power_of_two(keys, values)),
+                  calls->options.tp);
         calls_add_linear(calls, queries + keys + values, hidden);
     }
+    add_head_norms(calls, heads, kv_heads);
     calls->biased = attention->biased_output;
     calls_add_row_parallel(calls, OUTPUT, hidden, heads * attention->value_dim);
 }
@@ -118,6 +128,7 @@ static void add_shared_kv_attention(model_calls *calls, int64_t heads) {
     calls_add_module(calls, Q_DOWN " kv_proj|wkv", attention->q_rank + dim, hidden);
     calls_add_linear(calls, attention->q_rank, hidden);
     calls_add_linear(calls, dim, hidden);
+    calls_add_norm(calls, calls->options.max_tokens * heads, dim);
     calls_add_module(calls, Q_UP, heads * dim, attention->q_rank);
     calls_use(calls, MODULE_LINEAR, "o_a_proj|wo_a");
     calls_add_quantizer(calls, calls->options.max_tokens, "quantize k=%" PRId64 " groups=%" PRId64, group_width,

@@ -1,6 +1,8 @@
 #include "model/calls.h"
 
 #include "base/error.h"
+#include "manifest/number.h"
+#include "model/layer_calls.h"
 #include "model/notes.h"
 #include "ops/tensor.h"
 
@@ -10,7 +12,7 @@
 
 /* Far above the longest call and reason: all that goes into them is numbers and short names. */
 enum { LINE_BYTES = 512 };
-/* Twenty times what the most varied models have. Each new call is compared with all before it. */
+/* Ten times what the most varied models have. Each new call is compared with all before it. */
 enum { MAX_CALLS = 4096 };
 
 #define FORMAT_LINE(line, format)                                                                                      \
@@ -63,14 +65,41 @@ void calls_use(model_calls *calls, module_class kind, const char *leaf) {
     use_schemes(calls, schemes);
 }
 
-void calls_cut(model_calls *calls, cut_axis axis, int64_t share) {
+static void drop_products_that_refuse(model_calls *calls, cut_axis axis, int64_t share) {
+    int kept = 0;
+    FOR_EACH_PRODUCT(of, calls) {
+        if (product_takes_cut(of, axis, share))
+            calls->products.items[kept++] = *of;
+        else
+            notes_add(calls->skipped, calls->part,
+                      "a shard may cut the scale groups of %s only at multiples of 32, and not of %" PRId64,
+                      of->b.type == DG_E4M3 ? "FP8 weights" : "MXFP4 weights for FP8 activations", share);
+    }
+    calls->products.count = kept;
+}
+
+void calls_cut(model_calls *calls, cut_axis axis, int64_t share, int64_t ranks) {
+    if (axis == CUT_ALONG_K && ranks == 1)
+        return;
     const model_weights *weights = calls->weights;
     for (int i = 0; i < weights->scheme_count; i++) {
         const weight_scheme cut = scheme_after_cut(&weights->schemes[i], axis, share);
         if (calls->schemes >> i & 1 && !same_scheme(&cut, &weights->schemes[i]))
             products_add(&calls->products, &cut, weights->plain_type);
     }
+    if (ranks > 1)
+        drop_products_that_refuse(calls, axis, share);
     note_products(calls);
+}
+
+real_key key_unless(const char *name, double value, double usual) {
+    real_key key = {""};
+    text digits = {0};
+    number_format_real(value, &digits);
+    if (value != usual)
+        snprintf(key.text, sizeof key.text, " %s=%s", name, text_string(&digits));
+    text_free(&digits);
+    return key;
 }
 
 const char *calls_plain_type(const model_calls *calls) {
@@ -104,28 +133,39 @@ static dg_status parse_with_rows(const char *line, int64_t max_rows, const devic
     return call_check_or_shorten(range, device);
 }
 
-void calls_add_rows(model_calls *calls, int64_t max_rows, const char *format, ...) {
+/* Returns false, with the error set, if the operator refuses it. */
+static bool add_line(model_calls *calls, const char *line, int64_t max_rows) {
     if (calls->status != DG_OK)
-        return;
-    char line[LINE_BYTES];
-    FORMAT_LINE(line, format);
+        return true;
     call_range range;
     const dg_status status = parse_with_rows(line, max_rows, calls->device, &range);
     if (status == DG_OUT_OF_MEMORY)
         calls->status = status;
-    if (status != DG_OK) {
-        calls_skip(calls, "%s", error_text());
-        return;
-    }
+    if (status != DG_OK)
+        return false;
     for (int i = calls->first_call; i < calls->list->count; i++)
         if (call_compare_but_rows(&calls->list->calls[i], &range) == 0) {
             call_join_rows(&calls->list->calls[i], &range);
-            return;
+            return true;
         }
     if (calls->list->count - calls->first_call < MAX_CALLS)
         calls->status = manifest_add(calls->list, &range);
     else
         calls->status = JSON_FAIL(calls->file, calls->file->root, "its layers make over %d different calls", MAX_CALLS);
+    return true;
+}
+
+void calls_add_rows(model_calls *calls, int64_t max_rows, const char *format, ...) {
+    char line[LINE_BYTES];
+    FORMAT_LINE(line, format);
+    if (!add_line(calls, line, max_rows))
+        calls_skip(calls, "%s", error_text());
+}
+
+bool calls_try(model_calls *calls, const char *format, ...) {
+    char line[LINE_BYTES];
+    FORMAT_LINE(line, format);
+    return add_line(calls, line, calls->options.max_tokens);
 }
 
 void calls_add_quantizer(model_calls *calls, int64_t max_rows, const char *format, ...) {
@@ -188,6 +228,12 @@ void calls_add_packer(model_calls *calls, int64_t groups, int64_t n, int64_t k) 
     }
 }
 
+void calls_add_norm(model_calls *calls, int64_t max_rows, int64_t k) {
+    if (calls->model->has_rms_norms)
+        calls_add_rows(calls, max_rows, "rms_norm k=%" PRId64 " normalized=1 out=none type=%s", k,
+                       calls_plain_type(calls));
+}
+
 /* A linear layer's input comes from a norm if it is the hidden state, or one of attention's latent vectors. Only the
  * first has a residual. A quantized result may be needed in 16 bits too. */
 static void add_norms(model_calls *calls, int64_t k) {
@@ -209,6 +255,7 @@ void calls_add_linear(model_calls *calls, int64_t n, int64_t k) {
     calls_add_packer(calls, 1, n, k);
     calls_add_quantizer(calls, calls->options.max_tokens, "quantize k=%" PRId64, k);
     calls_add_gemm(calls, GEMM_DENSE, DG_NONE, calls->options.max_tokens, "n=%" PRId64 " k=%" PRId64, n, k);
+    add_packed_linear(calls, n, k);
 }
 
 void calls_add_module(model_calls *calls, const char *leaf, int64_t n, int64_t k) {
@@ -218,8 +265,7 @@ void calls_add_module(model_calls *calls, const char *leaf, int64_t n, int64_t k
 
 void calls_add_row_parallel(model_calls *calls, const char *leaf, int64_t n, int64_t k) {
     calls_use(calls, MODULE_LINEAR, leaf);
-    if (calls->options.tp > 1)
-        calls_cut(calls, CUT_ALONG_K, k);
+    calls_cut(calls, CUT_ALONG_K, k, calls->options.tp);
     calls_add_linear(calls, n, k);
 }
 

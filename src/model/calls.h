@@ -46,8 +46,9 @@ typedef struct {
 void calls_begin(model_calls *calls, const char *part, const char *parent);
 /* Uses the weights of the part's module `leaf`, as for model_weights_of, and notes those that no operator takes. */
 void calls_use(model_calls *calls, module_class kind, const char *leaf);
-/* Also uses those weights as they are once sharded or fused at multiples of `share`. */
-void calls_cut(model_calls *calls, cut_axis axis, int64_t share);
+/* Also uses those weights as they are once fused, or sharded among several `ranks`, at multiples of `share`. Notes and
+ * drops those that no shard can hold. */
+void calls_cut(model_calls *calls, cut_axis axis, int64_t share, int64_t ranks);
 /* Notes the part, unless that was done. */
 __attribute__((format(printf, 2, 3))) void calls_skip(model_calls *calls, const char *format, ...);
 
@@ -56,7 +57,10 @@ __attribute__((format(printf, 3, 4))) void calls_add_rows(model_calls *calls, in
                                                           ...);
 /* The same with a row for each token. */
 #define calls_add(calls, ...) calls_add_rows(calls, (calls)->options.max_tokens, __VA_ARGS__)
-/* The same for an operator that quantizes activations, with each kind of scale that the layer's GEMMs take. */
+/* As calls_add, but it notes nothing, and returns whether the operator takes the call. */
+__attribute__((format(printf, 2, 3))) bool calls_try(model_calls *calls, const char *format, ...);
+/* As calls_add_rows, for an operator that quantizes activations, with each kind of scale that the layer's GEMMs take.
+ */
 __attribute__((format(printf, 3, 4))) void calls_add_quantizer(model_calls *calls, int64_t max_rows, const char *format,
                                                                ...);
 /* The same for a GEMM operator with keys such as "n=8 k=128", to which the product's are added. D has the dtype `out`,
@@ -68,6 +72,12 @@ __attribute__((format(printf, 6, 7))) void calls_add_product(model_calls *calls,
 __attribute__((format(printf, 5, 6))) void calls_add_gemm(model_calls *calls, gemm_kind kind, int64_t out,
                                                           int64_t max_rows, const char *format, ...);
 
+typedef struct {
+    char text[64];
+} real_key;
+
+/* " name=value", or "" for the operator's default. */
+real_key key_unless(const char *name, double value, double usual);
 /* How a call names the type of the model's activations: "bf16" or "fp16", as its GEMM format is named. */
 const char *calls_plain_type(const model_calls *calls);
 /* Of unquantized weights. */
@@ -75,7 +85,9 @@ product calls_plain_product(const model_calls *calls);
 
 /* What an engine may do to a layer's MXFP4 weights as it loads them. */
 void calls_add_packer(model_calls *calls, int64_t groups, int64_t n, int64_t k);
-/* A linear layer with weights of N x K on this rank, and the norm and quantizer before it. */
+/* A norm of rows of K values, with a 16-bit result and no residual, if the model's norms are RMSNorm. */
+void calls_add_norm(model_calls *calls, int64_t max_rows, int64_t k);
+/* A linear layer with weights of N x K on this rank: in one call, and as a GEMM after a norm and a quantizer. */
 void calls_add_linear(model_calls *calls, int64_t n, int64_t k);
 /* calls_use, then calls_add_linear. */
 void calls_add_module(model_calls *calls, const char *leaf, int64_t n, int64_t k);

@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { MAX_DRAFT_LAYERS = 2 };
+
 /* The parts of a layer. */
 enum { HAS_ATTENTION = 1, HAS_RECURRENT = 2, HAS_DENSE_MLP = 4, HAS_EXPERTS = 8 };
 
@@ -33,6 +35,8 @@ void model_config_read(field_reader *reader, model_config *model, text *skipped)
     const int layers =
         count_layers(reader, KEYS("n_layers", "n_layer", "num_layers"), listed ? listed : ASSUMED_LAYERS);
     model->layers = count_layers(reader, KEYS("num_hidden_layers"), layers);
+    /* Mistral's params.json tells a draft model by nothing but its depth. */
+    model->is_draft = !fields_find(reader, usual) && model->layers <= MAX_DRAFT_LAYERS;
     model->prediction_layers = count_layers(reader, KEYS("num_nextn_predict_layers", "mtp_num_hidden_layers"), 0);
     if (fields_find(reader, KEYS("dspark_target_layer_ids", "dspark_block_size", "dspark_markov_rank",
                                  "dspark_n_routed_experts", "dspark_num_experts_per_tok"))) {

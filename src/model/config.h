@@ -97,6 +97,7 @@ typedef struct {
     int64_t hidden, vocabulary;
     int layers, prediction_layers; /* Those for multi-token prediction follow the others. */
     int64_t residual_streams;      /* Of hyper-connections. 0 without them. */
+    bool is_draft;                 /* For EAGLE: a matrix joins the embedding and another model's hidden state. */
     bool head_mixes_streams;
     bool has_rms_norms;
     bool has_v41_caches; /* Its caches may also have the formats of DeepSeek-V4.1. */

@@ -1,8 +1,6 @@
 /* The calls of dense MLPs, and of expert layers in each way that engines run them. */
 #include "base/arith.h"
-#include "manifest/number.h"
 #include "model/expert_layer.h"
-#include "model/notes.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -18,21 +16,6 @@ enum { WIDEST_ALIGNMENT = 128 };
 #define UNGATED_DOWN "down_proj|w2|fc2|c_proj|dense_4h_to_h"
 #define SHARED_NAMES "shared_experts|shared_expert|shared_mlp|share_expert"
 
-typedef struct {
-    char text[64];
-} real_key;
-
-/* " name=value", or "" for the operator's default. */
-static real_key key_unless(const char *name, double value, double usual) {
-    real_key key = {""};
-    text digits = {0};
-    number_format_real(value, &digits);
-    if (value != usual)
-        snprintf(key.text, sizeof key.text, " %s=%s", name, text_string(&digits));
-    text_free(&digits);
-    return key;
-}
-
 static int64_t first_linear_width(const model_calls *calls, int64_t width) {
     return calls->layer.mlp.gated ? 2 * width : width;
 }
@@ -44,13 +27,13 @@ static void add_activation(model_calls *calls, int64_t max_rows, int64_t width, 
 }
 
 /* Uses the first linear layer's weights, for a rank's `width`. Without a gate, its GEMM may apply the activation. */
-static void use_first_linear(model_calls *calls, module_class kind, int64_t width) {
+static void use_first_linear(model_calls *calls, module_class kind, int64_t width, int64_t ranks) {
     static const char *const in_gemms[][2] = {{"relu", "relu"},           {"relu2", "relu2"},
                                               {"gelu", "gelu"},           {"gelu_new", "gelu_tanh"},
                                               {"gelu_fast", "gelu_tanh"}, {"gelu_pytorch_tanh", "gelu_tanh"}};
     const mlp_config *mlp = &calls->layer.mlp;
     calls_use(calls, kind, mlp->gated ? GATE " " UP : UNGATED_UP);
-    calls_cut(calls, CUT_ALONG_N, width);
+    calls_cut(calls, CUT_ALONG_N, width, ranks);
     for (int i = 0; i < COUNT_OF(in_gemms) && !mlp->gated; i++)
         if (is(mlp->activation, in_gemms[i][0]))
             calls->activation = in_gemms[i][1];
@@ -58,21 +41,21 @@ static void use_first_linear(model_calls *calls, module_class kind, int64_t widt
 
 static void use_second_linear(model_calls *calls, module_class kind, int64_t width, int64_t ranks) {
     calls_use(calls, kind, calls->layer.mlp.gated ? DOWN : UNGATED_DOWN);
-    if (ranks > 1)
-        calls_cut(calls, CUT_ALONG_K, width);
+    calls_cut(calls, CUT_ALONG_K, width, ranks);
 }
 
 static mlp_products add_dense_mlp(model_calls *calls, model_size whole_width, int64_t ranks) {
     const int64_t width = calls_split(calls, whole_width, ranks, "--tp");
     const mlp_config *mlp = &calls->layer.mlp;
     calls->biased = mlp->biased;
-    use_first_linear(calls, MODULE_LINEAR, width);
-    mlp_products used = {width, {calls->products}};
+    use_first_linear(calls, MODULE_LINEAR, width, ranks);
+    mlp_products used = {width, mlp->biased, {calls->products}};
     calls_add_linear(calls, mlp->separate_gate_up ? width : first_linear_width(calls, width), calls->model->hidden);
     use_second_linear(calls, MODULE_LINEAR, width, ranks);
     add_activation(calls, calls->options.max_tokens, width, 1, "");
     calls_add_linear(calls, calls->model->hidden, width);
     used.linears[1] = calls->products;
+    add_packed_mlp(calls, &used, false);
     return used;
 }
 
@@ -149,59 +132,6 @@ static void add_grouped_gemms(model_calls *calls, int64_t groups, int64_t max_ro
     calls_add_gemm(calls, GEMM_MASKED, DG_NONE, max_rows, "groups=%" PRId64 " n=%" PRId64 " k=%" PRId64, groups, n, k);
 }
 
-static void add_token_loads(model_calls *calls, const char *weights) {
-    const experts_config *experts = &calls->layer.mlp.experts;
-    for (const char *const *ids = KEYS("int64", "int32"); *ids && !calls->part_noted; ids++)
-        calls_add(calls, "moe_load_tokens topk=%" PRId64 " hidden=%" PRId64 " weights=%s ids=%s type=%s", experts->topk,
-                  experts->hidden, weights, *ids, calls_plain_type(calls));
-}
-
-/* The weights that Mega MoE takes. Its operators judge the sizes. */
-static const struct {
-    const operand_format *weights;
-    const char *variants[3]; /* An operator, and its keys for the weights. */
-    const char *tokens;      /* What moe_load_tokens calls the weights. */
-} mega_moe_formats[] = {{&fp8_block_weights, {"moe_fp8"}, "fp8"},
-                        {&mxfp4_weights, {"moe_fp4 weights=packed", "moe_fp4 weights=checkpoint"}, "fp4"}};
-
-/* Notes each thing that the experts compute and Mega MoE does not. */
-static bool mega_moe_computes_layer(model_calls *calls) {
-    const mlp_config *mlp = &calls->layer.mlp;
-    if (!mlp->swiglu)
-        notes_add(calls->skipped, calls->part, "the activation is '%.32s', and it has only SwiGLU", mlp->activation);
-    if (mlp->experts.biased)
-        notes_add(calls->skipped, calls->part, "the experts have biases, which it does not add");
-    if (mlp->experts.weighs_input)
-        notes_add(calls->skipped, calls->part, "the router's weight multiplies the input, where it cannot apply it");
-    return mlp->swiglu && !mlp->experts.biased && !mlp->experts.weighs_input;
-}
-
-/* The whole layer in one call. A rank that brings no tokens needs no further kernel. */
-static void add_mega_moe(model_calls *calls, scheme_set schemes, int64_t slots, int64_t width) {
-    const experts_config *experts = &calls->layer.mlp.experts;
-    calls_begin(calls, "experts as Mega MoE", NULL);
-    const bool computes = mega_moe_computes_layer(calls);
-    for (int i = 0; i < calls->weights->scheme_count; i++) {
-        const weight_scheme *scheme = &calls->weights->schemes[i];
-        if (!(schemes >> i & 1))
-            continue;
-        int at = 0;
-        while (at < COUNT_OF(mega_moe_formats) && !same_format(mega_moe_formats[at].weights, &scheme->stored))
-            at++;
-        if (at == COUNT_OF(mega_moe_formats))
-            notes_add(calls->skipped, calls->part, "weights are %s, which it does not take", scheme->name);
-        if (at == COUNT_OF(mega_moe_formats) || !computes)
-            continue;
-        for (const char *const *variant = mega_moe_formats[at].variants; *variant; variant++)
-            calls_add(calls,
-                      "%s experts=%" PRId64 " topk=%" PRId64 " hidden=%" PRId64 " inter=%" PRId64 " ranks=%" PRId64
-                      " out=%s%s",
-                      *variant, slots, experts->topk, experts->hidden, width, calls->options.ep,
-                      calls_plain_type(calls), key_unless("limit", calls->layer.mlp.swiglu_limit, 0).text);
-        add_token_loads(calls, mega_moe_formats[at].tokens);
-    }
-}
-
 /* The router still chooses among the model's own experts. The engine then maps each to one of its copies. */
 static int64_t count_slots(model_calls *calls) {
     const model_size count = calls->layer.mlp.experts.count;
@@ -219,7 +149,8 @@ static int64_t count_slots(model_calls *calls) {
     return slots;
 }
 
-static void add_routed_experts(model_calls *calls, const mlp_products *shared) {
+/* `shared` is as add_shared_experts leaves it. */
+static void add_routed_experts(model_calls *calls, const mlp_products shared[2]) {
     const experts_config *experts = &calls->layer.mlp.experts;
     const model_options *options = &calls->options;
     const int64_t hidden = experts->hidden;
@@ -232,12 +163,12 @@ static void add_routed_experts(model_calls *calls, const mlp_products *shared) {
     const int64_t all_tokens = options->max_tokens * max64(options->ep / options->tp, 1);
     const int64_t max_rows = max64(options->max_tokens, ceil_div(all_tokens * experts->topk, experts->count.value));
 
-    use_first_linear(calls, MODULE_EXPERTS, width);
-    const scheme_set first_schemes = calls->schemes;
-    mlp_products routed = {width, {calls->products}};
+    use_first_linear(calls, MODULE_EXPERTS, width, slices);
+    rank_experts own = {slots, {width, experts->biased, {calls->products}}, {calls->schemes}, &shared[0], &shared[1]};
     add_grouped_gemms(calls, groups, max_rows, first_linear_width(calls, width), hidden);
     use_second_linear(calls, MODULE_EXPERTS, width, slices);
-    routed.linears[1] = calls->products;
+    own.routed.linears[1] = calls->products;
+    own.schemes[1] = calls->schemes;
     /* Some engines apply the router's weights here, and some as they combine the experts' results. */
     add_activation(calls, max_rows, width, 1, "");
     add_activation(calls, max_rows, width, 1, "row_weights=1");
@@ -245,24 +176,20 @@ static void add_routed_experts(model_calls *calls, const mlp_products *shared) {
     add_activation(calls, max_rows, width, groups, "rows=prefix_sums row_weights=1");
     add_activation(calls, max_rows, width, groups, "rows=masked");
     add_grouped_gemms(calls, groups, max_rows, hidden, width);
-    if (first_schemes & calls->schemes)
-        add_mega_moe(calls, first_schemes & calls->schemes, slots, width);
-    else
-        notes_add(calls->skipped, "experts as Mega MoE", "the two linear layers have different formats");
-    add_expert_layer(calls, &routed, shared, slots, all_tokens);
+    add_mega_moe(calls, &own);
+    add_expert_layer(calls, &own, all_tokens);
 }
 
-static mlp_products add_shared_experts(model_calls *calls) {
+/* Sets `shared` to a rank's share by --tp, and then to what it holds with all-to-all dispatch: all of them. */
+static void add_shared_experts(model_calls *calls, mlp_products shared[2]) {
     const experts_config *experts = &calls->layer.mlp.experts;
     calls_begin(calls, "shared experts", MLP_NAMES "." SHARED_NAMES);
-    const mlp_products split = add_dense_mlp(calls, experts->shared_width, calls->options.tp);
-    if (calls->options.ep > 1) /* With all-to-all dispatch, each rank holds them whole. */
-        add_dense_mlp(calls, experts->shared_width, 1);
+    shared[0] = add_dense_mlp(calls, experts->shared_width, calls->options.tp);
+    shared[1] = calls->options.ep > 1 ? add_dense_mlp(calls, experts->shared_width, 1) : shared[0];
     if (experts->shared_gate) {
         calls_begin(calls, "shared experts' gate", NULL);
         calls_add_linear(calls, 1, calls->model->hidden);
     }
-    return split;
 }
 
 void add_mlp(model_calls *calls) {
@@ -275,11 +202,13 @@ void add_mlp(model_calls *calls) {
     if (mlp->experts.count.value == 0)
         return;
     add_router(calls);
-    const mlp_products shared = mlp->experts.shared_width.value > 0 ? add_shared_experts(calls) : (mlp_products){0};
+    mlp_products shared[2] = {0};
+    if (mlp->experts.shared_width.value > 0)
+        add_shared_experts(calls, shared);
     if (mlp->experts.hidden != hidden) {
         calls_begin(calls, "experts' latent projections", MLP_NAMES);
         calls_add_module(calls, "fc1_latent_proj|routed_expert_down_proj", mlp->experts.hidden, hidden);
         calls_add_module(calls, "fc2_latent_proj|routed_expert_up_proj", hidden, mlp->experts.hidden);
     }
-    add_routed_experts(calls, &shared);
+    add_routed_experts(calls, shared);
 }

@@ -20,6 +20,12 @@ static void add_prediction_input(model_calls *calls) {
         calls_add_linear(calls, hidden, 2 * hidden);
 }
 
+static void add_draft_input(model_calls *calls) {
+    const int64_t hidden = calls->model->hidden;
+    calls_begin(calls, "draft model's input", "");
+    calls_add_row_parallel(calls, "fc|eagle_linear", hidden, ceil_div(2 * hidden, calls->options.tp));
+}
+
 /* What a layer may add to the hidden state from tables of its own. */
 static void add_layer_embeddings(model_calls *calls) {
     const int64_t hidden = calls->model->hidden, own = calls->layer.own_embedding, tp = calls->options.tp;
@@ -104,6 +110,8 @@ static dg_status add_calls(model_calls *calls, field_reader *reader) {
         return JSON_FAIL(calls->file, calls->file->root, "--redundant-experts %" PRId64 ": the model has no experts",
                          calls->options.redundant_experts);
     calls->layer_index = NO_LAYER;
+    if (model->is_draft)
+        add_draft_input(calls);
     if (model->residual_streams > 0)
         add_hyper_connections(calls);
     if (model->vocabulary > 0)

@@ -76,6 +76,11 @@ bool products_add(product_list *list, const weight_scheme *weights, int64_t plai
     return list->count > before;
 }
 
+bool product_takes_cut(const product *of, cut_axis axis, int64_t share) {
+    const bool cuts_groups = scaled_in_loop(&of->b) && (axis == CUT_ALONG_K || block_rows(of->b.scale_block) > 1);
+    return !cuts_groups || of->format->in_panels || share % block_k(SCALE_1X32) == 0;
+}
+
 const op_definition *product_operator(const product *of, gemm_kind kind) {
     if (!(of->kinds >> kind & 1))
         return NULL;

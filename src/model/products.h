@@ -23,6 +23,8 @@ typedef struct {
  * whether there is one. */
 bool products_add(product_list *list, const weight_scheme *weights, int64_t plain_type);
 
+/* Whether dg_pack_weights can shard its weights at multiples of `share`. */
+bool product_takes_cut(const product *of, cut_axis axis, int64_t share);
 /* The operator for a dense, contiguous or masked call, or null if the product has none. */
 const op_definition *product_operator(const product *of, gemm_kind kind);
 /* Appends " key=value" for each of the operator's fields that describes an operand, or D as the dtype `out`. */

@@ -41,3 +41,12 @@ const char *derived_with(const char *members, model_options options) {
     manifest_free(&list);
     return result;
 }
+
+const char *without_linear(const char *calls) {
+    char *rest = (char *)scratch_format("%s", calls);
+    for (char *line = strstr(rest, "\nlinear "); line; line = strstr(line, "\nlinear ")) {
+        const char *next = strchr(line + 1, '\n');
+        memmove(line, next, strlen(next) + 1);
+    }
+    return rest;
+}

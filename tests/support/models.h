@@ -45,6 +45,8 @@
 dg_status derive_model(const char *members, model_options options, manifest *list, text *skipped);
 /* The calls, each between newlines, and then "skipped " and a line for each part that is. */
 const char *derived_with(const char *members, model_options options);
+/* Those calls without the ones of the operator linear, which repeat the sizes of GEMMs. */
+const char *without_linear(const char *calls);
 /* The object with these members, as JSON. */
 const char *json_of(const char *members);
 
