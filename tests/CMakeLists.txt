@@ -65,7 +65,7 @@ if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/fake_driver/CMakeLists.txt")
 endif()
 
 foreach(test IN ITEMS test_cli test_cli_cache test_cli_model test_runtime_replay test_cli_warmup test_cli_tune
-                     test_toolchain)
+                     test_toolchain test_model_real_calls)
   add_dependencies(${test} dgjit_cli)
 endforeach()
 add_dependencies(test_escapes dgjit_cli)

@@ -3,7 +3,6 @@
 #include "base/arith.h"
 #include "base/error.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
@@ -96,28 +95,12 @@ static bool has_rows(const tuned_entry *entry, int64_t rows) {
     return entry->range.min_rows <= rows && rows <= entry->range.max_rows;
 }
 
-/* Finds the cheapest candidate that an entry names and the cheapest of all, in one listing. */
-typedef struct {
-    config_sink sink;
-    cheapest_sink named;
-    double least_cost;
-} entry_search;
-
-static void offer_to_entry(config_sink *sink, const op_config *config, double cost) {
-    entry_search *search = (entry_search *)sink;
-    search->least_cost = cost < search->least_cost ? cost : search->least_cost;
-    search->named.sink.add(&search->named.sink, config, cost);
-}
-
 static bool names_a_candidate(const tuned_entry *entry, const op_call *call, const device_info *device,
                               op_config *config) {
     config_filter filter;
-    config_candidate named;
-    if (config_filter_parse(call->op, entry->config, &filter) != DG_OK)
-        return false;
-    entry_search search = {{offer_to_entry}, config_cheapest_sink(&filter, &named), INFINITY};
-    call->op->candidates(&call->problem, device, &search.sink);
-    if (!search.named.found || !tuning_may_pick(named.cost, search.least_cost))
+    config_candidate named, cheapest;
+    if (config_filter_parse(call->op, entry->config, &filter) != DG_OK || !config_find(call, device, &filter, &named) ||
+        !config_find(call, device, &(config_filter){0}, &cheapest) || !tuning_may_pick(named.cost, cheapest.cost))
         return false;
     *config = named.config;
     return true;

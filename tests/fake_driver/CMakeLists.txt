@@ -12,7 +12,7 @@ foreach(test IN ITEMS calls contexts launch_limits threads user_jit warm_call)
   target_link_libraries(test_runtime_${test} PRIVATE toy_operator fake_driver)
 endforeach()
 foreach(test IN ITEMS test_runtime_exports test_runtime_replay test_gemm_plans test_tuned_calls
-                      test_runtime_fault_threads test_layer_plans)
+                      test_runtime_fault_threads test_layer_plans test_model_real_calls)
   target_link_libraries(${test} PRIVATE fake_driver)
 endforeach()
 
