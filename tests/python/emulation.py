@@ -13,9 +13,10 @@ from checkpoints import READERS
 from dgjit import _native, _packing
 from dgjit._constants import DG
 from dgjit._gate import SCORES
-from dgjit._moe_layer import ACTIVATIONS
+from dgjit._moe_layer import ACTIVATIONS, PRECISIONS
 from dgjit._options import launches
 from dgjit._quantize import _BLOCKS
+from dgjit._weights import WeightsFormat
 from dgjit.nn import _schemes
 from reference import E4M3, from_fp8, to_fp8
 
@@ -55,15 +56,49 @@ def quantize(input, output, scales, code, flags, static_scale, scale_ub):
     if name == "static":
         quantized[output.data_ptr()] = (input / static_scale).clamp(-448, 448).to(E4M3).float() * static_scale
     else:
+        input = input.clamp(-scale_ub, scale_ub) if scale_ub else input
         block = (1, input.shape[1] if name == "token" else int(name[2:]))
         quantized[output.data_ptr()] = from_fp8(
             to_fp8(input, block, bool(flags) or scales.dtype != torch.float32), block
         )
 
 
-def gemm(a, a_scale, b, b_scale, c, d, a_block, b_block, alpha, bias, activation, left, mid, right, weights, format):
+def gemm(a, a_scale, b, b_scale, c, d, a_block, b_block, alpha, bias, activation, left, mid, right, weights, *_):
     a = a if a_scale is None else quantized.pop(a.data_ptr())
     d.copy_(a.float() @ (matrix_of(weights) if b is None else b.float()).T + (0 if bias is None else bias))
+
+
+def activated(sums, activation, limit, alpha, flags):
+    gate, up = (sums[:, ::2], sums[:, 1::2]) if flags & DG.LAYER_INTERLEAVED else sums.chunk(2, 1)
+    if flags & DG.LAYER_UNGATED:
+        gate, up = sums, 1
+    elif limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return {
+        ACTIVATIONS["silu"]: lambda: silu(gate) * up,
+        ACTIVATIONS["gelu"]: lambda: gelu(gate) * up,
+        ACTIVATIONS["gelu_tanh"]: lambda: gelu(gate, approximate="tanh") * up,
+        ACTIVATIONS["relu2"]: lambda: gate.relu().square() * up,
+        ACTIVATIONS["swiglu_oai"]: lambda: gate * (gate * (alpha or 1.702)).sigmoid() * (up + 1),
+    }[activation]()
+
+
+def linear(x, l1, l1_format, l2, l2_format, l1_bias, l2_bias, precision, y, y_scale, activation, limit, alpha, *rest):
+    flags = rest[-1]
+    assert y_scale is None and precision != PRECISIONS["default"]
+
+    def product(x, data, word, bias):
+        if precision != PRECISIONS["16_bit"]:
+            format = WeightsFormat(*map(int, word.split()))
+            side = format.block_k if format.codes == DG.E4M3 and format.block_k > 0 else 128
+            block = (1, x.shape[1] if precision == PRECISIONS["e4m3_token"] else side)
+            x = from_fp8(to_fp8(x, block, bool(flags & DG.LAYER_POWER_OF_TWO_SCALES)), block)
+        return x.float() @ matrix_of(data).T + (0 if bias is None else bias)
+
+    sums = product(x, l1, l1_format, l1_bias)
+    if flags & DG.LINEAR_ACTIVATED:
+        sums = activated(sums, activation, limit, alpha, flags)
+    y.copy_(sums if l2 is None else product(sums, l2, l2_format, l2_bias))
 
 
 def rms_norm(input, weight, residual, normalized, output, scales, static_scale, block, scale_ub, epsilon, flags):
@@ -82,6 +117,35 @@ def moe_gate(logits, bias, weights, ids, score, shared, groups, topk_groups, fac
     weights *= factor if flags & DG.GATE_SCALE_OUTPUT else 1
 
 
+def moe_router(x, router, bias, weights, ids, score, shared, groups, topk_groups, factor, softcap, logit_bias, *rest):
+    *unused, logits, flags = rest
+    assert not softcap and all(each is None for each in unused)
+    sums = x.float() @ router.float().T + (0 if logit_bias is None else logit_bias)
+    moe_gate(sums, bias, weights, ids, score, shared, groups, topk_groups, factor, flags)
+    if logits is not None:
+        logits.copy_(sums)
+
+
+def topk_logits(logits, starts, ends, positions, flags, slots, block_table, sequences, page_size):
+    for row, values in enumerate(logits):
+        start, end = 0 if starts is None else int(starts[row]), len(values) if ends is None else int(ends[row])
+        k = (slots if positions is None else positions).shape[1]
+        best = values[start:end].argsort(descending=True, stable=True)[:k].sort().values
+        best += 0 if flags & DG.TOPK_RELATIVE else start
+        if positions is not None:
+            positions[row].fill_(-1)[: len(best)] = best
+        if slots is not None:
+            pages = block_table[row * len(block_table) // len(logits) if sequences is None else sequences[row]]
+            slots[row].fill_(-1)[: len(best)] = pages[best // page_size] * page_size + best % page_size
+
+
+def kv_store(input, indices, cache, format, page_size, rope, tail):
+    assert format == DG.KV_V32 and rope is None
+    codes, scales = to_fp8(input, power_of_two=True)
+    rows = torch.cat([each.contiguous().view(torch.uint8) for each in (codes, scales, tail)], 1)
+    cache.view(-1, rows.shape[1])[indices[indices >= 0]] = rows[indices >= 0]
+
+
 def moe_layer(x, ids, weights, y, *rest):
     routed, shared, (shared_gate, expert_map, activation, limit, alpha, _, _, flags) = rest[:7], rest[7:14], rest[14:]
     assert shared_gate is None and not flags & DG.LAYER_WEIGHTS_ON_INPUT
@@ -89,17 +153,7 @@ def moe_layer(x, ids, weights, y, *rest):
     def mlp(members, expert, x):
         l1, _, l2, _, l1_bias, l2_bias, _ = members
         sums = x.float() @ matrix_of(l1[expert]).T + (0 if l1_bias is None else l1_bias[expert])
-        gate, up = (sums[:, ::2], sums[:, 1::2]) if flags & DG.LAYER_INTERLEAVED else sums.chunk(2, 1)
-        if flags & DG.LAYER_UNGATED:
-            gate, up = sums, 1
-        elif limit:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        inner = {
-            ACTIVATIONS["silu"]: silu(gate) * up,
-            ACTIVATIONS["gelu"]: gelu(gate) * up,
-            ACTIVATIONS["relu2"]: gate.relu().square() * up,
-            ACTIVATIONS["swiglu_oai"]: gate * (gate * (alpha or 1.702)).sigmoid() * (up + 1),
-        }[activation]
+        inner = activated(sums, activation, limit, alpha, flags)
         return inner @ matrix_of(l2[expert]).T + (0 if l2_bias is None else l2_bias[expert])
 
     if expert_map is not None:
@@ -132,7 +186,7 @@ def emulate(monkeypatch):
 
         monkeypatch.setattr(_native, name, call)
 
-    for compute in (quantize, gemm, rms_norm, moe_gate, moe_layer):
+    for compute in (quantize, gemm, linear, rms_norm, moe_gate, moe_router, moe_layer, topk_logits, kv_store):
         wrap(compute.__name__, compute)
     wrap("pack_weights", lambda *_: None)
     monkeypatch.setattr(_schemes, "pack_weights", pack_weights)

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from checkpoints import AWQ_NIBBLES, BF16, F16, Layer
-from reference import E2M1_VALUES, E4M3, block_scales, expand, to_fp8, ue8m0
+from reference import E2M1_VALUES, E4M3, block_scales, expand, from_fp8, to_fp8, ue8m0
 
 
 class Format(NamedTuple):
@@ -195,6 +195,21 @@ OF_EXPERTS = FORMATS | {
     "deepseek_fp4": Format(FORMATS["fp8_ue8m0"].config | {"expert_dtype": "fp4"}, deepseek_fp4, True),
     "w4afp8": Format({"quant_method": "w4afp8"}, signed_int4, True),
 }
+# How many of a token's inputs share a scale (None: all), and whether that is a power of two.
+INPUT_SCALES = {
+    **dict.fromkeys(("fp8_blocks", "mxfp4_for_fp8"), (128, False)),
+    **dict.fromkeys(("fbgemm", "fp8_channels", "int4_for_fp8"), (None, False)),
+    "fp8_blocks_of_32": (32, False),
+    "fp8_ue8m0": (128, True),
+    "mxfp8": (32, True),
+}
+
+
+def rounded(x, name):
+    """Inputs of a format in INPUT_SCALES, rounded to E4M3 as docs/quantize.md says, in float64."""
+    (width, power_of_two), bound = INPUT_SCALES[name], FORMATS[name].config.get("activation_scale_ub", torch.inf)
+    block = (1, width or x.shape[-1])
+    return from_fp8(to_fp8(x.flatten(0, -2).clamp(-bound, bound), block, power_of_two), block).view(x.shape)
 
 
 def uneven(n, k, device):

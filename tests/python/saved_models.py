@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from checkpoints import BF16, F32
-from saved import FORMATS
+from saved import FORMATS, rounded
 
 SMALL = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 # As Qwen3-30B-A3B and DeepSeek-V3, but for the layers, the vocabulary and the count of DeepSeek's experts.
@@ -38,12 +38,21 @@ def new_model(kind, device, **fields):
     return model.eval().requires_grad_(False)
 
 
+def linears_of(model):
+    """Those that `save` quantizes."""
+    head = model.get_output_embeddings()
+    return {key: each for key, each in model.named_modules() if type(each) is torch.nn.Linear and each is not head}
+
+
+def round_inputs(model, name):
+    """From now on, they round their inputs as the format does."""
+    for each in linears_of(model).values():
+        each.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0], name).to(inputs[0].dtype))
+
+
 def save(model, name, folder, dtype=BF16, expert_names=("gate_proj", "up_proj", "down_proj")):
     """Leaves the model with the weights that were saved, dequantized."""
-    tensors, head = {}, model.get_output_embeddings()
-    linears = {
-        f"{key}.weight" for key, each in model.named_modules() if type(each) is torch.nn.Linear and each is not head
-    }
+    tensors, linears = {}, {f"{key}.weight" for key in linears_of(model)}
 
     def add(prefix, weights):
         layer = FORMATS[name].quantize(weights)

@@ -132,20 +132,22 @@ class Block(torch.nn.Module):
         )
         self.linear = nn.Linear.from_checkpoint({key[2:]: tensor for key, tensor in tensors.items()}, scheme)
         self.router = nn.Router(randn(EXPERTS, 128), TOPK)
+        shapes = dict.fromkeys(("gate_proj", "up_proj", "down_proj"), (128, 128))
+        self.mlp = nn.Mlp(nn.pack_experts(projections(name, shapes, "cpu")[0], scheme, device="cpu"))
         self.experts = nn.ExpertLayer(
             nn.pack_experts(Experts(name, 128, 128, "cpu").tensors, scheme, device="cpu"), TOPK
         )
 
     def forward(self, x):
         weights, ids = self.router(x)
-        return self.experts(self.linear(x), ids.long(), weights.to(BF16))
+        return self.experts(self.mlp(self.linear(x)), ids.long(), weights.to(BF16))
 
 
 def test_after_a_warm_up_no_batch_loads_a_kernel(gpu):
     gpu.use_new_context()
     block = Block("fp8_blocks")
     launches = gpu.launches()
-    assert nn.warmup(block, 40) == 3
+    assert nn.warmup(block, 40) == 4
     assert gpu.launches() == launches
     with pytest.raises(dgjit.InvalidError, match=r"For a loaded model, call dgjit\.nn\.warmup"):
         dgjit.warmup(model=block)

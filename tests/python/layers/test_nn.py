@@ -4,13 +4,14 @@ import copy
 
 import pytest
 import torch
+from torch.nn.functional import silu
 
 import dgjit
 from checkpoints import BF16, F16, F32
 from dgjit import nn
 from layer_cases import EXPERTS, TOPK, Experts, assert_right, gpt_oss, projections, routing, share
 from reference import assert_close, assert_same, randn
-from saved import FORMATS, gpt_oss_experts
+from saved import FORMATS, INPUT_SCALES, gpt_oss_experts, rounded
 
 
 def scheme_of(name):
@@ -76,6 +77,24 @@ def test_gpt_oss_experts_cut_inside_their_groups(device):
             x, ids, weights
         ).double()
     assert_right(y, gpt_oss(tensors, exact, x, ids, weights), "mxfp4", 2)
+
+
+@pytest.mark.parametrize("name", ["plain", "fp8_blocks", "mxfp8", "int4"])
+def test_an_mlp(name, device):
+    shapes = {"gate_proj": (384, 256), "up_proj": (384, 256), "down_proj": (256, 384)}
+    (tensors, (gate, up, down)), x, scheme = projections(name, shapes, device), randn(2, 3, 256), scheme_of(name)
+    layer = nn.Mlp(nn.pack_experts(tensors, scheme, device=device), power_of_two=scheme.rounds_scales)
+    assert_right(layer(x), (silu(x.double() @ gate.T) * (x.double() @ up.T)) @ down.T, name, 2)
+
+
+@pytest.mark.parametrize("name", INPUT_SCALES)
+@pytest.mark.parametrize("tokens", [1, 10])
+def test_inputs_are_rounded_as_the_scheme_says(name, tokens, device):
+    """Any other rounding would be several times as far off. The first value passes fbgemm's bound."""
+    (tensors, [exact]), x = projections(name, {"a": (256, 512)}, device), randn(tokens, 512) * 100
+    x[:, 0] = 1500
+    layer = nn.Linear.from_checkpoint(under(tensors, "a."), scheme_of(name))
+    assert_close(layer(x), rounded(x, name) @ exact.T, 0.004)
 
 
 def test_a_router():

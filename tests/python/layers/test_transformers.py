@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import re
 from pydoc_data.topics import topics
 
 import pytest
@@ -17,8 +18,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import dgjit
 from checkpoints import BF16, F32
 from dgjit.plugins.transformers import DgjitConfig, convert
+from reference import assert_close
 from saved import FORMATS, gpt_oss_experts
-from saved_models import NARROW, REAL, SMALL, new_model, save, write
+from saved_models import NARROW, REAL, SMALL, new_model, round_inputs, save, write
 
 PRETRAINED = os.environ.get("DG_TEST_PRETRAINED", "HuggingFaceTB/SmolLM2-135M-Instruct")
 BRIEF = DgjitConfig(max_tokens=1)
@@ -119,6 +121,55 @@ def test_a_model_in_memory_is_converted(qwen):
     assert_same_logits(model, qwen)
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "fields", "served"),
+    [
+        ("llama", "fp8_blocks", {"attention_bias": True, "mlp_bias": True}, "fused linears: 2, MLPs: 2"),
+        ("qwen2", "nvfp4", {}, "fused linears: 2, MLPs: 2"),
+        ("mistral", "plain", {"hidden_act": "gelu_pytorch_tanh"}, "fused linears: 2, MLPs: 2"),
+        ("llama", "fbgemm", {}, "fused linears: 2"),
+        ("llama", "int4", {"hidden_act": "tanh"}, "fused linears: 2"),
+        ("llama", "fp8_blocks", {"num_key_value_heads": 1}, "MLPs: 2"),
+    ],
+)
+def test_dense_layers_are_fused_where_that_changes_no_scale(kind, name, fields, served, device, tmp_path, log):
+    exact = new_model(kind, device, **SMALL | fields)
+    save(exact, name, tmp_path)
+    assert_same_logits(load(tmp_path, device), exact, FORMATS[name].rounds_inputs)
+    assert ", ".join(re.findall(r"(?:fused linears|MLPs): \d+", log[0])) == served
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@torch.no_grad()
+def test_a_padded_batch_decodes(attention, device, tmp_path):
+    exact = new_model("qwen3", device, **SMALL, head_dim=64)
+    save(exact, "plain", tmp_path)
+    model = load(tmp_path, device, quantization_config=BRIEF, attn_implementation=attention)
+    ids = torch.randint(0, 1024, (3, 8), device=device)
+    mask = torch.arange(8, device=device) >= torch.tensor([[0], [2], [5]], device=device)
+    cache = model(ids[:, :-1], attention_mask=mask[:, :-1]).past_key_values
+    logits = model(ids[:, -1:], attention_mask=mask, past_key_values=cache).logits
+    assert_close(logits, exact(ids, attention_mask=mask).logits[:, -1:].double(), 0.02)
+
+
+def test_a_decoding_step_is_traced_whole_with_four_calls_a_layer(qwen, device, tmp_path):
+    save(qwen, "fp8_blocks", tmp_path)
+    model, ids, nodes = load(tmp_path, device), torch.zeros(2, 1, dtype=torch.long, device=device), []
+    cache = transformers.StaticCache(model.config, max_cache_len=8)
+
+    def record(graph, _):
+        nodes.extend(str(node.target) for node in graph.graph.nodes)
+        raise StopIteration
+
+    torch.compiler.reset()
+    with torch.no_grad(), pytest.raises(torch._dynamo.exc.BackendCompilerFailed):
+        model(ids, past_key_values=cache)
+        torch.compile(model, fullgraph=True, backend=record)(ids, past_key_values=cache)
+    calls = [node.removeprefix("dgjit.") for node in nodes if node.startswith("dgjit.")]
+    assert calls == [*2 * ["linear", "linear", "moe_router", "moe_layer"], "gemm"]
+    assert "expand" not in nodes[nodes.index("dgjit.linear") :]
+
+
 def test_experts_that_are_not_served_stay(device, tmp_path, log):
     exact = new_model("qwen3_moe", device, **NARROW["qwen3_moe"], hidden_act="tanh")
     save(exact, "plain", tmp_path)
@@ -187,9 +238,11 @@ def test_a_pretrained_model_keeps_its_perplexity(on_gpu, name, device, tmp_path)
     ids = tokenizer(" ".join(" ".join(topics.values()).split()[:8192]), return_tensors="pt").input_ids[0, :8192]
     save(exact, name, tmp_path, config.dtype)
     ids = ids.view(16, -1).to(device)
-    expected = perplexity(exact, ids)
-    # Rounding inputs to E4M3 is the format's own loss, which the dequantized model does not have.
-    for inputs, tolerance in {"16_bit": 0.01, **({"checkpoint": 0.1} if FORMATS[name].rounds_inputs else {})}.items():
+    for inputs in ("16_bit", "checkpoint") if FORMATS[name].rounds_inputs else ("16_bit",):
+        if inputs == "checkpoint":
+            # That loss is the format's own, and is 2 to 3% in the smallest models.
+            round_inputs(exact, name)
+        expected = perplexity(exact, ids)
         found = perplexity(load(tmp_path, device, quantization_config=DgjitConfig(max_tokens=1, inputs=inputs)), ids)
-        print(f"Perplexity of {name} with {inputs} inputs: {found:.3f}, dequantized {expected:.3f}")
-        assert found == pytest.approx(expected, rel=tolerance)
+        print(f"Perplexity of {name} with {inputs} inputs: {found:.3f}, in PyTorch {expected:.3f}")
+        assert found == pytest.approx(expected, rel=0.01)

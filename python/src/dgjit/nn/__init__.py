@@ -1,7 +1,7 @@
 """PyTorch modules that run a checkpoint's layers on dgjit. docs/nn.md is the manual."""
 
 from ._expert_tensors import pack_experts
-from ._experts import ExpertLayer
+from ._experts import ExpertLayer, Mlp
 from ._layer import Layer, warmup
 from ._linear import Linear, linear
 from ._quantization import Quantization
@@ -13,6 +13,7 @@ __all__ = [
     "ExpertLayer",
     "Layer",
     "Linear",
+    "Mlp",
     "Quantization",
     "Router",
     "Scheme",

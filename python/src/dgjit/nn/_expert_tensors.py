@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._checkpoints import read_projection
 from .._errors import InvalidError
-from .._moe_layer import Experts, Precision
+from .._moe_layer import Experts
 from .._packing import Shard, Share, span_of
 from ._linear import Tensors, adds_bias, fused_bias, without_bias
 from ._schemes import Scheme
@@ -23,12 +23,6 @@ _ROLES = {
 # "3.up_proj.weight_scale" is one expert's, and "down_proj", "down_proj_blocks" or "down_proj_scale_inv" all experts'.
 _NAME = re.compile(rf"(?:(?P<expert>\d+)\.)?(?P<projection>{'|'.join(_ROLES)})(?:[._](?P<tensor>\w+))?")
 _SUFFIXES = {None: "weight", "scale_inv": "weight_scale_inv"}
-_PRECISIONS: dict[str, Precision] = {
-    "16_bit": "16_bit",
-    "block": "e4m3_block",
-    "token": "e4m3_token",
-    "static": "e4m3_token",
-}
 
 
 def _stack(tensors: Tensors, names: list[str], device: torch.device | str) -> Tensor:
@@ -96,7 +90,7 @@ def pack_projections(
         scheme.pack(without_bias(down), k_shard=k_shard),
         fused_bias(first, scheme.format, n_shard),
         fused_bias([down], scheme.format, None) if adds_bias(k_shard) else None,
-        _PRECISIONS[scheme.inputs],
+        scheme.precision,
     )
 
 

@@ -1,4 +1,4 @@
-"""An expert layer on one GPU."""
+"""An expert layer on one GPU, and a dense MLP."""
 
 from typing import TypedDict
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from .._linear import mlp
 from .._moe_layer import Activation, Experts, Gating, Precision, moe_layer
 from .._options import DEFAULT, Options
 from .._packing import Shard
@@ -26,7 +27,7 @@ class Arithmetic(TypedDict, total=False):
     power_of_two: bool
 
 
-class _Mlp(torch.nn.Module):
+class _Linears(torch.nn.Module):
     """`Experts`, registered."""
 
     l1_bias: Tensor | None
@@ -42,6 +43,46 @@ class _Mlp(torch.nn.Module):
 
     def experts(self) -> Experts:
         return Experts(self.l1, self.l2, self.l1_bias, self.l2_bias, self.precision)
+
+
+class Mlp(Layer):
+    """`dgjit.mlp` as a module, for weights that are packed as shared experts are."""
+
+    constant_weights = False
+    """As in `Linear`."""
+
+    def __init__(
+        self,
+        linears: Experts,
+        *,
+        activation: Activation = "silu",
+        power_of_two: bool = False,
+        options: Options = DEFAULT,
+    ) -> None:
+        super().__init__(options)
+        self.linears, self.power_of_two = _Linears(linears), power_of_two
+        self.activation: Activation = activation
+
+    def _run(self, x: Tensor, options: Options) -> Tensor:
+        y = mlp(
+            x.reshape(-1, x.shape[-1]).contiguous(),
+            self.linears.experts(),
+            activation=self.activation,
+            power_of_two=self.power_of_two,
+            constant_weights=self.constant_weights,
+            options=options,
+        )
+        return y.view(x.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._run(x, self.options)
+
+    def rehearse(self, dtype: torch.dtype, options: Options) -> None:
+        l1 = self.linears.l1
+        self._run(l1.data.new_empty((1, l1.format.k), dtype=dtype), options)
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation}"
 
 
 class ExpertLayer(Layer):
@@ -69,7 +110,7 @@ class ExpertLayer(Layer):
             held = len(routed.l1.data)
             ids = torch.arange(held * expert_map.world_size, dtype=torch.int32, device=routed.l1.data.device)
             expert_map = torch.where(ids // held == expert_map.rank, ids % held, -1)
-        self.routed, self.shared = _Mlp(routed), shared and _Mlp(shared)
+        self.routed, self.shared = _Linears(routed), shared and _Linears(shared)
         self.hold(shared_gate=shared_gate, expert_map=expert_map)
         self.topk, self.arithmetic = topk, arithmetic
 

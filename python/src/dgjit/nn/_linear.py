@@ -8,34 +8,15 @@ from torch import Tensor
 from .._checkpoints import read_projection
 from .._errors import InvalidError
 from .._gemm import gemm
+from .._linear import linear as packed_linear
 from .._options import DEFAULT, Options
 from .._packing import Share, shares_of, span_of
 from .._quantize import quantize
 from .._weights import PackedWeights
 from ._layer import Layer
-from ._schemes import MX, PLAIN, Scheme
+from ._schemes import PLAIN, Scheme
 
 Tensors = Mapping[str, Tensor]
-
-
-def _quantized(
-    x: Tensor, weight: PackedWeights, scheme: Scheme, input_scale: Tensor | None, options: Options
-) -> tuple[Tensor, Tensor]:
-    if scheme.inputs == "static":
-        return quantize(x, block="static", static_scale=input_scale, options=options)
-    if scheme.inputs == "token":
-        return quantize(x, block="token", scale_ub=scheme.scale_ub, options=options)
-    if scheme.weights == "e4m3" and scheme.block == MX:
-        return quantize(x, block="1x32", scale_format="ue8m0x4", column_major=True, options=options)
-    # A shard may have smaller squares than the checkpoint.
-    side = weight.format.block_k if scheme.weights == "e4m3" else 128
-    return quantize(
-        x,
-        block="1x32" if side == 32 else "1x64" if side == 64 else "1x128",
-        power_of_two=scheme.power_of_two,
-        column_major=True,
-        options=options,
-    )
 
 
 def linear(
@@ -45,13 +26,33 @@ def linear(
     *,
     scheme: Scheme = PLAIN,
     input_scale: Tensor | None = None,
+    constant_weights: bool = False,
     options: Options = DEFAULT,
 ) -> Tensor:
-    """Returns [..., N] of x's type for BF16 or FP16 x [..., K], which is first quantized as `scheme` says."""
+    """Returns [..., N] of x's type for BF16 or FP16 x [..., K], which is first quantized as `scheme` says.
+
+    `constant_weights` is the promise that `dgjit.gemm` takes.
+    """
     a, a_scale = x.reshape(-1, x.shape[-1]).contiguous(), None
-    if scheme.inputs != "16_bit" and isinstance(weight, PackedWeights):
-        a, a_scale = _quantized(a, weight, scheme, input_scale, options)
-    y = gemm(a, weight, a_scale=a_scale, bias=bias, out_dtype=x.dtype, options=options)
+    if isinstance(weight, PackedWeights):
+        if not scheme.has_own_scales:
+            y = packed_linear(
+                a,
+                weight,
+                bias,
+                precision=scheme.precision,
+                power_of_two=scheme.rounds_scales,
+                constant_weights=constant_weights,
+                options=options,
+            )
+            return y.view(*x.shape[:-1], y.shape[-1])
+        if scheme.inputs == "static":
+            a, a_scale = quantize(a, block="static", static_scale=input_scale, options=options)
+        else:
+            a, a_scale = quantize(a, block="token", scale_ub=scheme.scale_ub, options=options)
+    y = gemm(
+        a, weight, a_scale=a_scale, bias=bias, out_dtype=x.dtype, constant_weights=constant_weights, options=options
+    )
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
@@ -96,6 +97,8 @@ class Linear(Layer):
     weight: Tensor | PackedWeights
     bias: Tensor | None
     input_scale: Tensor | None
+    constant_weights = False
+    """Set it only if no kernel that writes the weights can still run when the layer is called."""
 
     def __init__(
         self,
@@ -131,7 +134,15 @@ class Linear(Layer):
 
     def project(self, x: Tensor, bias: Tensor | None, options: Options) -> Tensor:
         """For a caller that holds the bias itself."""
-        return linear(x, self.weight, bias, scheme=self.scheme, input_scale=self.input_scale, options=options)
+        return linear(
+            x,
+            self.weight,
+            bias,
+            scheme=self.scheme,
+            input_scale=self.input_scale,
+            constant_weights=self.constant_weights,
+            options=options,
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.project(x, self.bias, self.options)

@@ -1,4 +1,4 @@
-"""A router: a small linear layer, then the gate."""
+"""A router: a small linear layer and the gate."""
 
 from typing import TypedDict
 
@@ -7,14 +7,13 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .._errors import InvalidError
-from .._gate import Score, moe_gate
-from .._gemm import gemm
+from .._gate import Score, moe_router
 from .._options import DEFAULT, Options
 from ._layer import Layer
 
 
 class Ranking(TypedDict, total=False):
-    """Keywords of `dgjit.moe_gate`."""
+    """Keywords of `dgjit.moe_router`."""
 
     score: Score
     groups: int
@@ -30,24 +29,38 @@ def route(
     selection_bias: Tensor | None,
     topk: int,
     ranking: Ranking,
-    logits_dtype: torch.dtype | None,
     options: Options,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the logits, the routing weights and the ids."""
-    logits = gemm(x.reshape(-1, x.shape[-1]).contiguous(), weight, bias=bias, out_dtype=logits_dtype, options=options)
-    return logits, *moe_gate(logits, topk, bias=selection_bias, scale_output=True, options=options, **ranking)
+    *,
+    logits: Tensor | None = None,
+    constant_weights: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Returns the routing weights and the ids, and fills any FP32 `logits`."""
+    return moe_router(
+        x.reshape(-1, x.shape[-1]).contiguous(),
+        weight,
+        topk,
+        bias=selection_bias,
+        logit_bias=bias,
+        scale_output=True,
+        constant_weights=constant_weights,
+        logits=logits,
+        options=options,
+        **ranking,
+    )
 
 
 class Router(Layer):
     """Chooses `topk` experts for each token, from a 16-bit `weight` [E, H] and its `bias`.
 
-    `selection_bias` is `dgjit.moe_gate`'s bias, and `ranking` has its other keywords. Every routing weight is
-    multiplied by `routed_scaling_factor`. A `logits_dtype` of None rounds the logits to the tokens' type.
+    `selection_bias` is `dgjit.moe_router`'s bias, and `ranking` has its other keywords. Every routing weight is
+    multiplied by `routed_scaling_factor`.
     """
 
     weight: Tensor
     bias: Tensor | None
     selection_bias: Tensor | None
+    constant_weights = False
+    """As in `Linear`."""
 
     def __init__(
         self,
@@ -56,7 +69,6 @@ class Router(Layer):
         *,
         bias: Tensor | None = None,
         selection_bias: Tensor | None = None,
-        logits_dtype: torch.dtype | None = torch.float32,
         options: Options = DEFAULT,
         **ranking: Unpack[Ranking],
     ) -> None:
@@ -64,12 +76,19 @@ class Router(Layer):
         if weight.ndim != 2:
             raise InvalidError(f"weight.shape = {list(weight.shape)}: must be [E, H]")
         self.hold(weight=weight, bias=bias, selection_bias=selection_bias)
-        self.topk, self.ranking, self.logits_dtype = topk, ranking, logits_dtype
+        self.topk, self.ranking = topk, ranking
 
     def _run(self, x: Tensor, options: Options) -> tuple[Tensor, Tensor]:
         return route(
-            x, self.weight, self.bias, self.selection_bias, self.topk, self.ranking, self.logits_dtype, options
-        )[1:]
+            x,
+            self.weight,
+            self.bias,
+            self.selection_bias,
+            self.topk,
+            self.ranking,
+            options,
+            constant_weights=self.constant_weights,
+        )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Returns FP32 weights and int32 ids, each [T, topk], for the T tokens of x [..., H]."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._checkpoints import CheckpointFormat
 from .._constants import DG
 from .._errors import UnsupportedError
+from .._moe_layer import Precision
 from .._options import DEFAULT, Options
 from .._packing import Share, pack_weights
 from .._weights import PackedWeights
@@ -20,6 +21,12 @@ Inputs = Literal["16_bit", "block", "token", "static"]
 WHOLE: int = DG.WHOLE
 TENSOR, CHANNEL, MX = (WHOLE, WHOLE), (1, WHOLE), (1, 32)
 E4M3_BLOCKS = (TENSOR, CHANNEL, MX, (32, 32), (64, 64), (128, 128))
+_PRECISIONS: dict[Inputs, Precision] = {
+    "16_bit": "16_bit",
+    "block": "e4m3_block",
+    "token": "e4m3_token",
+    "static": "e4m3_token",
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,21 @@ class Scheme:
             raise UnsupportedError(f"FP8 has blocks of {rows} x {columns}: must be squares of 128, 64 or 32, or 1 x 32")
         if self.weights == "int4" and columns != WHOLE and (columns <= 0 or columns % 32):
             raise UnsupportedError(f"INT4 has groups of {columns}: must be a multiple of 32, or -1 for channels")
+
+    @property
+    def precision(self) -> Precision:
+        """The nearest for calls that quantize their inputs themselves."""
+        return _PRECISIONS[self.inputs]
+
+    @property
+    def has_own_scales(self) -> bool:
+        """Whether the checkpoint sets or bounds the inputs' scales, which `precision` cannot say."""
+        return self.inputs == "static" or (self.inputs == "token" and self.scale_ub > 0)
+
+    @property
+    def rounds_scales(self) -> bool:
+        """MXFP8 implies `power_of_two`."""
+        return self.power_of_two or (self.weights == "e4m3" and self.block == MX)
 
     def with_16_bit_inputs(self) -> "Scheme":
         return replace(self, inputs="16_bit")

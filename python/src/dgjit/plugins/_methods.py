@@ -188,7 +188,12 @@ class PackedLinearMethod:
         packed = Linear.from_checkpoint(
             staging.release(self.name), staging.scheme, k_shard=k_shard, options=settings.options
         )
-        x = packed.weight.data.new_empty((1, packed.in_features), dtype=self.dtype)
+        # Once packing has ended, nothing in a step writes these bytes: updates are refused, and the engines offload
+        # only parameters. What they restore after sleeping is complete before a step's first kernel has ended.
+        if (data := packed.weight.data).is_cuda:
+            torch.cuda.synchronize(data.device)
+        packed.constant_weights = True
+        x = data.new_empty((1, packed.in_features), dtype=self.dtype)
         for bias in (None, layer.bias):
             packed.project(x, bias, settings.warming)
         layer.dgjit = packed

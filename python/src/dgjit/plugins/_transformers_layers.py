@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Module
 from transformers.integrations.moe import _default_apply_gate
 
@@ -45,7 +46,7 @@ def _original(model: str, method: str) -> object:
     return _fingerprint(attrgetter(method)(import_module(f"transformers.models.{model}.modeling_{model}")))
 
 
-def _is_copy(module: Module, model: str, method: str) -> bool:
+def is_copy(module: Module, model: str, method: str) -> bool:
     """Whether the module has the code of `method`, such as "LlamaRMSNorm.forward", of that model."""
     return _fingerprint(getattr(type(module), method.partition(".")[2], None)) == _original(model, method)
 
@@ -72,7 +73,8 @@ class _Norm(Layer):
         return rms_norm(rows, self.weight, epsilon=self.variance_epsilon, options=options).view(x.shape)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        if hidden_states.dtype != self.weight.dtype:
+        # A compiler fuses the norm into the residual sum before it, or the rotation after it.
+        if hidden_states.dtype != self.weight.dtype or is_compiling():
             return super().forward(hidden_states)  # type: ignore[no-any-return]
         return self._run(hidden_states, self.options)
 
@@ -84,11 +86,11 @@ class _Router(Layer):
     weight: Tensor
     top_k: int
     ranking: Ranking
-    logits_dtype: torch.dtype | None
 
     def _run(self, x: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
         bias, selection_bias = getattr(self, "bias", None), getattr(self, "e_score_correction_bias", None)
-        return route(x, self.weight, bias, selection_bias, self.top_k, self.ranking, self.logits_dtype, options)
+        logits = x.new_empty(size=(x.numel() // x.shape[-1], len(self.weight)), dtype=torch.float32)
+        return logits, *route(x, self.weight, bias, selection_bias, self.top_k, self.ranking, options, logits=logits)
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self._run(hidden_states, self.options)
@@ -102,26 +104,25 @@ def _subclass(ours: type, theirs: type) -> type:
     return type(f"Dgjit{theirs.__name__}", (ours, theirs), {})
 
 
-def _adopt(module: Any, ours: type, **attributes: object) -> None:
+def adopt(module: Any, ours: type, **attributes: object) -> None:
     """The module keeps its parameters and remains of its class, which tied weights and output recorders rely on."""
     module.__class__ = _subclass(ours, module.__class__)
     vars(module).update(attributes)
 
 
-def _routing(router: Any) -> tuple[Ranking, torch.dtype | None] | None:
-    """Also the type of its logits."""
-    if _is_copy(router, "qwen3_moe", "Qwen3MoeTopKRouter.forward"):
-        return {"score": "softmax", "renormalize": router.norm_topk_prob}, None
-    if _is_copy(router, "gpt_oss", "GptOssTopKRouter.forward"):
-        return {"score": "softmax"}, None
-    if _is_copy(router, "deepseek_v3", "DeepseekV3TopkRouter.forward"):
+def _routing(router: Any) -> Ranking | None:
+    if is_copy(router, "qwen3_moe", "Qwen3MoeTopKRouter.forward"):
+        return {"score": "softmax", "renormalize": router.norm_topk_prob}
+    if is_copy(router, "gpt_oss", "GptOssTopKRouter.forward"):
+        return {"score": "softmax"}
+    if is_copy(router, "deepseek_v3", "DeepseekV3TopkRouter.forward"):
         return {
             "score": "sigmoid",
             "groups": router.num_group,
             "topk_groups": router.topk_group,
             "renormalize": router.norm_topk_prob,
             "routed_scaling_factor": router.routed_scaling_factor,
-        }, torch.float32
+        }
     return None
 
 
@@ -131,14 +132,14 @@ def adopt_16_bit(module: Module, options: Options) -> str | None:
     if isinstance(module, Layer) or not isinstance(weight, Tensor):
         return None
     if type(module) is torch.nn.Linear and is_plain_matrix(weight):
-        _adopt(module, _Linear, options=options)
+        adopt(module, _Linear, options=options)
         return "16-bit linears"
-    if hasattr(module, "top_k") and is_plain_matrix(weight) and (routing := _routing(module)):
-        _adopt(module, _Router, options=options, ranking=routing[0], logits_dtype=routing[1])
+    if hasattr(module, "top_k") and is_plain_matrix(weight) and (ranking := _routing(module)):
+        adopt(module, _Router, options=options, ranking=ranking)
         return "routers"
     is_row = is_plain_matrix(weight[None]) and len(weight) <= _LONGEST_NORM
-    if is_row and hasattr(module, "variance_epsilon") and _is_copy(module, "llama", "LlamaRMSNorm.forward"):
-        _adopt(module, _Norm, options=options)
+    if is_row and hasattr(module, "variance_epsilon") and is_copy(module, "llama", "LlamaRMSNorm.forward"):
+        adopt(module, _Norm, options=options)
         return "norms"
     return None
 
@@ -148,15 +149,15 @@ def is_experts(module: Module) -> bool:
     return hasattr(module, "is_concatenated")
 
 
-def _activation(experts: Any) -> Activation:
-    name = type(experts.act_fn).__name__
+def activation_of(module: Any) -> Activation:
+    name = type(module.act_fn).__name__
     if name not in _ACTIVATIONS:
         raise UnsupportedError(f"their activation is {name}")
     return _ACTIVATIONS[name]
 
 
 def _clamped_step(experts: Any) -> Arithmetic:
-    if _activation(experts) != "silu":
+    if activation_of(experts) != "silu":
         raise UnsupportedError(f"they clamp the result of {type(experts.act_fn).__name__}")
     return {"activation": "swiglustep", "limit": experts.limit}
 
@@ -168,7 +169,10 @@ _GATES: dict[tuple[str, str], Callable[[Any], Arithmetic]] = {
         "alpha": experts.alpha,
         "limit": experts.limit,
     },
-    ("deepseek_v4", "DeepseekV4Experts"): lambda experts: {"activation": _activation(experts), "limit": experts.limit},
+    ("deepseek_v4", "DeepseekV4Experts"): lambda experts: {
+        "activation": activation_of(experts),
+        "limit": experts.limit,
+    },
     ("glm5_next", "Glm5NextTextExperts"): lambda experts: {"limit": experts.swiglu_limit},
     ("minimax_m3_vl", "MiniMaxM3VLExperts"): lambda experts: {
         "activation": "swiglu_oai",
@@ -181,11 +185,11 @@ _GATES: dict[tuple[str, str], Callable[[Any], Arithmetic]] = {
 
 def arithmetic_of(experts: Any) -> Arithmetic:
     if not experts.has_gate:
-        return {"activation": _activation(experts), "gating": "none"}
+        return {"activation": activation_of(experts), "gating": "none"}
     if type(experts)._apply_gate is _default_apply_gate:
-        return {"activation": _activation(experts)}
+        return {"activation": activation_of(experts)}
     for (model, name), read in _GATES.items():
-        if _is_copy(experts, model, f"{name}._apply_gate"):
+        if is_copy(experts, model, f"{name}._apply_gate"):
             return read(experts)
     raise UnsupportedError(f"{type(experts).__name__} has a gate of its own")
 

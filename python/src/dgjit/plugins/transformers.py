@@ -20,7 +20,7 @@ from torch.nn import Module
 from .._errors import Error, InvalidError, UnsupportedError, choose
 from .._options import Options
 from ..nn import PLAIN, Linear, Quantization, Scheme, warmup
-from ._common import NAME, Report, check_gpu, check_version, options_for
+from ._common import NAME, Report, check_gpu, check_version, is_plain_matrix, options_for
 
 check_version("transformers", transformers.__version__)
 
@@ -30,6 +30,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS  # noqa: E402
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer  # noqa: E402
 from transformers.utils.quantization_config import QuantizationConfigMixin  # noqa: E402
 
+from ._transformers_fusion import Part, fuse, parts_of  # noqa: E402
 from ._transformers_layers import adopt_16_bit, arithmetic_of, is_experts, new_experts  # noqa: E402
 
 __all__ = ["DgjitConfig", "convert"]
@@ -131,17 +132,33 @@ def _convert(model: Module, found: Mapping[str, _Quantized], quantization: Quant
     if like is None:
         raise InvalidError("the model has no torch.bfloat16 or torch.float16 parameter: give it one of those as dtype")
     device, dtype = like.device, like.dtype
+
+    def scheme_of(quantized: _Quantized) -> Scheme:
+        find = quantization.expert_scheme if is_experts(quantized.module) else quantization.scheme
+        scheme = find(quantized.stored_name)
+        return scheme.with_16_bit_inputs() if config.inputs == "16_bit" else scheme
+
+    def part_named(name: str) -> Part | None:
+        if quantized := found.get(name):
+            tensors = {key: each.to(device) for key, each in quantized.tensors.items()}
+            return Part(quantized.module, scheme_of(quantized), tensors)
+        if type(module := _submodule(model, name)) is torch.nn.Linear and is_plain_matrix(module.weight):
+            return Part(module, PLAIN, {key: each.data for key, each in module.named_parameters()})
+        return None
+
     for name in [name for name, _ in model.named_modules() if name]:
         # What lay inside a module that has been replaced.
         if (module := _submodule(model, name)) is None:
             continue
         with _naming(name):
-            if quantized := found.get(name):
-                of_experts = is_experts(quantized.module)
-                scheme = (quantization.expert_scheme if of_experts else quantization.scheme)(quantized.stored_name)
-                scheme = scheme.with_16_bit_inputs() if config.inputs == "16_bit" else scheme
+            parts = [part for leaf in parts_of(module) if (part := part_named(f"{name}.{leaf}"))]
+            if len(parts) == 3 and (fused := fuse(module, parts, options)):
+                model.set_submodule(name, fused)
+                report.serve("fused linears" if fused is module else "MLPs", parts[0].scheme)
+            elif quantized := found.get(name):
+                scheme = scheme_of(quantized)
                 model.set_submodule(name, _new_module(quantized, scheme, device, options))
-                report.serve("expert layers" if of_experts else "linears", scheme)
+                report.serve("expert layers" if is_experts(quantized.module) else "linears", scheme)
             elif is_experts(module):
                 try:
                     arithmetic_of(module)
