@@ -53,5 +53,13 @@ def routing(logits):
     return best.indices, best.values.softmax(1).float()
 
 
+def assert_best(chosen, logits, starts, lengths, place=lambda row, positions: positions):
+    """Each row has `place` of its best positions, which count from its start, and then -1."""
+    for row, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=True)):
+        count = min(length, chosen.shape[1])
+        best = place(row, logits[row, start : start + length].topk(count).indices.sort().values)
+        assert chosen[row].tolist() == best.tolist() + [-1] * (chosen.shape[1] - count)
+
+
 def share(size, rank, ranks):
     return slice(rank * size // ranks, (rank + 1) * size // ranks)

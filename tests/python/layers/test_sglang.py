@@ -38,6 +38,7 @@ from dgjit.plugins import _methods
 from dgjit.plugins import sglang as plugin
 from engine_tests import *  # noqa: F403
 from engine_tests import BF16, EXPERTS, MAX_TOKENS, STEM, TOPK, assert_right, loaded_linear, write_config
+from layer_cases import assert_best
 from reference import randn
 from saved_models import NARROW, REAL, new_model, save
 
@@ -130,6 +131,38 @@ def test_dgjit_sees_the_users_cache_and_sglang_its_own(engine, device, monkeypat
         loaded_linear(engine, "plain", device)
     assert set(seen) == {users or "/sglangs"}
     assert os.environ["DG_JIT_CACHE_DIR"] == "/sglangs"
+
+
+def test_the_indexers_top_k(engine, device):
+    with engine.start(None):
+        from sglang.kernels.ops.attention.dsv4 import topk
+        from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend, TopkTransformMethod
+
+        def integers(*values):
+            return torch.tensor(values, dtype=torch.int32, device=device)
+
+        logits, lengths = randn(4, 1024, dtype=torch.float32)[:, :1000], integers(700, 0, 33, 512)
+        starts, zeros, sequences = integers(300, 5, 7, 0), integers(0, 0, 0, 0), integers(3, 3, 0, 1)
+        table = torch.randperm(64, device=device).int().view(4, 16)
+        step = SimpleNamespace(real_page_table=table, page_size=64, topk_v2_plan=torch.empty(5, 2))
+        step.token_to_batch_idx, step.prefill_cp_sharded = sequences, False
+
+        def transform(method, **keywords):
+            return DSATopKBackend.SGL_KERNEL.topk_transform(logits, lengths, 512, method, step, **keywords)
+
+        def slots(row, positions):
+            return table[row, positions // 64] * 64 + positions % 64
+
+        assert_best(transform(TopkTransformMethod.PAGED), logits, zeros, lengths, slots)
+        packed = transform(TopkTransformMethod.PAGED, row_starts=starts)
+        assert_best(packed, logits, starts, lengths, lambda row, positions: slots(sequences[row], positions))
+        ragged = transform(TopkTransformMethod.RAGGED, row_starts=starts, topk_indices_offset=starts + 9)
+        assert_best(ragged, logits, starts, lengths, lambda row, positions: positions + starts[row] + 9)
+        topk.topk_transform_paged(logits, lengths, table, packed, 64, ragged)
+        assert_best(packed, logits, zeros, lengths, slots)
+        assert_best(ragged, logits, zeros, lengths)
+        topk.topk_transform_paged_v2(logits, lengths, None, packed, 1, step.topk_v2_plan, deterministic=True)
+        assert_best(packed, logits, zeros, lengths)
 
 
 # DeepSeek's kv_b_proj stays with SGLang, which needs its compiled kernels to load INT4.

@@ -23,6 +23,8 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_co
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import linear as linear_layers
+from vllm.model_executor.layers import sparse_attn_indexer
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -30,11 +32,12 @@ from vllm.model_executor.models import registry
 from vllm.model_executor.models.gpt_oss import GptOssModel
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backend import MLAAttentionImpl
 
 from engine_tests import *  # noqa: F403
 from engine_tests import BF16, EXPERTS, FORMATS, MAX_TOKENS, STEM, TOPK, linear, load, loaded_linear, write_config
-from layer_cases import assert_right, projections
-from reference import randn
+from layer_cases import assert_best, assert_right, projections
+from reference import assert_same, randn, to_fp8
 
 load_general_plugins()
 
@@ -58,7 +61,7 @@ class Vllm:
             pickle.dumps(VllmConfig._get_quantization_config(self.model_config, LoadConfig()))
         )
         self.config = VllmConfig()
-        self.config.model_config = self.model_config
+        self.config.model_config, self.config.quant_config = self.model_config, self.quant_config
         self.config.scheduler_config.max_num_batched_tokens = MAX_TOKENS
         self.config.parallel_config.enable_expert_parallel = expert_parallel
         for name, (own, size) in {"_TP": (rank, ranks), "_EP": (rank, ranks), "_DP": (0, 1), "_PCP": (0, 1)}.items():
@@ -121,6 +124,52 @@ def test_latent_attention_can_read_weights_that_vllm_itself_cannot_load(engine, 
         assert_right(get_and_maybe_dequant_weights(layer, BF16), exact, "gptq_reordered")
 
 
+def test_the_indexers_top_k(engine, device, monkeypatch):
+    def backend(flag="dgjit", named="auto"):
+        with engine.start(FORMATS["fp8_blocks"].config, flag=flag):
+            engine.config.kernel_config.sparse_indexer_topk_backend = named
+            engine.config.kernel_config.enable_jit_warmup = False
+            return sparse_attn_indexer.SparseAttnIndexer(None, 128, "ue8m0", 512, 128, 1000, 4000, chosen).topk_backend
+
+    def integers(values):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    monkeypatch.setattr(sparse_attn_indexer, "has_deep_gemm", lambda: True)
+    logits, chosen = randn(4, 1024, dtype=torch.float32)[:, :1000], integers([[0] * 520] * 4)[:, :512]
+    select, starts, zeros = sparse_attn_indexer.get_indexer_topk(backend()), integers([300, 5, 7, 0]), integers([0] * 4)
+    assert (backend(flag=None), backend(named="torch")) == ("auto", "torch")
+    lengths = integers([699, 700, 0, 1])
+    for given in (lengths.view(2, 2), integers([[700], [1]])):
+        select(logits, given, 2, chosen.zero_(), 512, 700)
+        assert_best(chosen, logits, zeros, lengths)
+    select.forward_prefill(logits, starts, starts + lengths, chosen, 512)
+    assert_best(chosen, logits, starts, lengths)
+
+
+def test_stores_to_the_latent_cache(engine, device, monkeypatch):
+    """Its backends need compiled kernels, so the layer gets only what the store reads."""
+    layer, left = MLAAttention.__new__(MLAAttention), []
+    torch.nn.Module.__init__(layer)
+    monkeypatch.setattr(MLAAttentionImpl, "__abstractmethods__", ())
+    monkeypatch.setattr(
+        "vllm._custom_ops.concat_and_cache_mla", lambda *_, kv_cache_dtype, **__: left.append(kv_cache_dtype)
+    )
+    vars(layer).update(kv_cache_dtype="fp8_ds_mla", kv_lora_rank=512, qk_rope_head_dim=64, _k_scale=randn(1))
+    vars(layer).update(impl=object.__new__(MLAAttentionImpl), hisparse_cache=None, use_pcp=False, _k_scale_float=1.0)
+    layer.pcp_shard_decode_requests = False
+    with engine.start(FORMATS["fp8_blocks"].config):
+        engine.quant_config.get_quant_method(layer, "attn")
+    rows, slots = randn(5, 576), torch.tensor([70, -1, 3, 127], device=device)
+    cache = torch.zeros(2, 64, 656, dtype=torch.uint8, device=device)
+    for name in ("fp8_ds_mla", "fp8"):
+        layer.update_kv_cache(rows[:, :512], rows[:, None, 512:], cache, slots, None, name, layer._k_scale)
+    assert left == ["fp8"]
+    expected, kept = torch.zeros_like(cache), rows[[0, 2, 3]]
+    parts = *to_fp8(kept[:, :512], power_of_two=True), kept[:, 512:]
+    expected.view(128, 656)[[70, 3, 127]] = torch.cat([each.contiguous().view(torch.uint8) for each in parts], 1)
+    assert_same(cache, expected)
+
+
 @pytest.mark.parametrize("name", ["plain", "fp8_blocks"])
 def test_a_linear_layer_is_traced_whole(engine, name, device):
     graphs = []
@@ -130,4 +179,4 @@ def test_a_linear_layer_is_traced_whole(engine, name, device):
     torch.compile(layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or (lambda *_: [None]))(
         randn(5, 2048)
     )
-    assert "dgjit.gemm" in {str(node.target) for node in graphs[0].graph.nodes}
+    assert ("dgjit.gemm" if name == "plain" else "dgjit.linear") in {str(node.target) for node in graphs[0].graph.nodes}

@@ -1,4 +1,4 @@
-"""SGLang's linear layers, expert layers, gate and KV-cache stores on dgjit."""
+"""SGLang's linear layers, expert layers, gate, top-k and KV-cache stores on dgjit."""
 
 import json
 import logging
@@ -36,6 +36,7 @@ from ._methods import (
     Settings,
     plain_parameter,
 )
+from ._sglang_topk import KERNELS
 from ._staging import Loader, Stored
 from .sglang import CACHE_VARIABLE, USERS_CACHE_VARIABLE, hook
 
@@ -193,6 +194,8 @@ def config_for(model_config: Any, engines_config: Callable[[], Any]) -> Any:
     """The config to build the model with."""
     hook("sglang.kernels.ops.moe.moe_fused_gate.moe_fused_gate", _ours_first(moe_fused_gate, 8))
     hook("sglang.kernels.ops.attention.dsv4.attn.fused_store_cache", _ours_first(fused_store_cache, 3))
+    for ours, most_positional in KERNELS.items():
+        hook(f"sglang.kernels.ops.attention.dsv4.topk.{ours.__name__}", _ours_first(ours, most_positional))
     HookRegistry.apply_hooks()
     quantization = _quantization_of(model_config)
     try:

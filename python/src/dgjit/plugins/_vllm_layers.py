@@ -9,7 +9,7 @@ from torch.nn import Parameter
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers import linear
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
@@ -25,6 +25,7 @@ from ..nn._experts import Arithmetic
 from ._common import options_for
 from ._methods import Chooser, ExpertsMethod, PackedLinearMethod, PlainLinearMethod, Settings, plain_parameter
 from ._staging import Loader, Stored
+from ._vllm_attention import serve_stores
 
 
 @linear.register_weight_loader_v2_supported_method
@@ -176,6 +177,9 @@ class VllmChooser(Chooser):
             return self.for_linear(layer, prefix, unquantized, DgjitPlainLinearMethod, DgjitLinearMethod)
         if isinstance(layer, RoutedExperts):
             return self.for_experts(layer, prefix, DgjitMoEMethod)
+        # Such a layer asks again once its weights are loaded, and only then has its backend.
+        if isinstance(layer, MLAAttention) and hasattr(layer, "impl"):
+            serve_stores(layer, self.settings())
         return self.engines_method(layer, prefix)
 
     def settings(self) -> Settings:
