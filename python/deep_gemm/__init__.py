@@ -1,6 +1,6 @@
 """DeepGEMM's Python interface, served by dgjit. docs/deep-gemm.md lists every difference.
 
-Engines probe this module with `hasattr`, so it has only names that work.
+Engines probe this module with `hasattr`, so it has only names that work, or whose refusal an engine must see.
 """
 
 import typing as _typing
@@ -23,5 +23,6 @@ __version__ = "2.6.1+dgjit"
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        _mega_moe.refuse_probe(name)
+        if refusal := _mega_moe.refusal(name):
+            return refusal
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,7 +12,7 @@ from dgjit import InvalidError, UnsupportedError, gemm
 from dgjit._framework import backend
 
 from . import _settings
-from ._recipes import BLOCKS, Pair, Recipe, ceil_div, operands, unpack
+from ._recipes import BLOCKS, Pair, Recipe, ceil_div, is_by_32, operand_by_32, operands, unpack
 
 __all__ = [
     "bf16_gemm_nn",
@@ -64,11 +64,16 @@ def fp8_gemm_nt(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
 ) -> None:
-    a_values, a_scale, b_values, b_scale = operands(a, b, recipe, recipe_a, recipe_b)
+    a_block = b_block = BLOCKS
+    if (recipe is not None or recipe_b is not None) and is_by_32(recipe, recipe_a, recipe_b):
+        a_values, a_scale, a_block = operand_by_32("a", a, 1)
+        b_values, b_scale, b_block = operand_by_32("b", b, 32)
+    else:
+        a_values, a_scale, b_values, b_scale = operands(a, b, recipe, recipe_a, recipe_b)
     # Past dgjit.gemm: engines make this call hundreds of times a step.
     backend().gemm(
-        _settings.options.code, a_values, a_scale, b_values, b_scale, c, d, BLOCKS, BLOCKS, 1.0, None, None, 0, 0, 0,
-        None, None, 0,
+        _settings.options.code, a_values, a_scale, b_values, b_scale, c, d, a_block, b_block, 1.0, None, None, 0, 0,
+        0, None, None, 0,
     )  # fmt: skip
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 from torch import Tensor
@@ -39,13 +40,24 @@ _FOREIGN_WEIGHTS = (
 )
 
 
-def refuse_probe(name: str) -> None:
-    """SGLang looks for this name only after it has interleaved its experts' gate and up rows, in place.
+# vLLM looks these up for every model, and calls them only while it loads weights in DeepGEMM's order.
+_FOREIGN_HELPERS = {
+    f"{stem}_for_sm90_mega_moe"
+    for stem in ("relayout_fp4_weights", "requantize_fp8_weights", "transform_fp4_sf", "transform_fp8_block_sf")
+}
 
-    Told that it is missing, it would hand those weights to a kernel that expects them as they were.
-    """
-    if name == "mega_moe_pre_dispatch_sm90":
+
+def refusal(name: str) -> Callable[..., NoReturn] | None:
+    """A function that says why `name` is not served, if an engine needs to be told."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
         raise UnsupportedError(f"deep_gemm.{name} is asked for: {_FOREIGN_WEIGHTS}")
+
+    # SGLang looks for this only after it has interleaved its experts' gate and up rows, in place. Told that it is
+    # missing, it would hand those weights to a kernel that expects them as they were.
+    if name == "mega_moe_pre_dispatch_sm90":
+        refuse()
+    return refuse if name in _FOREIGN_HELPERS else None
 
 
 def get_token_alignment_for_mega_moe() -> int:

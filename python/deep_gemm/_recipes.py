@@ -70,6 +70,22 @@ def _converted(name: str, scales: Tensor, values: Tensor, block: Recipe) -> Tens
     return dgjit.transform_scales(scales)[..., : ceil_div(k, 128)]
 
 
+def is_by_32(recipe: Recipe | None, recipe_a: Recipe | None, recipe_b: Recipe | None) -> bool:
+    """Whether E4M3 weights have blocks of 32 x 32, which only a dense GEMM takes."""
+    return _blocks(recipe, recipe_a, recipe_b) == ((1, 32), (32, 32))
+
+
+def operand_by_32(name: str, pair: Pair, rows: int) -> tuple[Tensor, Tensor, str]:
+    """Its values, its scales, which may be any FP32, and the word for their blocks."""
+    values, scales = unpack(name, pair)
+    if not (isinstance(values, Tensor) and isinstance(scales, Tensor) and values.ndim == 2 and values.dtype == _E4M3):
+        raise InvalidError(f"{name} must be an E4M3 matrix and its scales, as the recipe is (1, 32, 32)")
+    # `transform_sf_into_required_layout` packs them row for row.
+    rows = 1 if scales.dtype == torch.int32 else rows
+    expect_scales(f"{name}_scale", scales, values.shape[0], values.shape[1], (rows, 32))
+    return values, dgjit.transform_scales(scales) if rows > 1 and scales.itemsize == 1 else scales, f"{rows}x32"
+
+
 def operands(
     a_pair: Pair, b_pair: Pair, recipe: Recipe | None, recipe_a: Recipe | None = None, recipe_b: Recipe | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -89,7 +105,8 @@ def operands(
         given = f"recipe_a = {a_block}, recipe_b = {b_block}" if recipe is None else f"recipe = {tuple(recipe)}"
         raise UnsupportedError(
             f"{given}, for a of {a.dtype} and b of {b.dtype}: the blocks served are "
-            "E4M3 (1, 128) times E4M3 (128, 128) or (1, 128), and E4M3 (1, 128) or (1, 32) times FP4 (1, 32)"
+            "E4M3 (1, 128) times E4M3 (128, 128) or (1, 128), and E4M3 (1, 128) or (1, 32) times FP4 (1, 32). "
+            "A dense GEMM also has E4M3 (1, 32) times E4M3 (32, 32)"
         )
     if a_is_fp32 != (a_block[1] == 128):
         a_scale = _converted("a_scale", a_scale, a, a_block)

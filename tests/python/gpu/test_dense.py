@@ -13,6 +13,7 @@ from reference import (
     poisoned,
     randn,
     to_fp8,
+    ue8m0,
 )
 
 BLOCK = (128, 128)
@@ -31,6 +32,20 @@ def test_fp8_gemm(m, layout):
     d = poisoned(m, 576)
     assert deep_gemm.fp8_gemm_nt((a, layout(a_scale)), b, d, disable_ue8m0_cast=True) is None
     assert_close(d, expected)
+
+
+@pytest.mark.parametrize("form", ["fp32", "bytes", "transformed"])
+def test_fp8_blocks_of_32(form):
+    m, n, k, recipe, rounds = 5, 576, 1152, (1, 32, 32), form != "fp32"
+    a, b = to_fp8(randn(m, k), (1, 32), rounds), to_fp8(randn(n, k), (32, 32), rounds)
+    scales, d = (a[1], b[1]), poisoned(m, n)
+    if form == "bytes":
+        scales = [ue8m0(each) for each in scales]
+    elif form == "transformed":
+        transform = deep_gemm.transform_sf_into_required_layout
+        scales = transform(a[1], m, k, recipe, is_sfa=True), transform(b[1], n, k, recipe, is_sfa=False)
+    deep_gemm.fp8_gemm_nt((a[0], scales[0]), (b[0], scales[1]), d, recipe=recipe)
+    assert_close(d, from_fp8(a, (1, 32)) @ from_fp8(b, (32, 32)).T)
 
 
 def test_a_missing_output_is_made():

@@ -35,14 +35,10 @@ SGLANG_MEGA_MOE = "sglang/srt/layers/moe/mega_moe*.py"
 NEEDS_A_KERNEL = {
     "Mega MoE with gate and up rows interleaved by 8, as the engines order them. The buffer or the probe refuses": {
         VLLM_MEGA_MOE: "get_symm_buffer_for_mega_moe(num_shared_experts=)",
-        "vllm/utils/deep_gemm.py": """
-            relayout_fp4_weights_for_sm90_mega_moe transform_fp4_sf_for_sm90_mega_moe
-            transform_fp8_block_sf_for_sm90_mega_moe""",
         SGLANG_MEGA_MOE: "get_symm_buffer_for_mega_moe(num_shared_experts=) mega_moe_pre_dispatch_sm90",
     },
     "Shared experts in Mega MoE, whose scales are laid out by block_m": {
         VLLM_MEGA_MOE: "buffer.shared_l1_acts_sf get_block_m_for_mega_moe",
-        "vllm/utils/deep_gemm.py": "requantize_fp8_weights_for_sm90_mega_moe",
     },
     "SwiGLU with an alpha and a beta in Mega MoE": {
         VLLM_MEGA_MOE: "fp8_fp4_mega_moe(activation_alpha=) fp8_fp4_mega_moe(activation_beta=)",

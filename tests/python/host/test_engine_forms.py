@@ -230,9 +230,6 @@ def test_a_variable_turns_off_cleaning_for_paged_logits_alone(value, printed):
 
 
 NEEDS_A_KERNEL = {
-    r"recipe = \(1, 32, 32\)": lambda: deep_gemm.fp8_gemm_nt(
-        (fp8(3, 128)[0], f32(3, 4)), (fp8(64, 128)[0], f32(2, 4)), bf16(3, 64), recipe=(1, 32, 32)
-    ),
     r"use_128x4_sfd_layout = True": lambda: einsum(fp8(3, 2, 64), use_128x4_sfd_layout=True),
     r"d is a pair": lambda: einsum(fp8(3, 2, 64)),
     r"shared_l1_weights is given": lambda: deep_gemm.fp8_fp4_mega_moe(*[None] * 4, shared_l1_weights=fp8(256, 128)),
@@ -283,9 +280,24 @@ def test_what_would_be_misread_is_refused(gpu, message):
     assert gpu.launches() == launches
 
 
-def test_names_that_vllm_looks_up_for_every_model_are_simply_missing():
+def test_names_that_vllm_looks_up_for_every_model_refuse_only_when_called():
     for name in ("relayout_fp4_weights", "transform_fp4_sf", "transform_fp8_block_sf", "requantize_fp8_weights"):
-        assert not hasattr(deep_gemm, f"{name}_for_sm90_mega_moe")
+        helper = getattr(deep_gemm, f"{name}_for_sm90_mega_moe")
+        with pytest.raises(dgjit.UnsupportedError, match=f"^deep_gemm.{name}.*choose another MoE backend"):
+            helper(None, is_l1=True)
+
+
+def test_blocks_of_32_are_read_as_the_recipe_says(gpu, capfd):
+    def product(a_scale, b_scale):
+        deep_gemm.fp8_gemm_nt((fp8(3, 256)[0], a_scale), (fp8(64, 256)[0], b_scale), bf16(3, 64), recipe=(1, 32, 32))
+
+    gpu.use_new_context()
+    product(f32(3, 8), f32(2, 8))
+    assert "weights=e4m3_block32 acts=e4m3 " in capfd.readouterr().err
+    with pytest.raises(dgjit.InvalidError, match=r"^b_scale.shape = \[1, 2\]: must end with \[2, 8\]"):
+        product(f32(3, 8), f32(1, 2))
+    with pytest.raises(dgjit.InvalidError, match=r"^a_scale.shape = \[3, 2\]: must end with \[3, 8\]"):
+        product(f32(3, 2), f32(2, 8))
 
 
 def test_deterministic_algorithms_never_split_k(gpu, capfd, monkeypatch):
