@@ -39,6 +39,7 @@ NEEDS_A_KERNEL = {
     },
     "Shared experts in Mega MoE, whose scales are laid out by block_m": {
         VLLM_MEGA_MOE: "buffer.shared_l1_acts_sf get_block_m_for_mega_moe",
+        "vllm/utils/deep_gemm.py": "requantize_fp8_weights_for_sm90_mega_moe(is_sf_transposed_for_utccp=)",
     },
     "SwiGLU with an alpha and a beta in Mega MoE": {
         VLLM_MEGA_MOE: "fp8_fp4_mega_moe(activation_alpha=) fp8_fp4_mega_moe(activation_beta=)",

@@ -223,7 +223,7 @@ def test_generation_with_a_compiled_forward_and_cuda_graphs(on_gpu, qwen, device
 
 @torch.no_grad()
 def perplexity(model, ids):
-    return math.exp(sum(model(row[None], labels=row[None]).loss.item() for row in ids) / len(ids))
+    return math.exp(sum(model(batch, labels=batch).loss.item() for batch in ids) / len(ids))
 
 
 # A static scale would need calibrating.
@@ -234,10 +234,10 @@ def test_a_pretrained_model_keeps_its_perplexity(on_gpu, name, device, tmp_path)
         exact = AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=F32, device_map=device).requires_grad_(False)
     except OSError:
         pytest.skip(f"{PRETRAINED} cannot be downloaded: set DG_TEST_PRETRAINED to a small model's folder")
-    # Python's own reference manual.
-    ids = tokenizer(" ".join(" ".join(topics.values()).split()[:8192]), return_tensors="pt").input_ids[0, :8192]
+    # Python's own reference manual. Two runs round inputs differently, which over far fewer tokens would reach 1%.
+    ids = tokenizer(" ".join(" ".join(topics.values()).split()[:32768]), return_tensors="pt").input_ids[0, :32768]
     save(exact, name, tmp_path, config.dtype)
-    ids = ids.view(16, -1).to(device)
+    ids = ids.view(16, 4, 512).to(device)
     for inputs in ("16_bit", "checkpoint") if FORMATS[name].rounds_inputs else ("16_bit",):
         if inputs == "checkpoint":
             # That loss is the format's own, and is 2 to 3% in the smallest models.
