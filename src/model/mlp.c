@@ -85,6 +85,12 @@ static void add_one_call_router(model_calls *calls, int64_t fused_shared, const 
              experts->biased ? type : "none", experts->scales_experts ? type : "none", experts->ranks_logits,
              key_unless("softcap", experts->softcap, 0).text, table);
     add_selection(calls, "moe_router", fused_shared, type, bias, keys);
+    if (fused_shared || *table)
+        return;
+    /* transformers' routers return their logits too. */
+    const size_t length = strlen(keys);
+    snprintf(keys + length, sizeof keys - length, "logits=1");
+    add_selection(calls, "moe_router", fused_shared, type, bias, keys);
 }
 
 /* The types of logits and bias depend on the engine and its MoE backend. */
