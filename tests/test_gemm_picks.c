@@ -48,6 +48,16 @@ static void only_short_sums_stream_through_a_deep_ring(void **state) {
     assert_true(!many.b_streams && many.stages <= 5);
 }
 
+static void waves_are_even_under_a_budget(void **state) {
+    (void)state;
+    const op_call call = parsed_call("fp8_dense m=16 n=7168 k=16384"); /* 112 tiles. */
+    device_info device = h100();
+    for (device.sm_budget = 56; device.sm_budget < 112; device.sm_budget++) {
+        assert_ok(op_make_plan(&call, &device, NULL, NULL, &plan));
+        assert_int_equal(plan.steps[0].grid[0], 56);
+    }
+}
+
 static bool discards(const char *line, const char *values) {
     assert_true(pick_with(line, values).partials > 1);
     SumParams params;
@@ -180,6 +190,7 @@ int main(void) {
         cmocka_unit_test(a_fit_does_not_slow_the_benchmark),
         cmocka_unit_test(only_packed_mxfp4_gets_the_wide_tile),
         cmocka_unit_test(only_short_sums_stream_through_a_deep_ring),
+        cmocka_unit_test(waves_are_even_under_a_budget),
         cmocka_unit_test(partial_sums_are_dropped_in_whole_lines_where_l2_overflows),
         cmocka_unit_test(sweeps_can_sample_the_hints),
     };

@@ -59,7 +59,7 @@ def product(a, b, k_slice=slice(None)):
     """The exact a times b transposed, and the bound on its FP32 sums."""
     a_exact, a_size, b_exact, b_size = (part[..., k_slice] for part in (a.exact, a.size, b.exact, b.size))
     k = a_exact.shape[-1]
-    in_long_runs = b.values.dtype == torch.uint8 and a.scales is not None and a.scales.shape[-1] == 1
+    in_long_runs = b.values.dtype == torch.int8 and a.scales is not None and a.scales.shape[-1] == 1
     share = (2**-4 if in_long_runs else 2**-6) + 2**-29 * k if a.values.dtype == E4M3 else 2**-24 * (k + 1)
     slack = share * a_size if a.shift is None else share * a_size + a.shift[..., k_slice]
     return a_exact @ b_exact.mT, slack @ b_size.mT

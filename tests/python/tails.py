@@ -34,7 +34,7 @@ def rows_of(patterns, period, shape):
     return rows[torch.arange(shape[-2]) % len(patterns)].expand(shape).contiguous().to(reference.DEVICE)
 
 
-def worst_factors(a_shape, b_shape, in_16_bits):
+def worst_factors(a_shape, b_shape, in_16_bits, run):
     """One large product, then small ones just under the last bit that the tensor cores keep beside it."""
     if in_16_bits:
         k = a_shape[-1]
@@ -42,15 +42,15 @@ def worst_factors(a_shape, b_shape, in_16_bits):
     # In the odd rows, the product that sets the alignment has a subnormal E4M3 factor, and is 8 times smaller than
     # its exponent says. With scales that are powers of two, quantizing to E4M3 changes none of these values.
     return (
-        rows_of([[256, 1.25 * 2**-4], [256, 2**-9, 1.25 * 2**-6]], 128, a_shape),
-        rows_of([[4, 1.5], [0, 4, 1.5 * 2**-12]], 128, b_shape),
+        rows_of([[256, 1.25 * 2**-4], [256, 2**-9, 1.25 * 2**-6]], run, a_shape),
+        rows_of([[4, 1.5], [0, 4, 1.5 * 2**-12]], run, b_shape),
     )
 
 
-def factors(kind, a_shape, b_shape, in_16_bits=False):
-    """Both sides of a product over the last dimension."""
+def factors(kind, a_shape, b_shape, in_16_bits=False, run=128):
+    """Both sides of a product over the last dimension. `run` 8-bit products share a sum in the tensor cores."""
     if kind == "worst":
-        return worst_factors(a_shape, b_shape, in_16_bits)
+        return worst_factors(a_shape, b_shape, in_16_bits, run)
     if kind == "offset_outliers":
         # Small weights meet the outliers, so the result rests on the values beside them.
         gains = outlier_gains(a_shape[-1])

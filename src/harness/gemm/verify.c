@@ -1,6 +1,7 @@
 /* Judges D against a float64 product. docs/benchmarking.md explains the tolerances. */
 #include "base/arith.h"
 #include "harness/gemm/state.h"
+#include "ops/gemm/maths.h"
 #include "ops/tensor.h"
 
 #include <math.h>
@@ -185,7 +186,8 @@ static void compute_reference(gpu_rig *gpu, gemm_trial *state) {
     reference->ready = true;
 }
 
-static void judge_values(const gemm_problem *problem, const comparison *found, trial_verdict *result) {
+static void judge_values(const gemm_trial *state, const comparison *found, trial_verdict *result) {
+    const gemm_problem *problem = &state->problem;
     const double norm = sqrt(found->squared_reference);
     result->error = norm > 0 ? sqrt(found->squared_error) / norm : 0;
     if (found->wrong)
@@ -196,8 +198,10 @@ static void judge_values(const gemm_problem *problem, const comparison *found, t
                      ~found->min_complement[2], found->max[2], found->matrix, found->row, found->column, found->value,
                      found->expected, found->bound, result->error);
     const double rounding = norm > 0 ? sqrt(found->squared_rounding) / norm : 0;
-    const double limit =
-        fmax(problem->out == DG_BF16 ? BF16_L2_LIMIT : FINER_L2_LIMIT, rounding + L2_MARGIN_OVER_ROUNDING);
+    /* Products of one sign all lose bits the same way, for as long as their sum stays in the tensor cores. */
+    const bool drifts = state->variation.values == VALUES_POSITIVE && gemm_sums_in_runs(problem);
+    const double limit = fmax(problem->out == DG_BF16 ? BF16_L2_LIMIT : FINER_L2_LIMIT,
+                              rounding + (drifts ? 4 : 1) * L2_MARGIN_OVER_ROUNDING);
     if (!(result->error <= limit))
         verdict_fail(result, "relative L2 error %.2e is over %.2e", result->error, limit);
 }
@@ -240,6 +244,6 @@ void gemm_verify(op_trial *trial, trial_verdict *result) {
     if ((int64_t)found.judged != state->reference.elements)
         verdict_fail(result, "the check itself failed: it saw %.0f of %lld elements", found.judged,
                      (long long)state->reference.elements);
-    judge_values(&state->problem, &found, result);
+    judge_values(state, &found, result);
     judge_the_rest(gpu, state, result);
 }

@@ -213,6 +213,7 @@ static dg_status create(op_trial *trial) {
         TRY(create_weights(trial, linear));
         create_bias(trial, linear);
     }
+    trial->constant = layer->has_constant_weights ? state->args.routed.l1.data.data : NULL;
     create_tokens(trial);
     if (layer->mapped_experts)
         layer_draw_expert_map(trial);

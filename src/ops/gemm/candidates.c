@@ -200,7 +200,10 @@ static bool offer(search *in) {
         const bool may_fill = !one_wave && !reduces && config->tile.m <= 32 && size == 1 && load.resident > 1 &&
                               budget == in->device->sm_count;
         for (int fills = 0; fills <= may_fill; fills++) {
-            const int clusters = one_wave ? (int)load.cluster_tiles : budget / size * (fills ? load.resident : 1);
+            const int most = one_wave ? (int)load.cluster_tiles : budget / size * (fills ? load.resident : 1);
+            /* Under a budget, waves are even: a last one of a few tiles would leave memory idle. */
+            const bool evens = budget < in->device->sm_count && !groups && !reduces;
+            const int clusters = evens ? (int)ceil(load.cluster_tiles / ceil(load.cluster_tiles / most)) : most;
             config->blocks = clusters * size;
             if (config->blocks == slow_blocks)
                 continue;

@@ -124,7 +124,7 @@ static const gemm_math mxfp4_in_runs = {"MathMxfp4",
 
 const gemm_math *gemm_math_of(const gemm_problem *gemm) {
     const math_kind kind = gemm_format_of(gemm)->math;
-    if (kind == MATH_MXFP4 && !scaled_in_loop(&gemm->a_format))
+    if (gemm_sums_in_runs(gemm))
         return &mxfp4_in_runs;
     return kind == MATH_FP8_GROUPS ? &gemm_fp8_groups_math : &maths[kind];
 }

@@ -47,3 +47,8 @@ static inline void bind_place(plan_step *step, size_t param_offset, tensor_place
 static inline ScaleView scale_view(scale_strides strides) {
     return (ScaleView){.row_stride = strides.row, .k_stride = strides.k, .batch_stride = strides.batch};
 }
+
+/* MXFP4 sums that no scale of A interrupts move to FP32 after several K blocks: see math_mxfp4.cuh. */
+static inline bool gemm_sums_in_runs(const gemm_problem *gemm) {
+    return !scaled_in_loop(&gemm->a_format) && gemm_format_of(gemm)->math == MATH_MXFP4;
+}

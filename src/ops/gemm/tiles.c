@@ -130,7 +130,7 @@ static bool suits(const gemm_problem *gemm, math_kind math, const gemm_tile *til
     if (tile->swapped && rows == 128 && tile->n == 256 && gemm->has_c)
         return false;
     /* Nor do two passes of MXFP4 products that last through a run. */
-    if (math == MATH_MXFP4 && !scaled_in_loop(&gemm->a_format) && tile->m * tile->n > 64 * 256 && tile->n == 256)
+    if (gemm_sums_in_runs(gemm) && tile->m * tile->n > 64 * 256 && tile->n == 256)
         return false;
     /* 16-bit results are staged 16 columns at a time. */
     return gemm->out == DG_FP32 || tile->n % 16 == 0;
@@ -166,7 +166,7 @@ int gemm_tiles_for(const gemm_problem *gemm, gemm_tile tiles[GEMM_MAX_TILES]) {
         if (math == MATH_16_BIT || (!has_scales && entry->tile.loop == LOOP_SCALES_AHEAD))
             tiles[count].loop = LOOP_PLAIN;
         /* A run of MXFP4 products takes as many registers as the sums. */
-        if (math == MATH_MXFP4 && !scaled_in_loop(&gemm->a_format))
+        if (gemm_sums_in_runs(gemm))
             tiles[count].m = (int32_t)min64(entry->tile.m, gemm_math_of(gemm)->widest_mma);
         count++;
     }

@@ -29,7 +29,7 @@ HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def operands(types, kind, a_shape, b_shape):
-    a, b = factors(kind, a_shape, b_shape, in_16_bits=types in HALVES)
+    a, b = factors(kind, a_shape, b_shape, in_16_bits=types in HALVES, run=512 if types == "fp4_rows" else 128)
     if types in HALVES:
         return half_operand(a, HALVES[types]), half_operand(b, HALVES[types])
     power_of_two = kind == "worst"
