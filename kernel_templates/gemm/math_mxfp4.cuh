@@ -118,6 +118,19 @@ struct MathMxfp4 {
             visit(row / 2, row % 2);
     }
 
+    // Whether only zeros lie outside the windows, as in pruned or padded weights. They then get shifts that fit.
+    __forceinline__ bool passes_over_zeros(LaneWeights (&held)[X_PASSES]) const {
+        u32 misfits = 0;
+        for_each_row([&](int pass, int half) {
+            const Windows &own = windows[pass];
+            u32 &shifts = held[pass].shifts[half];
+            const u32 used = Windows::used_groups(held[pass].codes[half]);
+            shifts = own.shifts(half, own.only_of(used, half, shifts + own.floors[half]));
+            misfits |= Windows::misfits(shifts);
+        });
+        return !__any_sync(ALL_LANES, misfits);
+    }
+
     // Consumes stages until one does not fit the windows, and returns how many are left.
     template <int WIDTH>
     __forceinline__ int consume_fitting(int left) {
@@ -131,7 +144,7 @@ struct MathMxfp4 {
                 misfits |= Windows::misfits(held[pass].shifts[half]);
             });
             for_each_row([&](int pass, int half) { weights.read(stage, pass, half, held[pass].codes[half]); });
-            if (__any_sync(ALL_LANES, misfits))
+            if (__builtin_expect(__any_sync(ALL_LANES, misfits), 0) && !passes_over_zeros(held))
                 break;
             if constexpr (IN_RUNS)
                 extend_run<WIDTH>(stages.take_peeked(), held, u32(left) % RUN_STAGES == 1);

@@ -50,11 +50,12 @@ struct WarpWeights {
 };
 
 // A row's sums count in a unit of its own, so that its groups with exponents from `floor` to `floor` + MAX_SHIFT
-// convert exactly and share one wgmma sum. The window follows the row's largest exponent so far. A unit is a power of
-// two and at most 1, so it changes no rounding, and nothing underflows sooner than in FP32. These are the windows of a
-// lane's two rows in one pass.
+// convert exactly and share one wgmma sum. The window follows the row's largest exponent so far, but for lone outliers,
+// which would leave all the others below it. A unit is a power of two and at most 1, so it changes no rounding, and
+// nothing underflows sooner than in FP32. These are the windows of a lane's two rows in one pass.
 struct Windows {
     static constexpr int HEADROOM = 4, HIGHEST_FLOOR = 127 - UNSHIFTED;
+    static constexpr int FARTHEST_OUTLIER = 24; // The window follows a farther one, which might overflow in its unit.
     static constexpr u32 EACH_BYTE = 0x01010101;
     u32 floors[2] = {}; // In each byte.
     u32 peaks = 0;      // A byte for each half: wide tiles have no register to spare.
@@ -69,13 +70,28 @@ struct Windows {
     // Nonzero if any of four packed shifts is outside 0..MAX_SHIFT. Borrows only follow a byte that already failed.
     static __forceinline__ u32 misfits(u32 shifts) { return (shifts | (MAX_SHIFT * EACH_BYTE - shifts)) & 0xf0f0f0f0; }
 
+    // 0xff in the byte of each group in which the lane has a code other than zero.
+    static __forceinline__ u32 used_groups(const LaneCodes (&groups)[4]) {
+        u32 used = 0;
+#pragma unroll
+        for (int group = 0; group < 4; group++)
+            used |= groups[group].magnitudes != 0 ? 0xffU << 8 * group : 0;
+        return used;
+    }
+
+    // Zeros are the same under any scale, so the other groups get one that fits.
+    __forceinline__ u32 only_of(u32 used, int half, u32 exponents) const {
+        return (exponents & used) | (floors[half] & ~used);
+    }
+
     __forceinline__ void move_to(int half, u32 exponents) {
-        int lowest = 255, peak = peaks >> 8 * half & 0xff;
+        int lowest = 255, top = peaks >> 8 * half & 0xff, others = top;
 #pragma unroll
         for (int group = 0; group < 4; group++) {
             const int exponent = exponents >> 8 * group & 0xff;
-            lowest = min(lowest, exponent), peak = max(peak, exponent);
+            lowest = min(lowest, exponent), others = max(others, min(top, exponent)), top = max(top, exponent);
         }
+        const int peak = top - others > MAX_SHIFT - HEADROOM && top - others <= FARTHEST_OUTLIER ? others : top;
         peaks = pick_bytes(peaks, peak, half == 0 ? 0x3214 : 0x3240);
         floors[half] =
             clamp(clamp(lowest, peak - MAX_SHIFT, peak - MAX_SHIFT + HEADROOM), 0, HIGHEST_FLOOR) * EACH_BYTE;
@@ -95,17 +111,28 @@ struct Refit {
     Accumulator &sum;
 
     // Moves only the windows that this stage does not fit. A row's bits then depend on no other row, such as one past
-    // N, whose exponents are whatever the stage held before.
+    // N, whose exponents are whatever the stage held before. Returns a bit for each group that still does not fit.
     template <class Rescale>
-    __forceinline__ void move_windows(Rescale rescale) const {
+    __forceinline__ u32 move_windows(Rescale rescale) const {
+        u32 outside = 0;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
+            LaneCodes groups[4];
+            weights.read(stage, PASS, half, groups);
+            u32 used = Windows::used_groups(groups);
+            used |= __shfl_xor_sync(ALL_LANES, used, 1);
+            used |= __shfl_xor_sync(ALL_LANES, used, 2);
             const int old_floor = windows.floor(half);
-            const u32 exponents = weights.exponents(stage, PASS, half);
+            const u32 exponents = windows.only_of(used, half, weights.exponents(stage, PASS, half));
             if (Windows::misfits(windows.shifts(half, exponents)))
                 windows.move_to(half, exponents);
             rescale(half, __int_as_float((127 + old_floor - windows.floor(half)) << 23));
+#pragma unroll
+            for (int group = 0; group < 4; group++)
+                if (used >> 8 * group & 1 && (exponents >> 8 * group & 0xff) - windows.floor(half) > MAX_SHIFT)
+                    outside |= 1 << group;
         }
+        return __reduce_or_sync(ALL_LANES, outside);
     }
 
     __forceinline__ void add_product(int group, const u32 (&converted)[4], const float (&factors)[2]) const {
@@ -157,10 +184,12 @@ struct Refit {
     // Calls rescale(half, factor) for the sums of each of the lane's rows, whose unit may have changed.
     template <class Rescale>
     __forceinline__ void run(Rescale rescale) const {
-        move_windows(rescale);
+        u32 groups = move_windows(rescale);
+        if (groups == 0)
+            return;
 #pragma unroll 1
-        for (int group = 0; group < 4; group++)
-            take_out(group);
+        for (; groups != 0; groups &= groups - 1)
+            take_out(__ffs(groups) - 1);
         // The cleared groups are later overwritten by TMA, [proxy], and first read by other lanes, [barrier].
         fence_proxy_async();
         __syncwarp();
