@@ -132,7 +132,7 @@ static void layer_arguments(void **state) {
     ACCEPTED(3, args.y.shape[0] = 0, args.y.data = NULL);
     ACCEPTED(0, args.y.shape[0] = args.rank = 0, args.shape.ranks = 1, args.shape.experts = 4, args.buffers = NULL);
     ACCEPTED(3, args.flags = DG_MOE_CLAMP | DG_MOE_FAST_MATH, args.expected_tokens = 100);
-    assert_fails(OUTCOME(args.flags = 4), DG_UNSUPPORTED, "flags = 0x4");
+    assert_fails(OUTCOME(args.flags = 8), DG_UNSUPPORTED, "flags = 0x8");
     REFUSED("reserved = 1", args.reserved = 1);
     REFUSED("shape.topk = 0", args.shape.topk = 0);
     REFUSED("rank = 2: must be from 0 to 1", args.rank = 2);
@@ -170,6 +170,14 @@ static void layer_arguments(void **state) {
     UNSERVED("l2_weights.dtype = 5", MXFP4, args.l2_weights.dtype = DG_E2M1X2);
     REFUSED("l1_weights.shape[2] = 768: must be 384 (H / 2)", MXFP4, args.l1_weights.shape[2] = 768);
     UNSERVED("l1_scales.dtype = 1", MXFP4, args.l1_scales.dtype = DG_FP32);
+
+#define REORDERED args.flags = DG_MOE_DEEP_GEMM_ORDER
+    ACCEPTED(3, REORDERED, args.l2_weights.stride[0] = 1 << 20);
+    ACCEPTED(3, REORDERED, MXFP4, args.shape.weight_type = DG_E4M3);
+    REFUSED("must be E4M3 in DeepGEMM's order", REORDERED, MXFP4);
+    UNSERVED("l1_weights.stride[0] = 1048576: must be 393216", REORDERED, args.l1_weights.stride[0] = 1 << 20);
+    UNSERVED("hidden = 768 and inter = 240: must be multiples of 128", REORDERED, args.shape.intermediate = 240,
+             args.l1_weights = TENSOR(DG_E4M3, 4, 480, 768), args.l2_weights = TENSOR(DG_E4M3, 4, 768, 240));
 }
 
 static void arguments_for_widths_that_end_inside_a_block(void **state) {

@@ -76,8 +76,11 @@ DG_API dg_status dg_moe_load_tokens(dg_context *context, const dg_moe_load_token
 
 /* Bits of dg_mega_moe_args.flags. */
 enum {
-    DG_MOE_CLAMP = 1,    /* Apply `limit`. */
-    DG_MOE_FAST_MATH = 2 /* Allow a less exact exponential in SiLU. */
+    DG_MOE_CLAMP = 1,     /* Apply `limit`. */
+    DG_MOE_FAST_MATH = 2, /* Allow a less exact exponential in SiLU. */
+    /* The weights lie as vLLM and SGLang store them for DeepGEMM: see docs/moe.md. shape.weight_type is then DG_E4M3,
+     * with MXFP4 weights too. */
+    DG_MOE_DEEP_GEMM_ORDER = 4
 };
 
 typedef struct dg_mega_moe_args {

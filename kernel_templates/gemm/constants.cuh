@@ -14,7 +14,8 @@ extern const int B_IN_PANELS;            // See weights/panels.h. A row of B the
 extern const int B_SCALES_IN_WORDS; // Known to lie in aligned words, which leaves out the code that gathers others.
 extern const int LINEARS;           // Pairs of A and B, of which each tile names one. Mega MoE has two.
 extern const int B_HAS_GAP;         // The two halves of a tile's rows of B may lie apart.
-extern const int B_TILE_GRAIN;      // Not 0: they may start at any multiple of this power of two.
+extern const int B_UP_ROW;          // Not 0: see interleaved_rows.cuh.
+extern const int B_TILE_GRAIN;      // Not 0: a tile's rows of B may start at any multiple of this power of two.
 extern const int HAS_GROUP_MAPS;    // Each matrix of D has tensor maps of its own for A and B.
 
 // The tile. tile.cuh explains X and Y.

@@ -1,6 +1,7 @@
 // Loads a tile's rows of A or of B by TMA, one stage at a time. Each operand has a warp of its own, because with narrow
 // tiles the time to issue a stage bounds the kernel.
 #pragma once
+#include "gemm/interleaved_rows.cuh"
 #include "gemm/stages.cuh"
 #include "ptx/tensor_map.cuh"
 
@@ -36,6 +37,7 @@ struct TmaLoad {
     int first_row, own_row, rows, batch, k, k_count;
     int tail_row; // From `first_row`. Negative if the tile has no tail box.
     u32 ranks, bytes;
+    bool interleaved;
 
     static __forceinline__ void set_up(const Params &p) { prefetch_tensor_maps(p); }
 
@@ -44,7 +46,8 @@ struct TmaLoad {
           first_row(uniform(IS_A ? tile.row : tile.column)), own_row((IS_A ? place.n : place.m) * box_rows),
           rows(uniform(IS_A ? tile.rows : tile.columns)), batch(uniform(IS_A ? tile.a_batch : tile.b_batch)),
           k(uniform(tile.k_first) * DEPTH - (IS_A && B_IN_PANELS ? p.k_lead : 0)), k_count(uniform(tile.k_count)),
-          bytes(uniform((rows + box_rows - 1u) / p.box_rows * box_rows * ROW_BYTES)) {
+          bytes(uniform((rows + box_rows - 1u) / p.box_rows * box_rows * ROW_BYTES)),
+          interleaved(!IS_A && has_interleaved_rows(tile)) {
         tail_row = p.tail_row > 0 ? p.tail_row - first_row : -1;
         if (u32(tail_row) < u32(rows))
             bytes = rows * ROW_BYTES;
@@ -70,6 +73,8 @@ struct TmaLoad {
         if (!IS_A && B_HAS_GAP && row >= TILE_N / 2)
             row += p.gap;
         const int own_k = k + strip * (DEPTH / STRIPS);
+        if (!IS_A && B_UP_ROW != 0 && interleaved)
+            return interleaved_box(own_k, first_row + row, batch);
         return MN_MAJOR ? Coordinates{first_row + row, own_k, batch} : Coordinates{own_k, first_row + row, batch};
     }
 

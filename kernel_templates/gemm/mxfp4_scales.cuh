@@ -1,6 +1,7 @@
 // Loads a stage's scales for MXFP4 math: one for each row of A, then a word of four exponents for each row of B.
 #pragma once
 #include "gemm/block_scales.cuh"
+#include "gemm/interleaved_rows.cuh"
 #include "ptx/global_memory.cuh"
 #include "ptx/scalar_math.cuh"
 
@@ -35,6 +36,7 @@ struct Mxfp4ScaleLoad {
     ScaleColumn<A_SCALE_K && !A_BRINGS_SCALES ? TILE_M : 0, 1, 1, true> a{p.a, tile.row, tile.rows, tile.a_batch,
                                                                           tile.k_first};
     ScaleColumn<TILE_N> words{p.b, tile.column, tile.columns, tile.b_batch, tile.k_first};
+    TransposedScaleWords transposed_words{p.b, tile};
     int lane_group = 4 * tile.k_first + lane_index() % 4;
 
     __forceinline__ Mxfp4ScaleLoad(const Mxfp4ScaleParams &p, const Tile &tile) : p(p), tile(tile) {}
@@ -64,13 +66,15 @@ struct Mxfp4ScaleLoad {
 
     __forceinline__ void fill(const Stage &stage) {
         const bool in_words = B_SCALES_IN_WORDS || p.gathered_bytes == 0;
-        if (in_words)
+        if (B_UP_ROW != 0)
+            transposed_words.load_next(stage, 4 * TILE_M);
+        else if (in_words)
             words.load_next(stage, 4 * TILE_M);
         else if (p.gathered_bytes == 1)
             gather<1>(stage.scales_offset() + 4 * TILE_M);
         else
             gather<4>(stage.scales_offset() + 4 * TILE_M);
         a.load_next(stage, 0);
-        commit_scales<COMMITS>(stage, in_words ? words.bulk_bytes() : 0);
+        commit_scales<COMMITS>(stage, in_words && B_UP_ROW == 0 ? words.bulk_bytes() : 0);
     }
 };

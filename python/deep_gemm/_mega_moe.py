@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -34,30 +33,8 @@ def _expect(name: str, value: object, served: object) -> None:
         raise UnsupportedError(f"{name} = {value!r}: only {served!r} is served")
 
 
-_FOREIGN_WEIGHTS = (
-    "this engine puts Mega MoE's weights in DeepGEMM's order itself, and only the order of "
-    "transform_weights_for_mega_moe is served: choose another MoE backend"
-)
-
-
-# vLLM looks these up for every model, and calls them only while it loads weights in DeepGEMM's order.
-_FOREIGN_HELPERS = {
-    f"{stem}_for_sm90_mega_moe"
-    for stem in ("relayout_fp4_weights", "requantize_fp8_weights", "transform_fp4_sf", "transform_fp8_block_sf")
-}
-
-
-def refusal(name: str) -> Callable[..., NoReturn] | None:
-    """A function that says why `name` is not served, if an engine needs to be told."""
-
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise UnsupportedError(f"deep_gemm.{name} is asked for: {_FOREIGN_WEIGHTS}")
-
-    # SGLang looks for this only after it has interleaved its experts' gate and up rows, in place. Told that it is
-    # missing, it would hand those weights to a kernel that expects them as they were.
-    if name == "mega_moe_pre_dispatch_sm90":
-        refuse()
-    return refuse if name in _FOREIGN_HELPERS else None
+# Weights do not show their order, so a process that has made some in dgjit's may not also ask for the engines'.
+_has_transformed = False
 
 
 def get_token_alignment_for_mega_moe() -> int:
@@ -65,7 +42,11 @@ def get_token_alignment_for_mega_moe() -> int:
 
 
 class SymmBuffer(MoeBuffer):
-    """`dgjit.MoeBuffer`, with DeepGEMM's names for its sizes."""
+    """`dgjit.MoeBuffer`, with DeepGEMM's names for its sizes.
+
+    vLLM and SGLang order the weights themselves, and both pass `num_shared_experts`. A buffer that gets it takes
+    weights in their order, and tokens with an FP32 scale for each 128 values.
+    """
 
     @renames(
         experts="num_experts", max_tokens="num_max_tokens_per_rank", topk="num_topk", intermediate="intermediate_hidden"
@@ -81,7 +62,15 @@ class SymmBuffer(MoeBuffer):
         use_fp8_dispatch: bool | None = None,
         mma_type: str = "fp8xfp4",
         activation: str = "swiglu",
+        *,
+        num_shared_experts: int | None = None,
     ) -> None:
+        if num_shared_experts:
+            raise UnsupportedError(
+                f"num_shared_experts = {num_shared_experts!r}: only 0 is served, so run shared experts as GEMMs of "
+                "their own, or choose another MoE backend"
+            )
+        self.deep_gemm_order = num_shared_experts is not None
         if use_fp8_dispatch is not None and use_fp8_dispatch is not True:
             # Later releases of DeepGEMM take a count of shared experts in this place, and 1 == True.
             raise UnsupportedError(f"use_fp8_dispatch = {use_fp8_dispatch!r}: only True and None are served")
@@ -95,7 +84,7 @@ class SymmBuffer(MoeBuffer):
             topk=num_topk,
             hidden=hidden,
             intermediate=intermediate_hidden,
-            weight_format="e2m1" if mma_type == "fp8xfp4" else "e4m3",
+            weight_format="e2m1" if mma_type == "fp8xfp4" and not self.deep_gemm_order else "e4m3",
         )
         self.num_experts, self.num_max_tokens_per_rank, self.num_topk = num_experts, self.max_tokens, num_topk
         self.intermediate_hidden, self.mma_type = intermediate_hidden, mma_type
@@ -111,15 +100,15 @@ def get_symm_buffer_for_mega_moe(
     use_fp8_dispatch: bool | None = None,
     mma_type: str = "fp8xfp4",
     activation: str = "swiglu",
+    *,
+    num_shared_experts: int | None = None,
     **later_keywords: object,
 ) -> SymmBuffer:
     """Every rank of `group` calls it. The most tokens are rounded up to `get_token_alignment_for_mega_moe()`."""
-    # Weights do not show their order. The engines that choose it themselves all pass `num_shared_experts`, even as 0.
     for name, value in later_keywords.items():
-        reason = _FOREIGN_WEIGHTS if name == "num_shared_experts" else "no such argument is served"
-        raise UnsupportedError(f"{name} = {value!r}: {reason}")
+        raise UnsupportedError(f"{name} = {value!r}: no such argument is served")
     sizes = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
-    return SymmBuffer(group, *sizes, use_fp8_dispatch, mma_type, activation)
+    return SymmBuffer(group, *sizes, use_fp8_dispatch, mma_type, activation, num_shared_experts=num_shared_experts)
 
 
 def _transformed(name: str, pair: Pair) -> tuple[Tensor, Tensor]:
@@ -134,13 +123,15 @@ def transform_weights_for_mega_moe(
     l1_weights: Pair, l2_weights: Pair, activation: str = "swiglu"
 ) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
     """Puts MXFP4 weights in an order that only `fp8_fp4_mega_moe` reads. E4M3 weights come back as they are."""
+    global _has_transformed
     _expect("activation", activation, "swiglu")
+    _has_transformed = True
     return _transformed("l1_weights", l1_weights), _transformed("l2_weights", l2_weights)
 
 
 def _marked_as_packed(name: str, pair: Pair) -> tuple[Tensor, Tensor]:
     weights, scales = unpack(name, pair)
-    return as_words(f"{name}[0]", weights), scales
+    return weights if weights.dtype == torch.float8_e4m3fn else as_words(f"{name}[0]", weights), scales
 
 
 @renames(
@@ -163,6 +154,12 @@ def _run(
 ) -> None:
     if not isinstance(y, Tensor):
         raise InvalidError(f"y is of {type(y)}: must be a tensor")
+    reordered = isinstance(buffer, SymmBuffer) and buffer.deep_gemm_order
+    if reordered and _has_transformed:
+        raise InvalidError(
+            "buffer was made with num_shared_experts, for weights in the engines' own order: leave that out for "
+            "the weights of transform_weights_for_mega_moe, which this process has called"
+        )
     mega_moe(
         buffer,
         l1,
@@ -170,6 +167,7 @@ def _run(
         y,
         limit=limit,
         fast_math=fast_math,
+        deep_gemm_order=reordered,
         received=received,
         expected_tokens=expected_tokens,
         options=_settings.options,
@@ -193,7 +191,8 @@ def fp8_fp4_mega_moe(
 ) -> None:
     """Fills y [T, hidden] for the first T tokens of the buffer's `x`, `x_sf`, `topk_idx` and `topk_weights`.
 
-    `num_tokens_for_block_m` is the average of T over the ranks, and changes only speed.
+    `num_tokens_for_block_m` is the average of T over the ranks, and changes only speed. With a buffer of mma_type
+    'fp8xfp8' the weights are E4M3, and `recipe` stays as it is.
     """
     if shared_l1_weights is not None or shared_l2_weights is not None:
         name = "shared_l2_weights" if shared_l1_weights is None else "shared_l1_weights"

@@ -42,10 +42,10 @@ static void extreme_counts_of_experts_and_slots(void **state) {
 }
 
 /* `expected_tokens` brings up the tiles of every batch size for the same tokens. */
-static void assert_configs_agree(const char *name, int hidden, int inter) {
+static void assert_configs_agree(const char *name, const char *fields) {
     gpu_rig *gpu = test_gpu();
     moe_layer layer;
-    make_layer(&layer, "%s tokens=1100 experts=6 topk=2 hidden=%d inter=%d", name, hidden, inter);
+    make_layer(&layer, "%s tokens=1100 experts=6 topk=2 %s", name, fields);
     rank_team team;
     team_create(&team, &layer, 1, &layer.tokens);
     dg_mega_moe_args *args = &team.args[0];
@@ -85,8 +85,17 @@ static void assert_configs_agree(const char *name, int hidden, int inter) {
 }
 
 static void every_config_gives_the_same_bits(void **state) {
-    assert_configs_agree(*state, 1408, 640);
-    assert_configs_agree(*state, 416, 168);
+    assert_configs_agree(*state, "hidden=1408 inter=640");
+    assert_configs_agree(*state, "hidden=416 inter=168");
+}
+
+/* The widest tiles have 256 rows, and so reach past the last of these. */
+static void every_config_reads_deep_gemms_order(void **state) {
+    assert_configs_agree(*state, "hidden=1408 inter=640 deep_gemm_order=1");
+    moe_layer layer;
+    make_layer(&layer, "%s tokens=60 experts=3 topk=2 hidden=128 inter=128 deep_gemm_order=1%s", (char *)*state,
+               *state == fp4 ? " weights=checkpoint" : "");
+    run_on_one_rank(&layer);
 }
 
 /* The pool in use and the slots both pass 2^32 bytes. */
@@ -229,6 +238,7 @@ static const struct CMUnitTest tests[] = {for_both(widths_match_the_reference),
                                           for_both(widths_may_end_inside_a_block),
                                           cmocka_unit_test(extreme_counts_of_experts_and_slots),
                                           for_both(every_config_gives_the_same_bits),
+                                          for_both(every_config_reads_deep_gemms_order),
                                           cmocka_unit_test(the_last_of_very_many_tokens_are_right),
                                           for_both(local_layers_sum_to_the_whole),
                                           for_both(redundant_experts_on_72_or_144_ranks),

@@ -189,5 +189,7 @@ def emulate(monkeypatch):
     for compute in (quantize, gemm, linear, rms_norm, moe_gate, moe_router, moe_layer, topk_logits, kv_store):
         wrap(compute.__name__, compute)
     wrap("pack_weights", lambda *_: None)
+    wrap("mega_moe", lambda *_: None)
+    wrap("pack_fp4", lambda weights, packed: packed.view(weights.dtype).copy_(weights))
     monkeypatch.setattr(_schemes, "pack_weights", pack_weights)
     matrices.clear()

@@ -6,10 +6,35 @@ import torch
 
 import deep_gemm
 import reference
-from reference import from_fp4, from_fp8, poisoned, randn, swiglu, to_fp4, to_fp8
+from reference import from_fp4, from_fp8, poisoned, randn, swiglu, to_fp4, to_fp8, ue8m0x4
 
 EXPERTS, TOPK, HIDDEN, WIDTH = 8, 3, 512, 384
 TOLERANCE = 1.5e-2
+
+
+def make_linears(is_fp4):
+    """Both linears as (weights, FP32 scales), and as float64. Scales differ from row to row, or block to block."""
+    pairs = []
+    for n, k in (2 * WIDTH, HIDDEN), (HIDDEN, WIDTH):
+        weights = randn(EXPERTS, n, k) / k**0.5
+        codes, scales = to_fp4(weights) if is_fp4 else to_fp8(weights, (128, 128))
+        pairs.append((codes, scales * torch.randint_like(scales, -1, 2).exp2()))
+    return pairs, [from_fp4(pair) if is_fp4 else from_fp8(pair, (128, 128)) for pair in pairs]
+
+
+def in_deep_gemm_order(pairs):
+    """As docs/moe.md describes it. MXFP4 codes keep a checkpoint's order within each row."""
+
+    def interleaved(rows):
+        return rows.unflatten(1, (2, -1, 8)).transpose(1, 2).flatten(1, 3)
+
+    def transposed(rows):
+        return rows.unflatten(1, (-1, 4, 32)).transpose(2, 3).flatten(1, 3)
+
+    (l1, l1_scales), (l2, l2_scales) = pairs
+    if l1.dtype != reference.E4M3:
+        l1_scales, l2_scales = transposed(interleaved(ue8m0x4(l1_scales))), transposed(ue8m0x4(l2_scales))
+    return (interleaved(l1), l1_scales), (l2, l2_scales)
 
 
 class Layer:
@@ -18,9 +43,7 @@ class Layer:
         self.buffer = deep_gemm.get_symm_buffer_for_mega_moe(
             group, EXPERTS, 100, TOPK, HIDDEN, WIDTH, mma_type=mma_type
         )
-        exact = randn(EXPERTS, 2 * WIDTH, HIDDEN) / HIDDEN**0.5, randn(EXPERTS, HIDDEN, WIDTH) / WIDTH**0.5
-        pairs = [to_fp4(weights) if self.is_fp4 else to_fp8(weights, (128, 128)) for weights in exact]
-        self.exact = [from_fp4(pair) if self.is_fp4 else from_fp8(pair, (128, 128)) for pair in pairs]
+        pairs, self.exact = make_linears(self.is_fp4)
         own = [[part.chunk(self.buffer.ranks)[self.buffer.rank] for part in pair] for pair in pairs]
         self.l1, self.l2 = deep_gemm.transform_weights_for_mega_moe(*map(self.with_required_scales, own))
 
@@ -46,10 +69,10 @@ class Layer:
         return expected_y(self.exact, self.is_fp4, x, ids, weights, limit)
 
 
-def expected_y(exact, is_fp4, x, ids, weights, limit=None):
+def expected_y(exact, mx_tokens, x, ids, weights, limit=None):
     """`exact` has both linears' weights as float64."""
-    block = (1, 32 if is_fp4 else 128)
-    x = from_fp8(to_fp8(x, block, is_fp4), block)
+    block = (1, 32 if mx_tokens else 128)
+    x = from_fp8(to_fp8(x, block, mx_tokens), block)
     h = swiglu(torch.einsum("th,tsih->tsi", x, exact[0][ids]).bfloat16(), limit) * weights[..., None]
     h = from_fp8(to_fp8(h, (1, 32), power_of_two=True), (1, 32))
     slots = torch.einsum("tsi,tshi->tsh", h, exact[1][ids]).bfloat16().double()

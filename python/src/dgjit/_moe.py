@@ -207,6 +207,7 @@ def mega_moe(
     *,
     limit: float | None = None,
     fast_math: bool = False,
+    deep_gemm_order: bool = False,
     received: Tensor | None = None,
     first_expert: int = 0,
     expected_tokens: int = 0,
@@ -219,7 +220,8 @@ def mega_moe(
     `l1` and `l2` are this rank's experts as (weights, scales): [E / R, 2 I, H], gate rows then up rows, and
     [E / R, H, I]. They are E4M3 in blocks of 128 x 128, or MXFP4 from `pack_fp4`. `limit` clamps gate and up.
     `received`, int32 [E / R], counts each expert's tokens. Ids outside the E from `first_expert` on are skipped.
-    y is BF16 or FP16. Given T, it is made with `out_dtype`.
+    y is BF16 or FP16. Given T, it is made with `out_dtype`. With `deep_gemm_order`, the weights lie as vLLM and SGLang
+    store them for DeepGEMM, and the buffer is an "e4m3" one.
     """
     buffer._expect_alive()
     for name, pair in (("l1", l1), ("l2", l2)):
@@ -230,6 +232,7 @@ def mega_moe(
             raise InvalidError(f"y = {y!r}: must be a tensor, or a count of tokens")
         y = buffer.x.new_empty(size=(y, buffer.hidden), dtype=out_dtype)
     flags = (0 if limit is None else DG.MOE_CLAMP) + (DG.MOE_FAST_MATH if fast_math else 0)
+    flags += DG.MOE_DEEP_GEMM_ORDER if deep_gemm_order else 0
     arguments = (*l1, *l2, y, received, first_expert, limit or 0.0, expected_tokens, timeout_ms, flags)
     if is_compiling():
         torch.ops.dgjit.mega_moe(buffer._key, buffer._inputs(), options.code, *arguments)

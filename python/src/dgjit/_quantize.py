@@ -248,7 +248,7 @@ def as_words(name: str, codes: Tensor) -> Tensor:
 
 
 @renames(input="weights")
-def _pack_codes(weights: Tensor, packed: Tensor, options: Options) -> None:
+def pack_codes(weights: Tensor, packed: Tensor, options: Options) -> None:
     backend().pack_fp4(options.code, weights, packed)
 
 
@@ -263,5 +263,5 @@ def pack_fp4(
     """
     packed = as_words("weights", weights if in_place else weights.new_empty(size=weights.shape))
     packed_scales = transform_scales(scales, scale_format="ue8m0x4", options=options)
-    _pack_codes(weights, packed, options)
+    pack_codes(weights, packed, options)
     return packed, packed_scales

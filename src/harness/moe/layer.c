@@ -62,6 +62,44 @@ static dg_status make_linear(moe_layer *layer, int linear, bool timed) {
                                     &(dg_queue){.size = sizeof(dg_queue), .stream = gpu_stream(gpu)});
 }
 
+/* Where DeepGEMM's order has a row of weights. */
+static int64_t interleaved_row(const moe_shape *shape, int linear, int64_t row) {
+    const int64_t channel = row % shape->inter;
+    return linear == 1 ? row : channel / 8 * 16 + row / shape->inter * 8 + channel % 8;
+}
+
+static void interleave_weights(moe_layer *layer) {
+    const moe_shape *shape = &layer->problem.shape;
+    dg_tensor *weights = &layer->weights[0];
+    const int64_t n = weights->shape[1], row_bytes = weights->stride[1];
+    const char *from = weights->data;
+    char *to = weights->data = gpu_alloc(layer->gpu, (size_t)(shape->experts * weights->stride[0]));
+    for (int64_t row = 0; to && row < shape->experts * n; row += 8)
+        gpu_copy(layer->gpu, to + (row / n * n + interleaved_row(shape, 0, row % n)) * row_bytes,
+                 from + row * row_bytes, (size_t)(8 * row_bytes));
+}
+
+/* The result is column-major, as the engines have it. */
+static void transpose_scale_rows(moe_layer *layer, int linear) {
+    const dg_tensor *plain = &layer->plain_scales[linear];
+    const int64_t experts = plain->shape[0], n = plain->shape[1], words = plain->shape[2];
+    const size_t bytes = (size_t)(4 * experts * n * words);
+    uint32_t *from = gpu_alloc_host(layer->gpu, bytes), *to = gpu_alloc_host(layer->gpu, bytes);
+    if (!from || !to)
+        return;
+    gpu_download(layer->gpu, from, plain->data, bytes);
+    for (int64_t row = 0; row < experts * n; row++) {
+        const int64_t at = interleaved_row(&layer->problem.shape, linear, row % n);
+        for (int64_t word = 0; word < words; word++)
+            to[(row / n * words + word) * n + at / 128 * 128 + at % 32 * 4 + at % 128 / 32] = from[row * words + word];
+    }
+    dg_tensor *scales = &layer->scales[linear];
+    *scales = allocate(layer->gpu, DG_UE8M0X4, experts, n, words);
+    scales->stride[1] = 1;
+    scales->stride[2] = n;
+    gpu_upload(layer->gpu, scales->data, to, bytes);
+}
+
 dg_status moe_layer_create(gpu_rig *gpu, const moe_problem *problem, int64_t tokens, const trial_options *options,
                            moe_layer *layer) {
     const moe_shape *shape = &problem->shape;
@@ -69,8 +107,13 @@ dg_status moe_layer_create(gpu_rig *gpu, const moe_problem *problem, int64_t tok
     *layer = (moe_layer){.gpu = gpu, .problem = *problem, .tokens = tokens, .random = options->seed};
     TRY(make_linear(layer, 0, options->timed));
     TRY(make_linear(layer, 1, options->timed));
+    if (problem->deep_gemm_order)
+        interleave_weights(layer);
+    for (int linear = 0; problem->deep_gemm_order && shape->mx && linear < 2; linear++)
+        transpose_scale_rows(layer, linear);
     const dg_tensor x = allocate(gpu, DG_E4M3, 1, tokens, shape->hidden);
-    const dg_tensor x_sf = allocate(gpu, shape->mx ? DG_UE8M0X4 : DG_FP32, 1, tokens, MOE_SCALE_BLOCKS(shape->hidden));
+    const dg_tensor x_sf =
+        allocate(gpu, moe_has_mx_tokens(problem) ? DG_UE8M0X4 : DG_FP32, 1, tokens, MOE_SCALE_BLOCKS(shape->hidden));
     layer->x = x.data;
     layer->x_sf = x_sf.data;
     layer->ids = gpu_alloc(gpu, pairs * sizeof(int64_t));
@@ -156,9 +199,13 @@ static dg_tensor some_experts(dg_tensor tensor, int64_t first, int64_t count) {
 dg_mega_moe_args moe_layer_arguments(const moe_layer *layer, const moe_shape *shape, int64_t first_expert, int rank) {
     const int64_t count = shape->experts / shape->ranks, first = first_expert + rank * count;
     const bool clamps = isfinite(layer->problem.limit);
+    const bool reordered = layer->problem.deep_gemm_order;
+    moe_shape of_buffer = *shape;
+    of_buffer.mx = moe_has_mx_tokens(&layer->problem);
     return (dg_mega_moe_args){.size = sizeof(dg_mega_moe_args),
-                              .flags = (clamps ? DG_MOE_CLAMP : 0) | (layer->problem.fast_math ? DG_MOE_FAST_MATH : 0),
-                              .shape = moe_shape_for_api(shape),
+                              .flags = (clamps ? DG_MOE_CLAMP : 0) | (layer->problem.fast_math ? DG_MOE_FAST_MATH : 0) |
+                                       (reordered ? DG_MOE_DEEP_GEMM_ORDER : 0),
+                              .shape = moe_shape_for_api(&of_buffer),
                               .rank = rank,
                               .first_expert = (int32_t)first_expert,
                               .l1_weights = some_experts(layer->weights[0], first, count),

@@ -115,7 +115,8 @@ static float *gather_tokens(const moe_layer *layer, const pair_list *list) {
         const int64_t token = list->pairs[i / shape->hidden] / shape->topk, column = i % shape->hidden;
         const int64_t at = token * 128 * blocks + column;
         rows[i] = reference_decode(DG_E4M3, x[token * shape->hidden + column]) *
-                  (shape->mx ? reference_decode(DG_UE8M0, x_sf[at / 32]) : ((float *)x_sf)[at / 128]);
+                  (moe_has_mx_tokens(&layer->problem) ? reference_decode(DG_UE8M0, x_sf[at / 32])
+                                                      : ((float *)x_sf)[at / 128]);
     }
     return rows;
 }

@@ -28,6 +28,7 @@ static void check_cases(text *lines) {
                                         "tokens=133 experts=12 topk=6 hidden=1408 inter=768 limit=1.5 fast_math=0",
                                         "tokens=1000 experts=4 topk=2 hidden=4224 inter=384",
                                         "tokens=133 experts=4 topk=2 hidden=2880 inter=360",
+                                        "tokens=133 experts=6 topk=3 hidden=1408 inter=640 deep_gemm_order=1",
                                         "tokens=37 experts=8 topk=4 hidden=768 inter=1408 out=fp16"};
     for (const char *const *name = operators; *name; name++)
         for (int i = 0; i < COUNT_OF(cases); i++)

@@ -54,6 +54,7 @@ typedef struct {
     int row_table_bytes, mailbox_bytes;         /* For a gathered A, and for claims. */
     int scratch_bytes;                          /* Not 0: what an epilogue that stages no subtiles needs. */
     int b_tile_grain; /* Not 0: a tile's rows of B may start at any multiple of this power of two. */
+    int b_up_row;     /* Not 0: B is stored as gemm/interleaved_rows.cuh says. */
     bool can_split;
     bool b_scales_in_words; /* Whatever the call. */
     bool b_has_gap;         /* The two halves of a tile's rows of B may lie apart. */

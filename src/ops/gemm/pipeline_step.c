@@ -43,6 +43,7 @@ static void add_constants(plan_step *step, const gemm_policies *policies, const 
                                          {"B_SCALES_IN_WORDS", kernel->b_scales_in_words},
                                          {"LINEARS", policies->linears},
                                          {"B_HAS_GAP", kernel->b_has_gap},
+                                         {"B_UP_ROW", kernel->b_up_row},
                                          {"B_TILE_GRAIN", kernel->b_tile_grain},
                                          {"HAS_GROUP_MAPS", gemm->kind == GEMM_ALONG_K},
                                          {"TILE_M", kernel->rows},
@@ -179,14 +180,19 @@ static bool fetches_narrowly(const gemm_problem *gemm, const TmaParams *params) 
     return params->streams && (gemm->kind == GEMM_BATCH_REDUCE || gemm_has_short_rows(gemm));
 }
 
+tensor_map_layout gemm_tma_layout(const gemm_problem *gemm, const TmaParams *params, int slot) {
+    tensor_map_layout layout = gemm_operand_layout(gemm, slot, (int)params->box_rows.value);
+    if (fetches_narrowly(gemm, params))
+        layout.l2_promotion_bytes = 128;
+    return layout;
+}
+
 void gemm_bind_tma(plan_step *step, size_t at, const TmaParams *params, const gemm_source *source, int slot) {
     const gemm_problem *gemm = &source->gemm;
     const tensor_place from = source->places[slot];
     if (params->k_blocks == 0)
         return;
-    tensor_map_layout layout = gemm_operand_layout(gemm, slot, (int)params->box_rows.value);
-    if (fetches_narrowly(gemm, params))
-        layout.l2_promotion_bytes = 128;
+    tensor_map_layout layout = gemm_tma_layout(gemm, params, slot);
     step_bind_map(step, at + offsetof(TmaParams, map), from.slot, from.offset, &layout);
     if (params->tail_row > 0) {
         layout = gemm_operand_layout(gemm, slot, (int)(slot == GEMM_A ? gemm->m : gemm->n) - params->tail_row);

@@ -24,6 +24,8 @@ void gemm_add_output_constants(plan_step *step, const gemm_problem *gemm);
 tensor_map_layout gemm_operand_layout(const gemm_problem *gemm, int slot, int box_rows);
 /* All but the addresses and tensor maps. */
 TmaParams gemm_tma_params(const gemm_problem *gemm, int slot, const gemm_config *config, const gemm_kernel *kernel);
+/* The main map of `params`. */
+tensor_map_layout gemm_tma_layout(const gemm_problem *gemm, const TmaParams *params, int slot);
 /* Binds the maps of `params`, which lie at `at`. */
 void gemm_bind_tma(plan_step *step, size_t at, const TmaParams *params, const gemm_source *source, int slot);
 

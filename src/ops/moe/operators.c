@@ -7,6 +7,7 @@
 #include "ops/moe/planner.h"
 #include "ops/tensor.h"
 
+#include <inttypes.h>
 #include <math.h>
 
 typedef moe_problem problem;
@@ -30,7 +31,8 @@ static const field_choice weight_orders[] = {{"packed", DG_E2M1X2_PACKED}, {"che
     FIELD("max_tokens", shape.max_tokens, "room in the buffer; 0: enough", .max = MOE_MAX_TOKENS), \
     FIELD("limit", limit, "the clamp on gate and up", .kind = FIELD_REAL, .real_fallback = INFINITY), \
     FIELD("fast_math", fast_math, "allow a less exact SiLU", .kind = FIELD_FLAG, .max = 1, .fallback = 1), \
-    FIELD("out", output_type, "type of y", CHOICE_OF(half_type_choices, DG_BF16))
+    FIELD("out", output_type, "type of y", CHOICE_OF(half_type_choices, DG_BF16)), \
+    FIELD("deep_gemm_order", deep_gemm_order, "weights lie as engines store them for DeepGEMM", .kind = FIELD_FLAG, .max = 1)
 // clang-format on
 
 static const op_field fp8_fields[] = {LAYER_FIELDS, {0}};
@@ -74,6 +76,10 @@ static dg_status check(const op_problem *any, const device_info *device) {
     TRY(moe_expect_tokens("tokens", moe->tokens, &moe->shape));
     if (!(moe->limit >= 0))
         return FAIL(DG_INVALID, "limit = %g: must be 0 or more", moe->limit);
+    if (moe->deep_gemm_order && (moe->shape.hidden % 128 != 0 || moe->shape.inter % 128 != 0))
+        return FAIL(DG_UNSUPPORTED,
+                    "hidden = %" PRId64 " and inter = %" PRId64 ": must be multiples of 128 in DeepGEMM's order",
+                    moe->shape.hidden, moe->shape.inter);
     return device->capability == 90 ? DG_OK : refuse_capability(device, "Mega MoE needs 9.0");
 }
 
@@ -87,7 +93,7 @@ const op_definition moe_fp8_op = LAYER_OPERATOR("moe_fp8", "Mega MoE with E4M3 w
 const op_definition moe_fp4_op = LAYER_OPERATOR("moe_fp4", "Mega MoE with MXFP4 weights", fp4_fields, derive_fp4);
 
 static dg_status read_options(const dg_mega_moe_args *args, moe_problem *moe) {
-    TRY(expect_known_options(args->flags, DG_MOE_CLAMP | DG_MOE_FAST_MATH, 0));
+    TRY(expect_known_options(args->flags, DG_MOE_CLAMP | DG_MOE_FAST_MATH | DG_MOE_DEEP_GEMM_ORDER, 0));
     TRY(sized_struct_expect_reserved("args", args->reserved));
     TRY(moe_expect_peers(&moe->shape, args->rank, args->first_expert, args->timeout_ms));
     TRY(moe_expect_tokens("expected_tokens", args->expected_tokens, &moe->shape));
@@ -96,6 +102,18 @@ static dg_status read_options(const dg_mega_moe_args *args, moe_problem *moe) {
     moe->timeout_ms = args->timeout_ms ? args->timeout_ms : MOE_DEFAULT_TIMEOUT_MS;
     moe->fast_math = (args->flags & DG_MOE_FAST_MATH) != 0;
     moe->limit = args->flags & DG_MOE_CLAMP ? args->limit : INFINITY;
+    return DG_OK;
+}
+
+/* In DeepGEMM's order the buffer is one for E4M3, and only the weights tell their type. */
+static dg_status read_order(const dg_mega_moe_args *args, moe_problem *moe) {
+    moe->deep_gemm_order = (args->flags & DG_MOE_DEEP_GEMM_ORDER) != 0;
+    if (!moe->deep_gemm_order)
+        return DG_OK;
+    if (moe->shape.mx)
+        return FAIL(DG_INVALID, "shape.weight_type is %s: must be E4M3 in DeepGEMM's order, whatever the weights",
+                    dtype_name(args->shape.weight_type));
+    moe->shape.mx = args->l1_weights.dtype == DG_E2M1X2 || args->l1_weights.dtype == DG_E2M1X2_PACKED;
     return DG_OK;
 }
 
@@ -124,6 +142,9 @@ static dg_status read_linear(int linear, const dg_tensor *weights, const dg_tens
     TRY(tensor_expect_strides(address_names[slot], weights, 2, VECTOR_BYTES));
     moe->weight_strides[linear][0] = tensor_stride(weights, 0, n * weights->stride[1]);
     moe->weight_strides[linear][1] = weights->stride[1];
+    if (moe->deep_gemm_order && linear == 0 && moe->weight_strides[0][0] != n * weights->stride[1])
+        return FAIL(DG_UNSUPPORTED, "l1_weights.stride[0] = %" PRId64 ": must be %" PRId64 " in DeepGEMM's order",
+                    weights->stride[0], n * weights->stride[1]);
 
     TRY(expect_matrices(slot + 1, scales, DTYPE_BIT(shape->mx ? DG_UE8M0X4 : DG_FP32),
                         (int64_t[]){experts, moe_scale_rows(shape, linear), MOE_SCALE_BLOCKS(k)},
@@ -154,6 +175,7 @@ static dg_status describe(const void *untyped, bool check_addresses, op_call *ca
         return FAIL(DG_INVALID, "shape.weight_type is %s: a buffer of 16-bit tokens is for dg_moe_dispatch",
                     dtype_name(moe->shape.token_type));
     TRY(read_options(args, moe));
+    TRY(read_order(args, moe));
     TRY(read_linear(0, &args->l1_weights, &args->l1_scales, moe));
     TRY(read_linear(1, &args->l2_weights, &args->l2_scales, moe));
     TRY(read_outputs(args, moe));

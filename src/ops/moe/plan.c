@@ -5,6 +5,7 @@
 #include "ops/moe/planner.h"
 
 enum { CHUNK_WAVES = 2 /* The pairs of a chunk of rows keep all blocks busy so many times. */ };
+static const uint64_t INTERLEAVED_ROWS = 8;
 enum { LINEARS = 2, CHUNK_COLUMNS = 8, LEAST_COMBINE_THREADS = 128, MOST_EAGER_ROWS = 4, CLEAR_THREADS = 1024 };
 
 static MoeCall call_params(const moe_problem *moe) {
@@ -63,6 +64,15 @@ static int tail_row(const moe_shape *shape, int linear, int box_rows) {
     return rows % GEMM_SCALE_BLOCK != 0 && rows % box_rows != 0 ? (int)(first + rows / box_rows * box_rows) : 0;
 }
 
+/* Makes a map of the first linear's weights into the one that gemm/interleaved_rows.cuh reads. */
+static void interleave_map(tensor_map_layout *map) {
+    map->extent[2] *= map->extent[1] / (2 * INTERLEAVED_ROWS);
+    map->extent[1] = 2 * INTERLEAVED_ROWS;
+    map->stride_bytes[2] = 2 * INTERLEAVED_ROWS * map->stride_bytes[1];
+    map->box[2] = map->box[1] / (uint32_t)INTERLEAVED_ROWS;
+    map->box[1] = (uint32_t)INTERLEAVED_ROWS;
+}
+
 /* Appends the parameters with which TMA loads one linear's weights. */
 static void add_weights(plan_step *step, const moe_problem *moe, int linear, const gemm_config *config, int gap) {
     const gemm_kernel kernel = moe_kernel_for(moe, &config->tile);
@@ -78,7 +88,14 @@ static void add_weights(plan_step *step, const moe_problem *moe, int linear, con
         weights.box_rows = gemm_divisor(config->tile.n / 2);
         weights.tail_row = 0;
     }
-    gemm_bind_tma(step, STEP_APPEND_PARAMS(step, weights), &weights, &source, GEMM_B);
+    const size_t at = STEP_APPEND_PARAMS(step, weights);
+    if (!moe->deep_gemm_order || linear == 1) {
+        gemm_bind_tma(step, at, &weights, &source, GEMM_B);
+        return;
+    }
+    tensor_map_layout map = gemm_tma_layout(&source.gemm, &weights, GEMM_B);
+    interleave_map(&map);
+    step_bind_map(step, at + offsetof(TmaParams, map), MOE_L1_WEIGHTS, 0, &map);
 }
 
 static void add_experts(op_plan *plan, const moe_problem *moe, const gemm_config *config) {
@@ -97,7 +114,7 @@ static void add_experts(op_plan *plan, const moe_problem *moe, const gemm_config
     const int table_offset = pipeline.scratch_offset + 2 * config->tile.m * config->tile.n;
     plan_step *step = gemm_begin_step(plan, &policies, &linears[0].gemm, config, &kernel);
     step_add_constant(step, "INTER", moe->shape.inter);
-    step_add_constant(step, "MX_SCALES", moe->shape.mx);
+    step_add_constant(step, "MX_SCALES", moe_has_mx_tokens(moe));
 
     PoolLoadParams loader = {.call = call,
                              .claims_offset = pipeline.scratch_offset,

@@ -10,7 +10,7 @@ enum { MOE_BUFFER, MOE_L1_WEIGHTS, MOE_L1_SCALES, MOE_L2_WEIGHTS, MOE_L2_SCALES,
 typedef struct {
     int64_t tokens; /* What tiles are chosen for: the average over the ranks. */
     moe_shape shape;
-    int64_t weight_type, output_type, fast_math;
+    int64_t weight_type, output_type, fast_math, deep_gemm_order;
     double limit;
     int64_t own_tokens, rank, first_expert, timeout_ms;
     int64_t y_stride;             /* In elements, as are the next. */
@@ -46,6 +46,11 @@ static inline const moe_problem *as_moe(const op_problem *problem) {
 /* Whether there is nothing to launch. With other ranks, one that has no tokens still serves theirs. */
 static inline bool moe_is_empty(const moe_problem *moe) {
     return moe->own_tokens == 0 && moe->shape.ranks == 1;
+}
+
+/* Whether tokens come with a UE8M0 scale for each 32 values, and not an FP32 one for each 128. */
+static inline bool moe_has_mx_tokens(const moe_problem *moe) {
+    return moe->shape.mx && !moe->deep_gemm_order;
 }
 
 /* The rows and columns of one expert's weights in the first (0) or second (1) linear. */

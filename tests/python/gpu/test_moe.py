@@ -9,8 +9,32 @@ from torch.nn.functional import pad
 
 import deep_gemm
 import dgjit
-from experts import EXPERTS, HIDDEN, TOLERANCE, TOPK, WIDTH, Layer, expected_y, is_allocated, make_tokens
-from reference import E4M3, assert_close, assert_same, from_fp4, from_fp8, ints, randn, to_fp4, to_fp8, ue8m0x4
+from experts import (
+    EXPERTS,
+    HIDDEN,
+    TOLERANCE,
+    TOPK,
+    WIDTH,
+    Layer,
+    expected_y,
+    in_deep_gemm_order,
+    is_allocated,
+    make_linears,
+    make_tokens,
+)
+from reference import (
+    E4M3,
+    assert_close,
+    assert_same,
+    from_fp4,
+    from_fp8,
+    ints,
+    poisoned,
+    randn,
+    to_fp4,
+    to_fp8,
+    ue8m0x4,
+)
 
 
 @pytest.mark.parametrize("mma_type", ["fp8xfp4", "fp8xfp8"])
@@ -23,6 +47,25 @@ def test_a_layer(mma_type, limit):
     # Not by the tolerance: in a single token, one large h that rounds the other way can exceed it.
     assert_same(layer(*(part[:1] for part in tokens), activation_clamp=limit), y[:1])
     layer.buffer.check()
+
+
+@pytest.mark.parametrize("mma_type", ["fp8xfp4", "fp8xfp8"])
+def test_weights_in_the_engines_order(mma_type, monkeypatch):
+    monkeypatch.setattr(deep_gemm._mega_moe, "_has_transformed", False)
+    sizes, is_fp4 = (EXPERTS, 100, TOPK, HIDDEN, WIDTH), mma_type == "fp8xfp4"
+    buffer = deep_gemm.get_symm_buffer_for_mega_moe(None, *sizes, mma_type=mma_type, num_shared_experts=0)
+    (pairs, exact), (x, ids, weights), y = make_linears(is_fp4), make_tokens(133), poisoned(133, HIDDEN)
+    relayout = deep_gemm.relayout_fp4_weights_for_sm90_mega_moe if is_fp4 else torch.clone
+    linears = [(relayout(codes), scales) for codes, scales in in_deep_gemm_order(pairs)]
+    views = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
+    deep_gemm.mega_moe_pre_dispatch_sm90(x, ids.int(), weights, *views, 133, routed_scaling_factor=2.5)
+    deep_gemm.fp8_fp4_mega_moe(y, *linears, buffer)
+    assert_close(y, expected_y(exact, False, x, ids, 2.5 * weights), TOLERANCE)
+
+    deep_gemm.mega_moe_pre_dispatch_sm90(x[:0], ids[:0], weights[:0], *views, 0)
+    deep_gemm.fp8_fp4_mega_moe(y[:1], *linears, buffer)
+    assert not y[0].any()
+    buffer.check()
 
 
 def with_aligned_rows(codes):

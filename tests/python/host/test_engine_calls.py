@@ -33,13 +33,9 @@ SGLANG_MEGA_MOE = "sglang/srt/layers/moe/mega_moe*.py"
 
 # For each reason, the files and what does not bind in them, as `mismatches` spells it.
 NEEDS_A_KERNEL = {
-    "Mega MoE with gate and up rows interleaved by 8, as the engines order them. The buffer or the probe refuses": {
-        VLLM_MEGA_MOE: "get_symm_buffer_for_mega_moe(num_shared_experts=)",
-        SGLANG_MEGA_MOE: "get_symm_buffer_for_mega_moe(num_shared_experts=) mega_moe_pre_dispatch_sm90",
-    },
     "Shared experts in Mega MoE, whose scales are laid out by block_m": {
         VLLM_MEGA_MOE: "buffer.shared_l1_acts_sf get_block_m_for_mega_moe",
-        "vllm/utils/deep_gemm.py": "requantize_fp8_weights_for_sm90_mega_moe(is_sf_transposed_for_utccp=)",
+        "vllm/utils/deep_gemm.py": "requantize_fp8_weights_for_sm90_mega_moe",
     },
     "SwiGLU with an alpha and a beta in Mega MoE": {
         VLLM_MEGA_MOE: "fp8_fp4_mega_moe(activation_alpha=) fp8_fp4_mega_moe(activation_beta=)",
@@ -120,7 +116,7 @@ def resolve(name):
         path.append(part.removesuffix("()"))
         try:
             found = getattr(found, path[-1])
-        except (AttributeError, dgjit.UnsupportedError):
+        except AttributeError:
             return None, ".".join(path)
         if part.endswith("()"):
             found, path = deep_gemm.SymmBuffer(None, 8, 1, 2, 128, 128), ["buffer"]
@@ -195,7 +191,6 @@ def test_every_use_binds_or_is_a_known_exception(gpu, engine):
         ("fp8_fp4_mqa_logits", (*[""] * 5, "max_seqlen_k"), (), None),
         ("get_symm_buffer_for_mega_moe", ("",) * 6, {"base"}, "get_symm_buffer_for_mega_moe(base=)"),
         ("utils.layout.absent.more", None, (), "utils.layout.absent"),
-        ("mega_moe_pre_dispatch_sm90", None, (), "mega_moe_pre_dispatch_sm90"),
         ("get_symm_buffer_for_mega_moe().x_sf", None, (), None),
         ("get_symm_buffer_for_mega_moe().handle", None, (), "buffer.handle"),
     ],

@@ -249,6 +249,11 @@ def test_what_needs_another_kernel_is_unsupported(gpu, message):
     assert gpu.launches() == launches
 
 
+def pre_dispatch(tokens, topk=2, **keywords):
+    views = fp8(8, 128)[0], f32(8, 1), i32(8, 2).long(), f32(8, 2)
+    deep_gemm.mega_moe_pre_dispatch_sm90(bf16(3, 128), i32(3, topk), f32(3, topk), *views, tokens, **keywords)
+
+
 MISPLACED = {
     r"signal is of <class 'NoneType'>": lambda: masked(enable_overlap=True),
     r"signal.dtype = torch.float32": lambda: masked(enable_overlap=True, signal=f32(6)),
@@ -264,11 +269,12 @@ MISPLACED = {
         "bmk,bnk->mn", bf16(1, 8, 8), bf16(1, 8, 8), bf16(8, 8), None, "swiglu"
     ),
     r"shared_dtype = 1": lambda: deep_gemm.get_symm_buffer_for_mega_moe(None, 8, 1, 2, 128, 128, shared_dtype=1),
-    # Both engines order Mega MoE's weights themselves.
-    r"num_shared_experts = 0: this engine": lambda: deep_gemm.get_symm_buffer_for_mega_moe(
-        None, 8, 1, 2, 128, 128, num_shared_experts=0, mma_type="fp8xfp8", activation="swiglu"
+    r"num_shared_experts = 1: only 0": lambda: deep_gemm.get_symm_buffer_for_mega_moe(
+        None, 8, 1, 2, 128, 128, num_shared_experts=1
     ),
-    r".*: choose another MoE backend": lambda: hasattr(deep_gemm, "mega_moe_pre_dispatch_sm90"),
+    r"group_size = 32": lambda: pre_dispatch(3, group_size=32),
+    r"num_tokens = 4: x has 3 rows, and buf_x 8": lambda: pre_dispatch(4),
+    r"topk_idx.shape = \[3, 1\]: must be \[3, 2\]": lambda: pre_dispatch(3, topk=1),
 }
 
 
@@ -280,11 +286,15 @@ def test_what_would_be_misread_is_refused(gpu, message):
     assert gpu.launches() == launches
 
 
-def test_names_that_vllm_looks_up_for_every_model_refuse_only_when_called():
-    for name in ("relayout_fp4_weights", "transform_fp4_sf", "transform_fp8_block_sf", "requantize_fp8_weights"):
-        helper = getattr(deep_gemm, f"{name}_for_sm90_mega_moe")
-        with pytest.raises(dgjit.UnsupportedError, match=f"^deep_gemm.{name}.*choose another MoE backend"):
-            helper(None, is_l1=True)
+def test_weights_of_two_orders_are_not_mixed(gpu, capfd, monkeypatch):
+    gpu.use_new_context()
+    monkeypatch.setattr(deep_gemm._mega_moe, "_has_transformed", False)
+    buffer = deep_gemm.get_symm_buffer_for_mega_moe(None, 2, 1, 2, 128, 128, mma_type="fp8xfp8", num_shared_experts=0)
+    linears = [(fp8(2, n, 128)[0], f32(2, n // 128, 1)) for n in (256, 128)]
+    deep_gemm.fp8_mega_moe(bf16(1, 128), *linears, buffer)
+    assert "deep_gemm_order=1" in capfd.readouterr().err
+    with pytest.raises(dgjit.InvalidError, match=r"^sym_buffer was made with num_shared_experts"):
+        deep_gemm.fp8_mega_moe(bf16(1, 128), *deep_gemm.transform_weights_for_mega_moe(*linears), buffer)
 
 
 def test_blocks_of_32_are_read_as_the_recipe_says(gpu, capfd):

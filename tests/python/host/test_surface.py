@@ -52,11 +52,18 @@ OPERATORS = {
     "get_token_alignment_for_mega_moe": "",
     "get_symm_buffer_for_mega_moe": (
         "group num_experts num_max_tokens_per_rank num_topk hidden intermediate_hidden use_fp8_dispatch=None "
-        "mma_type=fp8xfp4 activation=swiglu later_keywords"
+        "mma_type=fp8xfp4 activation=swiglu num_shared_experts=None later_keywords"
     ),
     "transform_weights_for_mega_moe": "l1_weights l2_weights activation=swiglu",
     "fp8_fp4_mega_moe": MEGA_MOE.format("(1,1,32)")
     + " shared_l1_weights=None shared_l2_weights=None num_tokens_for_block_m=None",
+    "mega_moe_pre_dispatch_sm90": (
+        "x topk_idx topk_weights buf_x buf_x_sf buf_topk_idx buf_topk_weights num_tokens group_size=128 "
+        "routed_scaling_factor=1.0"
+    ),
+    "relayout_fp4_weights_for_sm90_mega_moe": "w",
+    "transform_fp4_sf_for_sm90_mega_moe": "sf w=None",
+    "transform_fp8_block_sf_for_sm90_mega_moe": "w sf is_l1",
     "fp8_mega_moe": MEGA_MOE.format("(128,128,128)"),
     **{f"get_{setting}": "" for setting in ["num_sms", "pdl", "tc_util", "compile_mode", "deterministic_algorithms"]},
     "use_deterministic_algorithms": "enabled",
@@ -119,7 +126,7 @@ def test_signatures_are_deepgemms(module, expected):
 
 def test_probing_finds_no_other_function():
     public = {name for name, value in vars(deep_gemm).items() if inspect.isfunction(value)}
-    assert public - {"__getattr__"} == set(OPERATORS | LAYOUT_HELPERS | MATH_HELPERS)
+    assert public == set(OPERATORS | LAYOUT_HELPERS | MATH_HELPERS)
 
 
 def test_signatures_are_sglangs():

@@ -34,12 +34,14 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.server_args import ServerArgs
 
+import deep_gemm
+import experts
 from dgjit.plugins import _methods
 from dgjit.plugins import sglang as plugin
 from engine_tests import *  # noqa: F403
 from engine_tests import BF16, EXPERTS, MAX_TOKENS, STEM, TOPK, assert_right, loaded_linear, write_config
 from layer_cases import assert_best
-from reference import randn
+from reference import assert_close, assert_same, randn
 from saved_models import NARROW, REAL, new_model, save
 
 load_plugins()
@@ -191,3 +193,23 @@ def test_the_loader_builds_a_whole_model_from_safetensors(engine, kind, name, de
         assert_right(ours.self_attn.get_submodule(fused)(x)[0], expected.double(), name)
     [line] = log
     assert "expert layers: " in line and "keeps expert" not in line
+
+
+def test_mega_moe_through_deep_gemm(engine, device, monkeypatch):
+    from sglang.srt.layers.moe import mega_moe, mega_moe_sm90
+
+    monkeypatch.setattr(deep_gemm._mega_moe, "_has_transformed", False)
+    (pairs, exact), (x, ids, weights) = experts.make_linears(False), experts.make_tokens(50)
+    names = "w13_weight", "w13_weight_scale_inv", "w2_weight", "w2_weight_scale_inv"
+    layer = SimpleNamespace(**dict(zip(names, (part.clone() for pair in pairs for part in pair), strict=True)))
+    mega_moe_sm90.build_sm90_mega_moe_experts_weights(layer)
+    assert mega_moe_sm90.is_sm90_fp8_mega_moe_available(layer)
+    for got, want in zip(layer.mega_l1_weights, experts.in_deep_gemm_order(pairs)[0], strict=True):
+        assert_same(got, want)
+    sizes = experts.EXPERTS, 50, experts.TOPK, experts.HIDDEN, experts.WIDTH
+    buffer = mega_moe._get_mega_moe_symm_buffer(None, *sizes, mma_type="fp8xfp8")
+    how = {"hidden_size": experts.HIDDEN, "routed_scaling_factor": 2.5}
+    y = mega_moe_sm90.run_sm90_mega_routed(layer, x, ids.int(), weights, buffer, 50, **how)
+    assert_same(buffer.topk_weights[:50], 2.5 * weights)
+    if device == "cuda":
+        assert_close(y, experts.expected_y(exact, False, x, ids, 2.5 * weights), experts.TOLERANCE)

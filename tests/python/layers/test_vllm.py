@@ -2,6 +2,7 @@
 
 import pickle
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -25,6 +26,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import linear as linear_layers
 from vllm.model_executor.layers import sparse_attn_indexer
 from vllm.model_executor.layers.attention import MLAAttention
+from vllm.model_executor.layers.fused_moe import deep_gemm_mega_moe as mega
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -34,10 +36,12 @@ from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import MLAAttentionImpl
 
+import deep_gemm
+import experts
 from engine_tests import *  # noqa: F403
 from engine_tests import BF16, EXPERTS, FORMATS, MAX_TOKENS, STEM, TOPK, linear, load, loaded_linear, write_config
 from layer_cases import assert_best, assert_right, projections
-from reference import assert_same, randn, to_fp8
+from reference import assert_close, assert_same, randn, to_fp8, ue8m0
 
 load_general_plugins()
 
@@ -180,3 +184,43 @@ def test_a_linear_layer_is_traced_whole(engine, name, device):
         randn(5, 2048)
     )
     assert ("dgjit.gemm" if name == "plain" else "dgjit.linear") in {str(node.target) for node in graphs[0].graph.nodes}
+
+
+@pytest.mark.parametrize("is_fp4", [True, False])
+def test_mega_moe_through_deep_gemm(engine, device, monkeypatch, is_fp4):
+    from vllm.models.glm5next.nvidia.mega_moe import Glm5NextMegaMoEExperts
+    from vllm.utils import deep_gemm as wrapper
+
+    pairs, exact = experts.make_linears(is_fp4)
+    sizes = {"num_experts": experts.EXPERTS, "num_local_experts": experts.EXPERTS, "experts_start_idx": 0}
+    sizes |= {"top_k": experts.TOPK, "hidden_size": experts.HIDDEN, "intermediate_size": experts.WIDTH}
+    sizes |= {"activation": mega.MegaMoEActivation("swiglu", 2.0), "max_num_tokens": 50}
+    monkeypatch.setattr(deep_gemm._mega_moe, "_has_transformed", False)
+    monkeypatch.setattr(wrapper, "has_deep_gemm", lambda: True)
+    monkeypatch.setattr(mega.current_platform, "is_device_capability", lambda wanted, **_: wanted == 90)
+    monkeypatch.setattr(mega, "get_ep_group", lambda: SimpleNamespace(device_group=None))
+    monkeypatch.setattr(mega.DeepGemmMegaMoEExperts, "_synchronize_first_launch", lambda self: None)
+    with engine.start(None, flag=None):
+        if is_fp4:
+            layer = mega.DeepGemmMegaMoEExperts(engine.config, weight_format=mega.MEGA_MOE_MXFP4, **sizes)
+        else:
+            layer = Glm5NextMegaMoEExperts(engine.config, weight_block_size=(128, 128), **sizes)
+        for stem, shard_ids, (codes, scales) in zip(("w13", "w2"), (("w1", "w3"), ("w2",)), pairs, strict=True):
+            stored = {"weight": codes} | ({"weight_scale": ue8m0(scales)} if is_fp4 else {"weight_scale_inv": scales})
+            for (suffix, tensor), expert in product(stored.items(), range(experts.EXPERTS)):
+                parameter = getattr(layer, name := f"{stem}_{suffix}")
+                for shard_id, shard in zip(shard_ids, tensor[expert].cpu().chunk(len(shard_ids)), strict=True):
+                    parameter.weight_loader(parameter, shard, name, shard_id, expert)
+        if not is_fp4:
+            layer.finalize_block_fp8_weights()
+
+    relayout = deep_gemm.relayout_fp4_weights_for_sm90_mega_moe if is_fp4 else torch.clone
+    for (codes, scales), want in zip(
+        (layer.l1_weights, layer.l2_weights), experts.in_deep_gemm_order(pairs), strict=True
+    ):
+        assert_same(codes, relayout(want[0]))
+        assert_same(scales, want[1])
+    # vLLM loads the tokens with a Triton kernel.
+    if device == "cuda":
+        x, ids, weights = experts.make_tokens(50)
+        assert_close(layer(x, weights, ids), experts.expected_y(exact, False, x, ids, weights, 2.0), experts.TOLERANCE)
