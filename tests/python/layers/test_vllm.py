@@ -10,8 +10,11 @@ import torch
 
 from stand_ins import make_importable
 
+# flash_linear_attention asks the platform for the GPU's name as it is imported, which the one here cannot give.
 if make_importable(
-    "vllm", "vllm._C_stable_libtorch vllm._moe_C_stable_libtorch vllm.vllm_flash_attn gguf mistral_common xgrammar"
+    "vllm",
+    """vllm._C_stable_libtorch vllm._moe_C_stable_libtorch vllm.vllm_flash_attn vllm.third_party.flash_linear_attention
+    gguf mistral_common xgrammar""",
 ):
     from vllm import platforms
 
