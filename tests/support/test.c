@@ -23,3 +23,11 @@ int count_occurrences(const char *string, const char *words) {
         count++;
     return count;
 }
+
+/* ThreadSanitizer calls this by name. It sees NVRTC's calls of libc but not its loads and stores, so a mutex that NVRTC
+ * makes on first use, and publishes through a pointer, looks like a race with the next thread that locks it. Ignoring
+ * those calls also keeps NVRTC's locks from ordering our threads, which would hide races in dgjit. */
+__attribute__((visibility("default"))) const char *__tsan_default_suppressions(void);
+const char *__tsan_default_suppressions(void) {
+    return "called_from_lib:libnvrtc.so\n";
+}
