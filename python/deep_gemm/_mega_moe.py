@@ -13,6 +13,7 @@ from dgjit._renaming import renames
 
 from . import _settings
 from ._recipes import Pair, Recipe, unpack
+from ._shared_experts import shared_result
 from .utils.math import align
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ __all__ = [
     "SymmBuffer",
     "fp8_fp4_mega_moe",
     "fp8_mega_moe",
+    "get_block_m_for_mega_moe",
     "get_symm_buffer_for_mega_moe",
     "get_token_alignment_for_mega_moe",
     "transform_weights_for_mega_moe",
@@ -41,12 +43,22 @@ def get_token_alignment_for_mega_moe() -> int:
     return MOE_TOKEN_ALIGNMENT
 
 
+def get_block_m_for_mega_moe(
+    num_ranks: int, num_experts: int, num_max_tokens_per_rank: int, num_tokens: int, num_topk: int, mma_type: str
+) -> int:
+    """The rows by which callers lay out `shared_l1_acts_sf`. Nothing reads that, so one size serves every call."""
+    return 128
+
+
 class SymmBuffer(MoeBuffer):
     """`dgjit.MoeBuffer`, with DeepGEMM's names for its sizes.
 
     vLLM and SGLang order the weights themselves, and both pass `num_shared_experts`. A buffer that gets it takes
     weights in their order, and tokens with an FP32 scale for each 128 values.
     """
+
+    shared_l1_acts_sf: Tensor | None = None
+    """With shared experts, room for the copy of `x_sf` that callers write. The shared experts read `x_sf` itself."""
 
     @renames(
         experts="num_experts", max_tokens="num_max_tokens_per_rank", topk="num_topk", intermediate="intermediate_hidden"
@@ -65,12 +77,13 @@ class SymmBuffer(MoeBuffer):
         *,
         num_shared_experts: int | None = None,
     ) -> None:
-        if num_shared_experts:
+        self.num_shared_experts, self.deep_gemm_order = num_shared_experts or 0, num_shared_experts is not None
+        if not isinstance(self.num_shared_experts, int) or self.num_shared_experts < 0:
+            raise InvalidError(f"num_shared_experts = {num_shared_experts!r}: must be an integer, 0 or more")
+        if num_shared_experts and (hidden % 128 or intermediate_hidden % 128):
             raise UnsupportedError(
-                f"num_shared_experts = {num_shared_experts!r}: only 0 is served, so run shared experts as GEMMs of "
-                "their own, or choose another MoE backend"
+                f"hidden = {hidden}, intermediate_hidden = {intermediate_hidden}: shared experts need multiples of 128"
             )
-        self.deep_gemm_order = num_shared_experts is not None
         if use_fp8_dispatch is not None and use_fp8_dispatch is not True:
             # Later releases of DeepGEMM take a count of shared experts in this place, and 1 == True.
             raise UnsupportedError(f"use_fp8_dispatch = {use_fp8_dispatch!r}: only True and None are served")
@@ -88,6 +101,8 @@ class SymmBuffer(MoeBuffer):
         )
         self.num_experts, self.num_max_tokens_per_rank, self.num_topk = num_experts, self.max_tokens, num_topk
         self.intermediate_hidden, self.mma_type = intermediate_hidden, mma_type
+        if num_shared_experts:
+            self.shared_l1_acts_sf = torch.empty_like(self.x_sf)
 
 
 def get_symm_buffer_for_mega_moe(
@@ -134,6 +149,21 @@ def _marked_as_packed(name: str, pair: Pair) -> tuple[Tensor, Tensor]:
     return weights if weights.dtype == torch.float8_e4m3fn else as_words(f"{name}[0]", weights), scales
 
 
+def _run_shared(y: Tensor, buffer: SymmBuffer, l1: Pair | None, l2: Pair | None, limit: float | None) -> Tensor | None:
+    if not (isinstance(buffer, SymmBuffer) and buffer.num_shared_experts):
+        if l1 is None and l2 is None:
+            return None
+        name = "shared_l2_weights" if l1 is None else "shared_l1_weights"
+        raise InvalidError(f"{name} is given: sym_buffer must then be made with num_shared_experts above 0")
+    buffer._expect_alive()
+    if y.shape[1:] != (buffer.hidden,) or len(y) > buffer.max_tokens:
+        raise InvalidError(
+            f"y.shape = {list(y.shape)}: must be [tokens, {buffer.hidden}], with at most {buffer.max_tokens} tokens"
+        )
+    x, width = (buffer.x[: len(y)], buffer.x_sf[: len(y)]), buffer.num_shared_experts * buffer.intermediate_hidden
+    return shared_result(x, l1, l2, width, limit, _settings.options)
+
+
 @renames(
     received="cumulative_local_expert_recv_stats",
     limit="activation_clamp",
@@ -151,6 +181,7 @@ def _run(
     limit: float | None,
     fast_math: bool,
     expected_tokens: int = 0,
+    shared: tuple[Pair | None, Pair | None] = (None, None),
 ) -> None:
     if not isinstance(y, Tensor):
         raise InvalidError(f"y is of {type(y)}: must be a tensor")
@@ -160,6 +191,8 @@ def _run(
             "buffer was made with num_shared_experts, for weights in the engines' own order: leave that out for "
             "the weights of transform_weights_for_mega_moe, which this process has called"
         )
+    # First, so that bad shared weights are refused before y is written.
+    shared_part = _run_shared(y, buffer, *shared, limit)
     mega_moe(
         buffer,
         l1,
@@ -172,6 +205,8 @@ def _run(
         expected_tokens=expected_tokens,
         options=_settings.options,
     )
+    if shared_part is not None and _settings.options.launch:
+        y.add_(shared_part)
 
 
 def fp8_fp4_mega_moe(
@@ -192,11 +227,9 @@ def fp8_fp4_mega_moe(
     """Fills y [T, hidden] for the first T tokens of the buffer's `x`, `x_sf`, `topk_idx` and `topk_weights`.
 
     `num_tokens_for_block_m` is the average of T over the ranks, and changes only speed. With a buffer of mma_type
-    'fp8xfp8' the weights are E4M3, and `recipe` stays as it is.
+    'fp8xfp8' the weights are E4M3, and `recipe` stays as it is. A buffer with shared experts needs their weights:
+    E4M3, with FP32 scales for blocks of 128 x 128 or packed UE8M0 ones for each 32 of K.
     """
-    if shared_l1_weights is not None or shared_l2_weights is not None:
-        name = "shared_l2_weights" if shared_l1_weights is None else "shared_l1_weights"
-        raise UnsupportedError(f"{name} is given: only None is served, so run shared experts as GEMMs of their own")
     _expect("recipe", tuple(recipe), (1, 1, 32))
     _expect("activation", activation, "swiglu")
     l1, l2 = _marked_as_packed("l1_weights", l1_weights), _marked_as_packed("l2_weights", l2_weights)
@@ -209,6 +242,7 @@ def fp8_fp4_mega_moe(
         activation_clamp,
         fast_math,
         num_tokens_for_block_m or 0,
+        (shared_l1_weights, shared_l2_weights),
     )
 
 

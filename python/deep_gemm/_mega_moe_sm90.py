@@ -10,10 +10,12 @@ from dgjit._quantize import as_words, pack_codes
 from dgjit._renaming import renames
 
 from . import _settings
+from ._recipes import Pair, unpack
 
 __all__ = [
     "mega_moe_pre_dispatch_sm90",
     "relayout_fp4_weights_for_sm90_mega_moe",
+    "requantize_fp8_weights_for_sm90_mega_moe",
     "transform_fp4_sf_for_sm90_mega_moe",
     "transform_fp8_block_sf_for_sm90_mega_moe",
 ]
@@ -55,6 +57,13 @@ def relayout_fp4_weights_for_sm90_mega_moe(w: Tensor) -> Tensor:
     packed = torch.empty_like(w, memory_format=torch.contiguous_format)
     pack_codes(w.contiguous(), as_words("w", packed), _settings.options)
     return packed
+
+
+def requantize_fp8_weights_for_sm90_mega_moe(
+    weights: Pair, is_sf_transposed_for_utccp: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Returns `weights`: the shared experts' GEMMs apply a scale to each 32 of K, so nothing is rounded again."""
+    return unpack("weights", weights)
 
 
 def transform_fp4_sf_for_sm90_mega_moe(sf: Tensor, w: Tensor | None = None) -> Tensor:

@@ -27,7 +27,7 @@ def ceil_div(x: int, y: int) -> int:
     return (x + y - 1) // y
 
 
-def unpack(name: str, pair: Pair) -> tuple[Tensor, Tensor]:
+def unpack(name: str, pair: Pair | None) -> tuple[Tensor, Tensor]:
     if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         raise InvalidError(f"{name} is of {type(pair)}: must be a pair of tensors, (values, scales)")
     return pair[0], pair[1]

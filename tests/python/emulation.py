@@ -18,7 +18,7 @@ from dgjit._options import launches
 from dgjit._quantize import _BLOCKS
 from dgjit._weights import WeightsFormat
 from dgjit.nn import _schemes
-from reference import E4M3, from_fp8, to_fp8
+from reference import E4M3, from_fp8, swiglu, to_fp8
 
 matrices = []
 quantized = {}
@@ -63,8 +63,24 @@ def quantize(input, output, scales, code, flags, static_scale, scale_ub):
         )
 
 
+def swiglu_quantize(input, output, scales, row_weights, layout, code, rows, alignment, limit, flags, *_):
+    assert row_weights is None and layout is None and code == _BLOCKS["1x128"] and not flags & ~DG.SWIGLU_CLAMP
+    for destination, part in zip((output, scales), to_fp8(swiglu(input, limit if flags else None)), strict=True):
+        destination.copy_(part)
+
+
+def in_blocks(values, scales):
+    """Blocks must divide the matrix."""
+    if scales.dtype == torch.int32:
+        scales = (scales.contiguous().view(torch.uint8) - 127.0).exp2()
+    return from_fp8((values, scales), (len(values) // len(scales), values.shape[1] // scales.shape[1]))
+
+
 def gemm(a, a_scale, b, b_scale, c, d, a_block, b_block, alpha, bias, activation, left, mid, right, weights, *_):
-    a = a if a_scale is None else quantized.pop(a.data_ptr())
+    if b_scale is not None:
+        a, b = in_blocks(a, a_scale), in_blocks(b, b_scale)
+    elif a_scale is not None:
+        a = quantized.pop(a.data_ptr())
     d.copy_(a.float() @ (matrix_of(weights) if b is None else b.float()).T + (0 if bias is None else bias))
 
 
@@ -186,7 +202,8 @@ def emulate(monkeypatch):
 
         monkeypatch.setattr(_native, name, call)
 
-    for compute in (quantize, gemm, linear, rms_norm, moe_gate, moe_router, moe_layer, topk_logits, kv_store):
+    quantizers = quantize, swiglu_quantize, rms_norm, kv_store
+    for compute in (*quantizers, gemm, linear, moe_gate, moe_router, moe_layer, topk_logits):
         wrap(compute.__name__, compute)
     wrap("pack_weights", lambda *_: None)
     wrap("mega_moe", lambda *_: None)

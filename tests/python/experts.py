@@ -5,6 +5,7 @@ import ctypes
 import torch
 
 import deep_gemm
+import dgjit
 import reference
 from reference import from_fp4, from_fp8, poisoned, randn, swiglu, to_fp4, to_fp8, ue8m0x4
 
@@ -22,17 +23,40 @@ def make_linears(is_fp4):
     return pairs, [from_fp4(pair) if is_fp4 else from_fp8(pair, (128, 128)) for pair in pairs]
 
 
+def make_shared(is_mxfp8, count):
+    """As `make_linears`, for `count` shared experts that are stored as one."""
+    block, pairs = (1, 32) if is_mxfp8 else (128, 128), []
+    for n, k in (2 * count * WIDTH, HIDDEN), (HIDDEN, count * WIDTH):
+        codes, scales = to_fp8(randn(n, k) / k**0.5, block, is_mxfp8)
+        pairs.append((codes, scales * torch.randint_like(scales, -1, 2).exp2()))
+    return pairs, [from_fp8(pair, block) for pair in pairs]
+
+
+def expected_shared(exact, x, limit=None):
+    return from_fp8(to_fp8(swiglu((from_fp8(to_fp8(x)) @ exact[0].T).bfloat16(), limit))) @ exact[1].T
+
+
+def give_routed_result(monkeypatch, result):
+    """Without a GPU, the routed experts' call is checked but computes nothing."""
+
+    def mega_moe(buffer, l1, l2, y, **keywords):
+        dgjit.mega_moe(buffer, l1, l2, y, **keywords).copy_(result)
+
+    if reference.DEVICE == "cpu":
+        monkeypatch.setattr(deep_gemm._mega_moe, "mega_moe", mega_moe)
+
+
 def in_deep_gemm_order(pairs):
     """As docs/moe.md describes it. MXFP4 codes keep a checkpoint's order within each row."""
 
     def interleaved(rows):
-        return rows.unflatten(1, (2, -1, 8)).transpose(1, 2).flatten(1, 3)
+        return rows.unflatten(-2, (2, -1, 8)).transpose(-4, -3).flatten(-4, -2)
 
     def transposed(rows):
-        return rows.unflatten(1, (-1, 4, 32)).transpose(2, 3).flatten(1, 3)
+        return rows.unflatten(-2, (-1, 4, 32)).transpose(-3, -2).flatten(-4, -2)
 
     (l1, l1_scales), (l2, l2_scales) = pairs
-    if l1.dtype != reference.E4M3:
+    if l1_scales.shape[-2] == l1.shape[-2]:
         l1_scales, l2_scales = transposed(interleaved(ue8m0x4(l1_scales))), transposed(ue8m0x4(l2_scales))
     return (interleaved(l1), l1_scales), (l2, l2_scales)
 

@@ -33,10 +33,6 @@ SGLANG_MEGA_MOE = "sglang/srt/layers/moe/mega_moe*.py"
 
 # For each reason, the files and what does not bind in them, as `mismatches` spells it.
 NEEDS_A_KERNEL = {
-    "Shared experts in Mega MoE, whose scales are laid out by block_m": {
-        VLLM_MEGA_MOE: "buffer.shared_l1_acts_sf get_block_m_for_mega_moe",
-        "vllm/utils/deep_gemm.py": "requantize_fp8_weights_for_sm90_mega_moe",
-    },
     "SwiGLU with an alpha and a beta in Mega MoE": {
         VLLM_MEGA_MOE: "fp8_fp4_mega_moe(activation_alpha=) fp8_fp4_mega_moe(activation_beta=)",
     },
@@ -73,7 +69,7 @@ NOT_ON_HOPPER = {
     },
     "On Hopper, SGLang's Mega MoE is `fp8_mega_moe` alone": {
         SGLANG_MEGA_MOE: """
-            mega_moe_pre_dispatch get_block_m_for_mega_moe buffer.shared_l1_acts_sf
+            mega_moe_pre_dispatch get_block_m_for_mega_moe(global_num_tokens=)
             fp8_fp4_mega_moe(combine_epilogue=) fp8_fp4_mega_moe(global_num_tokens=)""",
         "sglang/srt/layers/quantization/*": "transform_weights_for_mega_moe(mma_type=)",
     },
@@ -81,14 +77,14 @@ NOT_ON_HOPPER = {
         "vllm/models/muse_spark/*": "SymmBuffer(base=)",
         "vllm/models/step5/*": "_C mega",
         "sglang/*/ergo_mega_moe.py": """
-            mega get_block_m_for_mega_moe fp8_fp4_mega_moe(broadcast_y=) fp8_fp4_mega_moe(post_expert_norm=)
+            mega fp8_fp4_mega_moe(broadcast_y=) fp8_fp4_mega_moe(post_expert_norm=)
             fp8_fp4_mega_moe(post_expert_norm_eps=) fp8_fp4_mega_moe(post_expert_norm_weight=)""",
         "sglang/*/inkling2_*": "_C mega mega_moe_pre_dispatch fp8_fp4_mega_moe(broadcast_y=)",
         "sglang/*/kimi_k3.py": """
             mega_moe_pre_dispatch MegaMoECombineEpilogue fp8_fp4_mega_moe(combine_epilogue=)
             fp8_fp4_mega_moe(global_num_tokens=)""",
         "sglang/*/minimax_m3.py": "MegaMoECombineEpilogue",
-        "sglang/*/muse_spark_megamoe.py": "mega_moe_pre_dispatch get_block_m_for_mega_moe",
+        "sglang/*/muse_spark_megamoe.py": "mega_moe_pre_dispatch",
     },
 }
 # Calls that must be found, so that a wrapper which the finder cannot follow does not pass for having none.

@@ -232,8 +232,6 @@ def test_a_variable_turns_off_cleaning_for_paged_logits_alone(value, printed):
 NEEDS_A_KERNEL = {
     r"use_128x4_sfd_layout = True": lambda: einsum(fp8(3, 2, 64), use_128x4_sfd_layout=True),
     r"d is a pair": lambda: einsum(fp8(3, 2, 64)),
-    r"shared_l1_weights is given": lambda: deep_gemm.fp8_fp4_mega_moe(*[None] * 4, shared_l1_weights=fp8(256, 128)),
-    r"shared_l2_weights is given": lambda: deep_gemm.fp8_fp4_mega_moe(*[None] * 4, shared_l2_weights=fp8(128, 128)),
     r"layout = 'uniform_fp8'": lambda: store(layout="uniform_fp8"),
     r"num_expert_group = 8: under softmax": lambda: dgjit.moe_fused_gate(
         f32(3, 64), None, 4, "softmax", num_expert_group=8, topk_group=4
@@ -269,9 +267,6 @@ MISPLACED = {
         "bmk,bnk->mn", bf16(1, 8, 8), bf16(1, 8, 8), bf16(8, 8), None, "swiglu"
     ),
     r"shared_dtype = 1": lambda: deep_gemm.get_symm_buffer_for_mega_moe(None, 8, 1, 2, 128, 128, shared_dtype=1),
-    r"num_shared_experts = 1: only 0": lambda: deep_gemm.get_symm_buffer_for_mega_moe(
-        None, 8, 1, 2, 128, 128, num_shared_experts=1
-    ),
     r"group_size = 32": lambda: pre_dispatch(3, group_size=32),
     r"num_tokens = 4: x has 3 rows, and buf_x 8": lambda: pre_dispatch(4),
     r"topk_idx.shape = \[3, 1\]: must be \[3, 2\]": lambda: pre_dispatch(3, topk=1),

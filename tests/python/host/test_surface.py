@@ -61,6 +61,8 @@ OPERATORS = {
         "x topk_idx topk_weights buf_x buf_x_sf buf_topk_idx buf_topk_weights num_tokens group_size=128 "
         "routed_scaling_factor=1.0"
     ),
+    "get_block_m_for_mega_moe": "num_ranks num_experts num_max_tokens_per_rank num_tokens num_topk mma_type",
+    "requantize_fp8_weights_for_sm90_mega_moe": "weights is_sf_transposed_for_utccp=False",
     "relayout_fp4_weights_for_sm90_mega_moe": "w",
     "transform_fp4_sf_for_sm90_mega_moe": "sf w=None",
     "transform_fp8_block_sf_for_sm90_mega_moe": "w sf is_l1",

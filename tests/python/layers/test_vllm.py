@@ -189,41 +189,77 @@ def test_a_linear_layer_is_traced_whole(engine, name, device):
     assert ("dgjit.gemm" if name == "plain" else "dgjit.linear") in {str(node.target) for node in graphs[0].graph.nodes}
 
 
-@pytest.mark.parametrize("is_fp4", [True, False])
-def test_mega_moe_through_deep_gemm(engine, device, monkeypatch, is_fp4):
+def mega_moe_layer(engine, is_fp4, shared_pairs):
     from vllm.models.glm5next.nvidia.mega_moe import Glm5NextMegaMoEExperts
-    from vllm.utils import deep_gemm as wrapper
 
-    pairs, exact = experts.make_linears(is_fp4)
     sizes = {"num_experts": experts.EXPERTS, "num_local_experts": experts.EXPERTS, "experts_start_idx": 0}
     sizes |= {"top_k": experts.TOPK, "hidden_size": experts.HIDDEN, "intermediate_size": experts.WIDTH}
     sizes |= {"activation": mega.MegaMoEActivation("swiglu", 2.0), "max_num_tokens": 50}
+    if not is_fp4:
+        count = shared_pairs[1][0].shape[1] // experts.WIDTH if shared_pairs else 0
+        return Glm5NextMegaMoEExperts(engine.config, weight_block_size=(128, 128), num_shared_experts=count, **sizes)
+    if shared_pairs:
+        l1, l2 = (SimpleNamespace(weight=codes, weight_scale=ue8m0(scales)) for codes, scales in shared_pairs)
+        sizes["shared_experts"] = SimpleNamespace(gate_up_proj=l1, down_proj=l2)
+    return mega.DeepGemmMegaMoEExperts(engine.config, weight_format=mega.MEGA_MOE_MXFP4, **sizes)
+
+
+def load_mega_moe(layer, is_fp4, pairs, shared_pairs):
+    def stored(codes, scales):
+        return (
+            {"weight": codes} | ({"weight_scale": ue8m0(scales)} if is_fp4 else {"weight_scale_inv": scales})
+        ).items()
+
+    for stem, shard_ids, pair in zip(("w13", "w2"), (("w1", "w3"), ("w2",)), pairs, strict=True):
+        for (suffix, tensor), expert in product(stored(*pair), range(experts.EXPERTS)):
+            parameter = getattr(layer, name := f"{stem}_{suffix}")
+            for shard_id, shard in zip(shard_ids, tensor[expert].cpu().chunk(len(shard_ids)), strict=True):
+                parameter.weight_loader(parameter, shard, name, shard_id, expert)
+    stems = (("w1", "w3"), ("w2",)) if is_fp4 else (("gate_proj", "up_proj"), ("down_proj",))
+    for names, pair in zip(stems, shared_pairs, strict=False):
+        for suffix, tensor in stored(*pair):
+            for name, shard in zip(names, tensor.cpu().chunk(len(names)), strict=True):
+                layer.load_shared_expert_weight(f"mlp.shared_experts.{name}.{suffix}", shard)
+    layer.process_weights_after_loading() if is_fp4 else layer.finalize_block_fp8_weights()
+
+
+def stage_tokens(x, weights, ids, codes, scales, *_, shared_x_sf, shared_block_m, **__):
+    """In place of vLLM's Triton kernel."""
+    if shared_x_sf is not None:
+        assert shared_x_sf.shape[1] == scales.shape[1] and len(shared_x_sf) >= shared_block_m >= len(x)
+    for destination, part in zip((codes, scales), to_fp8(x), strict=True):
+        destination.copy_(part)
+
+
+@pytest.mark.parametrize("shared_count", [0, 2])
+@pytest.mark.parametrize("is_fp4", [True, False])
+def test_mega_moe_through_deep_gemm(engine, device, monkeypatch, is_fp4, shared_count):
+    from vllm.utils import deep_gemm as wrapper
+
+    pairs, exact = experts.make_linears(is_fp4)
+    shared_pairs, shared_exact = experts.make_shared(is_fp4, shared_count) if shared_count else ((), None)
     monkeypatch.setattr(deep_gemm._mega_moe, "_has_transformed", False)
     monkeypatch.setattr(wrapper, "has_deep_gemm", lambda: True)
     monkeypatch.setattr(mega.current_platform, "is_device_capability", lambda wanted, **_: wanted == 90)
-    monkeypatch.setattr(mega, "get_ep_group", lambda: SimpleNamespace(device_group=None))
+    monkeypatch.setattr(mega, "get_ep_group", lambda: SimpleNamespace(device_group=None, world_size=1))
+    monkeypatch.setattr(mega.DeepGemmMegaMoEExperts, "_symm_buffers", {})
     monkeypatch.setattr(mega.DeepGemmMegaMoEExperts, "_synchronize_first_launch", lambda self: None)
+    if device == "cpu":
+        monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+        monkeypatch.setattr(mega, "prepare_megamoe_inputs", stage_tokens)
     with engine.start(None, flag=None):
-        if is_fp4:
-            layer = mega.DeepGemmMegaMoEExperts(engine.config, weight_format=mega.MEGA_MOE_MXFP4, **sizes)
-        else:
-            layer = Glm5NextMegaMoEExperts(engine.config, weight_block_size=(128, 128), **sizes)
-        for stem, shard_ids, (codes, scales) in zip(("w13", "w2"), (("w1", "w3"), ("w2",)), pairs, strict=True):
-            stored = {"weight": codes} | ({"weight_scale": ue8m0(scales)} if is_fp4 else {"weight_scale_inv": scales})
-            for (suffix, tensor), expert in product(stored.items(), range(experts.EXPERTS)):
-                parameter = getattr(layer, name := f"{stem}_{suffix}")
-                for shard_id, shard in zip(shard_ids, tensor[expert].cpu().chunk(len(shard_ids)), strict=True):
-                    parameter.weight_loader(parameter, shard, name, shard_id, expert)
-        if not is_fp4:
-            layer.finalize_block_fp8_weights()
+        layer = mega_moe_layer(engine, is_fp4, shared_pairs)
+        load_mega_moe(layer, is_fp4, pairs, shared_pairs)
 
+    assert layer.num_shared_experts == shared_count
     relayout = deep_gemm.relayout_fp4_weights_for_sm90_mega_moe if is_fp4 else torch.clone
     for (codes, scales), want in zip(
         (layer.l1_weights, layer.l2_weights), experts.in_deep_gemm_order(pairs), strict=True
     ):
         assert_same(codes, relayout(want[0]))
         assert_same(scales, want[1])
-    # vLLM loads the tokens with a Triton kernel.
-    if device == "cuda":
-        x, ids, weights = experts.make_tokens(50)
-        assert_close(layer(x, weights, ids), experts.expected_y(exact, False, x, ids, weights, 2.0), experts.TOLERANCE)
+    x, ids, weights = experts.make_tokens(50)
+    routed = experts.expected_y(exact, False, x, ids, weights, 2.0)
+    experts.give_routed_result(monkeypatch, routed)
+    shared = experts.expected_shared(shared_exact, x, 2.0) if shared_count else 0
+    assert_close(layer(x, weights, ids), routed + shared, experts.TOLERANCE)
