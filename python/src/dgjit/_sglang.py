@@ -37,6 +37,8 @@ def _softmax_logits(scores: Tensor, bias: Tensor | None, cap: float) -> Tensor:
 
 def _padding_rows(scores: Tensor, num_token_non_padded: Tensor | None, dp_real_rows: Tensor | None) -> Tensor | None:
     """Returns a mask [T, 1]. Each argument cuts the rows into equal parts, and counts the real ones that start each."""
+    if num_token_non_padded is None and dp_real_rows is None:
+        return None
     tokens, padding = scores.shape[0], None
     for name, counts in (("num_token_non_padded", num_token_non_padded), ("dp_real_rows", dp_real_rows)):
         if counts is None:
