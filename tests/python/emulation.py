@@ -122,14 +122,16 @@ def rms_norm(input, weight, residual, normalized, output, scales, static_scale, 
 
 
 def moe_gate(logits, bias, weights, ids, score, shared, groups, topk_groups, factor, flags):
-    assert score != SCORES["sqrtsoftplus"] and not shared
+    assert score != SCORES["sqrtsoftplus"]
     scores = logits.float().softmax(1) if score == SCORES["softmax"] else logits.float().sigmoid()
     ranks = (scores + (0 if bias is None else bias)).unflatten(1, (groups, -1))
     worst = ranks.topk(1 if bias is None else 2).values.sum(2).argsort(descending=True)[:, topk_groups or groups :]
     ranks[torch.arange(len(ranks))[:, None], worst] = -torch.inf
-    ids.copy_(ranks.flatten(1).topk(ids.shape[1]).indices)
-    weights.copy_(scores.gather(1, ids.long()))
-    weights /= weights.sum(1, keepdim=True) if flags & DG.GATE_RENORMALIZE else 1
+    best = ranks.flatten(1).topk(ids.shape[1] - shared).indices
+    total = scores.gather(1, best).sum(1, keepdim=True)
+    ids.copy_(torch.cat((best, logits.shape[1] + torch.arange(shared).expand(len(best), -1)), 1))
+    weights.copy_(torch.cat((scores.gather(1, best), (total / factor).expand(-1, shared)), 1))
+    weights /= total if flags & DG.GATE_RENORMALIZE else 1
     weights *= factor if flags & DG.GATE_SCALE_OUTPUT else 1
 
 

@@ -161,6 +161,15 @@ def test_a_layer_that_the_config_leaves_out_has_16_bit_weights(engine, device):
             loaded_linear(engine, "plain", device, "self_attn.o_proj")
 
 
+def test_scales_of_blocks_load_under_the_name_that_deepseek_v41_gives_them(engine, device):
+    (tensors, [exact]), x = projections("fp8_blocks_of_32", {"a": (HIDDEN, WIDTH)}, device), randn(3, WIDTH)
+    with engine.start(FORMATS["fp8_blocks_of_32"].config):
+        layer = linear(engine, "RowParallelLinear", "mlp.down_proj", WIDTH, HIDDEN)
+        load(layer, {key.removesuffix("_inv"): tensor for key, tensor in tensors.items()}, {"a": None})
+        engine.finish(layer)
+        assert_right(layer(x)[0], x.double() @ exact.T, "fp8_blocks_of_32")
+
+
 def test_missing_scales_other_blocks_and_updates_are_refused(engine, device):
     with engine.start(FORMATS["fp8_blocks"].config):
         with pytest.raises(dgjit.InvalidError, match=r"down_proj.weight_scale_inv is missing"):

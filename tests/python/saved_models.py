@@ -38,6 +38,14 @@ def new_model(kind, device, **fields):
     return model.eval().requires_grad_(False)
 
 
+def assert_same_rows(actual, expected, rounds_inputs):
+    """By the median over tokens, since rounding sends a few to another expert."""
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    print(f"Median error {errors.median():.4f}, largest {errors.max():.4f}")
+    assert errors.median() < (0.09 if rounds_inputs else 0.015)
+    assert errors.max() < 0.7
+
+
 def linears_of(model):
     """Those that `save` quantizes."""
     head = model.get_output_embeddings()

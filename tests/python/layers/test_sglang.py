@@ -26,20 +26,25 @@ from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers import linear as linear_layers
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.moe.topk import StandardTopKOutput, TopK
+from sglang.srt.layers.rotary_embedding import get_rope
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
+from sglang.srt.models.deepseek_v2 import AttnForwardMethod
 from sglang.srt.models.gpt_oss import GptOssForCausalLM
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.runtime_context import get_context, get_model, get_parallel
 from sglang.srt.server_args import ServerArgs
 
 import deep_gemm
 import experts
 from dgjit.plugins import _methods
 from dgjit.plugins import sglang as plugin
+from engine_models import attend, test_a_whole_model_from_safetensors  # noqa: F401
 from engine_tests import *  # noqa: F403
-from engine_tests import BF16, EXPERTS, MAX_TOKENS, STEM, TOPK, assert_right, loaded_linear, write_config
+from engine_tests import BF16, EXPERTS, FORMATS, MAX_TOKENS, STEM, TOPK, linear, loaded_linear, write_config
 from layer_cases import assert_best
 from reference import assert_close, assert_same, randn
 from saved_models import NARROW, REAL, new_model, save
@@ -47,11 +52,40 @@ from saved_models import NARROW, REAL, new_model, save
 load_plugins()
 
 
+def plain_attention(q, k, v, layer, *_, **__):
+    return attend(q.view(len(q), layer.tp_q_head_num, -1), k, v, layer.scaling)
+
+
+def unfused(operator, *arguments, **keywords):
+    """On CUDA, TopK calls the gate that the plugin takes over."""
+    return (operator.forward_cuda if isinstance(operator, TopK) else operator.forward_native)(*arguments, **keywords)
+
+
+def with_shared_rope(attention, k, k_rope, batch):
+    return torch.cat((k, k_rope.expand(-1, k.shape[1], -1)), 2)
+
+
+# For what would call SGLang's compiled kernels.
+STAND_INS = {
+    "kernels.fused_op.BaseFusedOp.forward": unfused,
+    "srt.layers.dual_gemm.is_cuda": lambda: False,
+    "srt.layers.qk_norm._is_cuda": False,
+    "srt.layers.rotary_embedding.factory.get_rope_cpu": lambda *arguments: get_rope(*arguments[:-1]),
+    "srt.layers.rotary_embedding.base.RotaryEmbedding.can_fuse_kv_store": lambda *_: False,
+    "srt.models.deepseek_v2.fused_a_gemm_weight_eligible": lambda *_, **__: False,
+    "srt.models.deepseek_v2.MoEGate.forward": lambda gate, x, *_, **__: x.float() @ gate.weight.float().T,
+    "srt.models.deepseek_v2.DeepseekV2AttentionMLA.dispatch_attn_forward_method": lambda *_: AttnForwardMethod.MHA,
+    "srt.models.deepseek_v2.DeepseekV2AttentionMLA._set_mla_kv_buffer": Mock(),
+    "srt.models.deepseek_v2.DeepseekV2AttentionMLA._concat_and_cast_mha_k": with_shared_rope,
+    "srt.models.deepseek_v2.DeepseekV2ForCausalLM.post_load_weights": Mock(),
+}
+
+
 class Sglang:
     name, linear = "sglang", linear_layers
 
-    def __init__(self, folder, device):
-        self.folder, self.device = folder, torch.device(device)
+    def __init__(self, folder, device, monkeypatch):
+        self.folder, self.device, self.monkeypatch = folder, torch.device(device), monkeypatch
 
     @contextmanager
     def start(self, quantization, rank=0, ranks=1, flag="dgjit", expert_parallel=False, deterministic=False, **fields):
@@ -109,12 +143,30 @@ class Sglang:
         how = {key: value for key, value in self.grouping.items() if key != "use_grouped_topk"}
         return layer(x, StandardTopKOutput(*moe_fused_gate(logits, self.bias, TOPK, **how), logits))
 
+    def load_model(self):
+        with get_model().override(shared_experts=loader.resolve_model_shared_experts(self.model_config, LoadConfig())):
+            return loader.DefaultModelLoader(LoadConfig()).load_model(
+                model_config=self.model_config, device_config=DeviceConfig(self.device.type)
+            )
+
+    def run_model(self, ids):
+        for name, stand_in in STAND_INS.items():
+            self.monkeypatch.setattr(f"sglang.{name}", stand_in)
+        model, positions = self.load_model(), torch.arange(len(ids))
+        sequence = {"req_pool_indices": positions[:1], "seq_lens": positions[-1:] + 1, "seq_lens_sum": len(ids)}
+        batch = ForwardBatch(
+            forward_mode=ForwardMode.EXTEND, batch_size=1, input_ids=ids, out_cache_loc=positions, **sequence
+        )
+        backend = SimpleNamespace(forward=plain_attention, resolve=lambda mode: None)
+        with forward_context(ForwardContext(backend)), torch.compiler.set_stance("force_eager"):
+            return model.model(ids, positions, batch)
+
 
 @pytest.fixture
 def engine(tmp_path, device, monkeypatch):
     monkeypatch.setattr("sglang.srt.layers.moe.token_dispatcher.standard.get_device", lambda: device)
     monkeypatch.setattr("sglang.srt.layers.rotary_embedding.factory.get_rope_cpu", Mock())
-    return Sglang(tmp_path, device)
+    return Sglang(tmp_path, device, monkeypatch)
 
 
 def test_the_flag_is_a_choice():
@@ -167,32 +219,34 @@ def test_the_indexers_top_k(engine, device):
         assert_best(packed, logits, zeros, lengths)
 
 
-# DeepSeek's kv_b_proj stays with SGLang, which needs its compiled kernels to load INT4.
-@pytest.mark.parametrize(
-    ("kind", "name"), [("qwen3_moe", "fp8_blocks"), ("qwen3_moe", "int4"), ("deepseek_v3", "fp8_blocks")]
-)
-def test_the_loader_builds_a_whole_model_from_safetensors(engine, kind, name, device, log):
-    """Its attention needs compiled kernels, so the layers run one by one."""
-    exact, x = new_model(kind, device, **REAL[kind] | NARROW[kind]), randn(6, 256)
-    save(exact, name, engine.folder)
+def test_latent_attention_gets_its_weights_in_sglangs_own_layout(engine, device, log):
+    exact = new_model("deepseek_v3", device, **REAL["deepseek_v3"] | NARROW["deepseek_v3"])
+    save(exact, "fp8_blocks", engine.folder)
     with engine.start("saved"):
-        load_config = LoadConfig()
-        model = loader.DefaultModelLoader(load_config).load_model(
-            model_config=engine.model_config, device_config=DeviceConfig(device)
-        )
-        ours, theirs = model.model.layers[1], exact.model.layers[1]
-        logits, weights, ids = theirs.mlp.gate(x.float())
-        factor = ours.mlp.experts.moe_runner_config.routed_scaling_factor or 1
-        y = ours.mlp.experts(x, StandardTopKOutput(weights / factor, ids.int(), logits))
-        assert_right(y, theirs.mlp.experts(x.float(), ids, weights).double(), name, 2)
-        fused, *parts = {
-            "qwen3_moe": ("qkv_proj", "q_proj", "k_proj", "v_proj"),
-            "deepseek_v3": ("fused_qkv_a_proj_with_mqa", "q_a_proj", "kv_a_proj_with_mqa"),
-        }[kind]
-        expected = torch.cat([theirs.self_attn.get_submodule(part)(x.float()) for part in parts], 1)
-        assert_right(ours.self_attn.get_submodule(fused)(x)[0], expected.double(), name)
-    [line] = log
-    assert "expert layers: " in line and "keeps expert" not in line
+        absorbed = engine.load_model().model.layers[1].self_attn.w_kc
+    assert_close(absorbed, exact.model.layers[1].self_attn.kv_b_proj.weight.view(4, 256, -1)[:, :128].double())
+    assert log[0].endswith("keeps linears (attention reads their weights): 2.")
+
+
+@pytest.mark.parametrize("name", ["int4", "gptq"])
+def test_a_packed_layer_tells_the_type_of_its_codes_as_glm_4_asks(engine, name, device):
+    with engine.start(FORMATS[name].config):
+        assert loaded_linear(engine, name, device)[0].weight.dtype == torch.int32
+
+
+def test_a_fused_layer_is_left_out_by_the_names_of_its_parts(engine):
+    """SGLang has no config for this format."""
+    parts = [f"{STEM}.mlp.{name}_proj" for name in ("gate", "up")]
+    with engine.start(FORMATS["fbgemm"].config | {"modules_to_not_convert": parts}):
+        layer = linear(engine, "MergedColumnParallelLinear", "mlp.gate_up_proj", 256, [384] * 2)
+        assert layer.weight.dtype == BF16
+
+
+def test_shared_experts_of_an_unknown_format_stay_apart_from_the_routed_ones():
+    from dgjit.plugins._sglang_layers import DgjitConfig
+
+    assert DgjitConfig.from_config({}).can_fuse_shared_expert()
+    assert not DgjitConfig.from_config({"quant_method": "w4afp8"}).can_fuse_shared_expert()
 
 
 def test_mega_moe_through_deep_gemm(engine, device, monkeypatch):

@@ -20,7 +20,7 @@ from checkpoints import BF16, F32
 from dgjit.plugins.transformers import DgjitConfig, convert
 from reference import assert_close
 from saved import FORMATS, gpt_oss_experts
-from saved_models import NARROW, REAL, SMALL, new_model, round_inputs, save, write
+from saved_models import NARROW, REAL, SMALL, assert_same_rows, new_model, round_inputs, save, write
 
 PRETRAINED = os.environ.get("DG_TEST_PRETRAINED", "HuggingFaceTB/SmolLM2-135M-Instruct")
 BRIEF = DgjitConfig(max_tokens=1)
@@ -36,13 +36,8 @@ def load(folder, device, **keywords):
 
 @torch.no_grad()
 def assert_same_logits(model, exact, rounds_inputs=False):
-    """By the median over tokens, since rounding sends a few to another expert."""
     ids = torch.randint(0, 1024, (2, 24), device=exact.device)
-    logits, expected = model(ids).logits, exact(ids).logits
-    errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
-    print(f"Median error {errors.median():.4f}, largest {errors.max():.4f}")
-    assert errors.median() < (0.09 if rounds_inputs else 0.015)
-    assert errors.max() < 0.7
+    assert_same_rows(model(ids).logits, exact(ids).logits, rounds_inputs)
 
 
 @pytest.fixture

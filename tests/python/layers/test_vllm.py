@@ -4,6 +4,7 @@ import pickle
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from stand_ins import make_importable
 if make_importable(
     "vllm",
     """vllm._C_stable_libtorch vllm._moe_C_stable_libtorch vllm.vllm_flash_attn vllm.third_party.flash_linear_attention
-    gguf mistral_common xgrammar""",
+    vllm.renderers gguf mistral_common xgrammar""",
 ):
     from vllm import platforms
 
@@ -23,7 +24,7 @@ if make_importable(
     platforms.current_platform.device_type = "cuda" if torch.cuda.is_available() else "cpu"
     platforms.current_platform.dispatch_key = platforms.current_platform.device_type.upper()
 
-from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import CompilationMode, LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import linear as linear_layers
@@ -32,6 +33,7 @@ from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe import deep_gemm_mega_moe as mega
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.gpt_oss import GptOssModel
@@ -40,13 +42,40 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import MLAAttentionImpl
 
 import deep_gemm
+import dgjit
 import experts
+from engine_models import attend, test_a_whole_model_from_safetensors  # noqa: F401
 from engine_tests import *  # noqa: F403
 from engine_tests import BF16, EXPERTS, FORMATS, MAX_TOKENS, STEM, TOPK, linear, load, loaded_linear, write_config
 from layer_cases import assert_best, assert_right, projections
 from reference import assert_close, assert_same, randn, to_fp8, ue8m0
 
 load_general_plugins()
+
+
+def group(rank, ranks):
+    ends = {"is_first_rank": rank == 0, "is_last_rank": rank == ranks - 1}
+    device_group = SimpleNamespace(rank=lambda: rank, size=lambda: ranks)
+    return SimpleNamespace(
+        rank_in_group=rank, world_size=ranks, device_group=device_group, all_reduce=torch.clone, **ends
+    )
+
+
+def attention_backend(*_, **__):
+    def make_impl(*arguments, **keywords):
+        scale = arguments[2] if arguments else keywords["scale"]
+        return MagicMock(scale=scale, supports_quant_query_input=False, dcp_world_size=1)
+
+    return MagicMock(get_name=lambda: "TRITON_ATTN", get_impl_cls=lambda: make_impl)
+
+
+def plain_attention(layer, q, k, v, **_):
+    return attend(*(each.view(len(each), -1, layer.head_size) for each in (q, k, v)), layer.impl.scale)
+
+
+def latent_attention(layer, q, latent, k_rope, **_):
+    k, v = layer.kv_b_proj(latent)[0].view(len(q), layer.num_heads, -1).split(layer.qk_nope_head_dim, 2)
+    return attend(q, torch.cat((k, k_rope.expand(-1, layer.num_heads, -1)), 2), v, layer.scale)
 
 
 class Vllm:
@@ -60,7 +89,8 @@ class Vllm:
 
     @contextmanager
     def start(self, quantization, rank=0, ranks=1, flag="dgjit", expert_parallel=False, deterministic=False, **fields):
-        write_config(self.folder, quantization, **fields)
+        if quantization != "saved":
+            write_config(self.folder, quantization, **fields)
         self.monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(deterministic)))
         self.model_config = ModelConfig(str(self.folder), quantization=flag, skip_tokenizer_init=True)
         # As a worker gets it.
@@ -71,8 +101,9 @@ class Vllm:
         self.config.model_config, self.config.quant_config = self.model_config, self.quant_config
         self.config.scheduler_config.max_num_batched_tokens = MAX_TOKENS
         self.config.parallel_config.enable_expert_parallel = expert_parallel
-        for name, (own, size) in {"_TP": (rank, ranks), "_EP": (rank, ranks), "_DP": (0, 1), "_PCP": (0, 1)}.items():
-            self.monkeypatch.setattr(parallel_state, name, SimpleNamespace(rank_in_group=own, world_size=size))
+        places = dict.fromkeys(("_TP", "_EP"), (rank, ranks)) | dict.fromkeys(("_DP", "_PP", "_PCP", "_DCP"), (0, 1))
+        for name, place in places.items():
+            self.monkeypatch.setattr(parallel_state, name, group(*place))
         with ExitStack() as stack:
             for each in (
                 set_current_vllm_config(self.config),
@@ -116,6 +147,23 @@ class Vllm:
         with set_forward_context(None, self.config):
             return layer(x, logits)
 
+    def run_model(self, ids):
+        stand_ins = {
+            "attention.get_attn_backend": attention_backend,
+            "attention.Attention.forward": plain_attention,
+            "mla_attention.get_attn_backend": attention_backend,
+            "mla_attention.get_mla_prefill_backend": MagicMock(),
+            "mla_attention.MLAAttention.forward": latent_attention,
+            "mla_attention.MLAAttention.process_weights_after_loading": MagicMock(),
+        }
+        for name, stand_in in stand_ins.items():
+            self.monkeypatch.setattr(f"vllm.model_executor.layers.attention.{name}", stand_in)
+        self.config.compilation_config.mode, self.config.compilation_config.custom_ops = CompilationMode.NONE, ["none"]
+        self.config.device_config.device = self.device
+        model = get_model(vllm_config=self.config)
+        with set_forward_context(None, self.config):
+            return model(ids, torch.arange(len(ids)))
+
 
 @pytest.fixture
 def engine(tmp_path, device, monkeypatch):
@@ -129,6 +177,13 @@ def test_latent_attention_can_read_weights_that_vllm_itself_cannot_load(engine, 
         load(layer, tensors, {"a": None})
         engine.finish(layer)
         assert_right(get_and_maybe_dequant_weights(layer, BF16), exact, "gptq_reordered")
+
+
+def test_a_decoder_that_reads_the_weights_itself_is_refused(engine):
+    with engine.start(FORMATS["fp8_blocks"].config):
+        engine.config.kernel_config.monokernel = True
+        with pytest.raises(dgjit.UnsupportedError, match=r"^--monokernel reads"):
+            linear(engine, "ReplicatedLinear", "a", 256, 256)
 
 
 def test_the_indexers_top_k(engine, device, monkeypatch):

@@ -19,6 +19,12 @@ from ._staging import Loader, Matrix, Staging, Stored, after_cuts
 
 # Latent attention multiplies by these weights itself, in the engine's layout.
 _ABSORBED = ("kv_b_proj", "wo_a")
+# The checkpoint's names for the parts of fused layers. An engine lists them only in its own configs.
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
 # What an engine raises for a scheme that it lacks, or that its kernels cannot run at these sizes.
 REFUSALS = (ValueError, AssertionError, RuntimeError)
 
@@ -69,7 +75,8 @@ class Chooser:
         """`unquantized` is the engine's class for 16-bit weights. `plain` and `packed` are ours."""
         check_gpu()
         stem, _, leaf = prefix.rpartition(".")
-        fused = getattr(self.config, "packed_modules_mapping", {}).get(leaf, ())
+        usual = () if self.is_engines else _FUSED.get(leaf, ())
+        fused = getattr(self.config, "packed_modules_mapping", {}).get(leaf, usual)
         try:
             scheme = self.quantization.scheme(prefix, *(f"{stem}.{name}" for name in fused))
         except UnsupportedError as error:
@@ -156,6 +163,10 @@ class PackedLinearMethod:
     def rank(self, layer: Any) -> int:
         raise NotImplementedError
 
+    def projections(self, sizes: Sequence[int]) -> list[int]:
+        """The rows of each of the checkpoint's matrices that the layer fuses."""
+        return list(sizes)
+
     def create_weights(
         self,
         layer: Any,
@@ -168,7 +179,7 @@ class PackedLinearMethod:
         weight_loader: Loader,
         **_: Any,
     ) -> None:
-        parts, k, scheme = list(output_partition_sizes), input_size_per_partition, self.given
+        parts, k, scheme = self.projections(output_partition_sizes), input_size_per_partition, self.given
         rows = parts[:-1] if sum(parts) == output_size else parts
         try:
             cut = after_cuts(scheme, rows, [] if k == input_size or scheme.reordered else [k])

@@ -3,10 +3,10 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from sglang.srt.layers.linear import LinearBase, get_group_rank_size
@@ -26,6 +26,7 @@ from .._moe_layer import Gating
 from .._sglang import fused_store_cache, moe_fused_gate
 from ..nn import Quantization, Scheme
 from ..nn._experts import Arithmetic
+from ..nn._schemes import TENSOR, WHOLE
 from ._common import ConfigFacts, options_for
 from ._methods import (
     REFUSALS,
@@ -64,10 +65,49 @@ class DgjitPlainLinearMethod(_InUsersCache, PlainLinearMethod, UnquantizedLinear
     pass
 
 
+def _keep_both_scales(fuse: Callable[..., Tensor], name: str, *, q_a: Tensor, kv_a: Tensor, **more: Any) -> Tensor:
+    """Of two scalars, SGLang passes on the query's alone. The other goes along for `_loader_of_both`."""
+    fused = fuse(name, q_a=q_a, kv_a=kv_a, **more)
+    if fused.ndim == 0:
+        vars(fused)["dgjit_both"] = torch.stack((q_a, kv_a))
+    return fused
+
+
+def _loader_of_both(loader: Loader, query_rows: int) -> Loader:
+    def load(param: Parameter, loaded_weight: Tensor) -> None:
+        scales = vars(loaded_weight).get("dgjit_both", loaded_weight)
+        if scales.numel() == 2:
+            loader(param, scales.flatten()[0])
+            param.data[query_rows:] = scales.flatten()[1].item()
+        else:
+            loader(param, scales)
+
+    return load
+
+
 class DgjitLinearMethod(_InUsersCache, PackedLinearMethod, LinearMethodBase):
+    chooser: "SglangChooser"
+
+    def _query_rows(self) -> int:
+        """Latent attention declares two fused projections as one, though each may have a scale for its tensor."""
+        has_tensor_scale = self.given.weights == "nvfp4" or self.given.block == TENSOR
+        return self.chooser.q_lora_rank if has_tensor_scale and self.name.endswith(".fused_qkv_a_proj_with_mqa") else 0
+
+    def projections(self, sizes: Sequence[int]) -> list[int]:
+        query_rows = self._query_rows()
+        return [query_rows, sum(sizes) - query_rows] if query_rows else list(sizes)
+
+    def create_weights(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
+        super().create_weights(layer, *arguments, **keywords)
+        # GLM-4's code asks for the type of `weight`, whatever the format calls its codes.
+        if not hasattr(layer, "weight"):
+            vars(layer)["weight"] = next(iter(self.staging.parameters.values())).data.new_empty((0, 0))
+
     def make_parameter(self, data: Tensor, stored: Stored | None, loader: Loader) -> Parameter:
         if stored is None:
             return plain_parameter(data, loader)
+        if stored.rows == WHOLE and (query_rows := self._query_rows()):
+            loader = _loader_of_both(loader, query_rows)
         n_dim = int(stored.is_transposed)
         packing = {"packed_dim": n_dim, "pack_factor": stored.packed_rows} if stored.packed_rows > 1 else {}
         return plain_parameter(data, loader, output_dim=n_dim, input_dim=1 - n_dim, **packing)
@@ -134,6 +174,7 @@ class DgjitMoEMethod(_InUsersCache, ExpertsMethod, FusedMoEMethodBase):
 
 class SglangChooser(Chooser):
     engine = "SGLang"
+    q_lora_rank = 0
 
     def __call__(self, layer: Any, prefix: str) -> Any:
         # A bare LinearBase is how SGLang asks whether a name is quantized, and it never gets weights.
@@ -162,6 +203,10 @@ class DgjitConfig(ConfigFacts, QuantizationConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         return SglangChooser(cls(), Quantization(config), is_engines=False).config
+
+    def can_fuse_shared_expert(self) -> bool:
+        """A quantized checkpoint may store it in another format than the routed experts."""
+        return not cast(Chooser, self.get_quant_method).quantization.config
 
     def get_scaled_act_names(self) -> list[str]:
         return []
@@ -196,6 +241,9 @@ def config_for(model_config: Any, engines_config: Callable[[], Any]) -> Any:
     hook("sglang.kernels.ops.attention.dsv4.attn.fused_store_cache", _ours_first(fused_store_cache, 3))
     for ours, most_positional in KERNELS.items():
         hook(f"sglang.kernels.ops.attention.dsv4.topk.{ours.__name__}", _ours_first(ours, most_positional))
+    q_lora_rank = getattr(model_config.hf_text_config, "q_lora_rank", None) or 0
+    if q_lora_rank:
+        hook("sglang.srt.models.deepseek_common.utils.fuse_qkv_a_proj_tensors", _keep_both_scales)
     HookRegistry.apply_hooks()
     quantization = _quantization_of(model_config)
     try:
@@ -203,4 +251,6 @@ def config_for(model_config: Any, engines_config: Callable[[], Any]) -> Any:
     except REFUSALS as error:
         _logger.debug("SGLang's own %s refuses the checkpoint: %s", model_config.quantization, error)
         own = None
-    return SglangChooser(own or DgjitConfig(), quantization, is_engines=own is not None).config
+    chooser = SglangChooser(own or DgjitConfig(), quantization, is_engines=own is not None)
+    chooser.q_lora_rank = q_lora_rank
+    return chooser.config

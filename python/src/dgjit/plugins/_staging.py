@@ -24,8 +24,8 @@ _E4M3, _BYTE, _WORD, _HALF = torch.float8_e4m3fn, torch.uint8, torch.int32, torc
 _HALVES = (torch.bfloat16, torch.float16)
 _BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 _IN_WORD = 8
-# Some models' code in the engines renames the tensors of MXFP8 layers and MXFP4 experts so.
-_MX_ALIASES = {"weight_scale": "weight_scale_inv", "weight_scale_inv": "weight_scale", "weight_packed": "weight"}
+# Some models' code in the engines renames the tensors of MX experts, and of linears with E4M3 in blocks, so.
+_ALIASES = {"weight_scale": "weight_scale_inv", "weight_scale_inv": "weight_scale", "weight_packed": "weight"}
 
 
 class Stored(NamedTuple):
@@ -148,9 +148,10 @@ class Staging:
         for name in dict.fromkeys(others):
             if name not in self.held:
                 self._add(name, torch.empty(0), None)
-        if scheme.block == MX and (scheme.weights == "e4m3" or (scheme.weights == "mxfp4" and matrix.experts)):
-            for name in filter(_MX_ALIASES.__contains__, self.held):
-                self._add(name, torch.empty(0, dtype=_BYTE), None, alias=_MX_ALIASES[name])
+        are_mx_experts = matrix.experts and scheme.weights in ("e4m3", "mxfp4") and scheme.block == MX
+        if are_mx_experts or (not matrix.experts and scheme.weights == "e4m3" and scheme.block[1] != WHOLE):
+            for name in filter(_ALIASES.__contains__, self.held):
+                self._add(name, torch.empty(0, dtype=_BYTE), None, alias=_ALIASES[name])
 
     def _new_data(self, stored: Stored) -> Tensor:
         rows = _ceil_div(sum(self.matrix.parts), stored.packed_rows)

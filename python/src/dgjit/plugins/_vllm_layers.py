@@ -184,6 +184,10 @@ class VllmChooser(Chooser):
 
     def settings(self) -> Settings:
         config = get_current_vllm_config()
+        if config.kernel_config.monokernel:
+            raise UnsupportedError(
+                "--monokernel reads weights in vLLM's own layout: leave out either it or --quantization dgjit"
+            )
         # Without all-to-all kernels, an expert layer gets the tokens of every data-parallel rank.
         max_tokens = config.scheduler_config.max_num_batched_tokens * config.parallel_config.data_parallel_size
         return Settings(options_for(bool(envs.VLLM_BATCH_INVARIANT)), max_tokens)
