@@ -25,6 +25,7 @@ quantized = {}
 
 
 def read(tensors, format, block):
+    tensors = {"weight_scale_inv" if name == "scale" else name: each for name, each in tensors.items()}
     if format in ("fp8", "fbgemm_fp8") and "weight_scale" in tensors:
         format = "compressed-tensors"
     is_int4 = "qweight" in tensors or "weight_shape" in tensors or format == "w4afp8"
@@ -166,7 +167,7 @@ def kv_store(input, indices, cache, format, page_size, rope, tail):
 
 def moe_layer(x, ids, weights, y, *rest):
     routed, shared, (shared_gate, expert_map, activation, limit, alpha, _, _, flags) = rest[:7], rest[7:14], rest[14:]
-    assert shared_gate is None and not flags & DG.LAYER_WEIGHTS_ON_INPUT
+    assert shared_gate is None
 
     def mlp(members, expert, x):
         l1, _, l2, _, l1_bias, l2_bias, _ = members
@@ -179,7 +180,9 @@ def moe_layer(x, ids, weights, y, *rest):
     sums = torch.zeros_like(x, dtype=torch.float32) if shared[0] is None else mlp(shared, ..., x)
     for expert in range(len(routed[0])):
         tokens, slots = (ids == expert).nonzero().unbind(1)
-        sums.index_add_(0, tokens, mlp(routed, expert, x[tokens]) * weights[tokens, slots, None])
+        own = weights[tokens, slots, None]
+        before, after = (own, 1) if flags & DG.LAYER_WEIGHTS_ON_INPUT else (1, own)
+        sums.index_add_(0, tokens, mlp(routed, expert, x[tokens] * before) * after)
     y.copy_(sums)
 
 

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from checkpoints import BF16, F32
-from saved import FORMATS, rounded
+from saved import FORMATS, OF_EXPERTS, rounded
 
 SMALL = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 # As Qwen3-30B-A3B and DeepSeek-V3, but for the layers, the vocabulary and the count of DeepSeek's experts.
@@ -30,7 +30,10 @@ def new_model(kind, device, **fields):
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=F32, experts_implementation="eager")
     for name, tensor in model.state_dict().items():
-        if tensor.ndim == 1:
+        if not tensor.is_floating_point():
+            # A table of each token's experts.
+            tensor.random_(config.n_routed_experts)
+        elif tensor.ndim == 1:
             tensor.normal_(0 if "bias" in name else 1, 0.1)
         else:
             tensor.normal_(0, 1 if "embed" in name else tensor.shape[-1] ** -0.5)
@@ -46,10 +49,14 @@ def assert_same_rows(actual, expected, rounds_inputs):
     assert errors.max() < 0.7
 
 
+def is_linear(module):
+    return type(module) is torch.nn.Linear or type(module).__name__.endswith("GroupedLinear")
+
+
 def linears_of(model):
     """Those that `save` quantizes."""
     head = model.get_output_embeddings()
-    return {key: each for key, each in model.named_modules() if type(each) is torch.nn.Linear and each is not head}
+    return {key: each for key, each in model.named_modules() if is_linear(each) and each is not head}
 
 
 def round_inputs(model, name):
@@ -59,26 +66,28 @@ def round_inputs(model, name):
 
 
 def save(model, name, folder, dtype=BF16, expert_names=("gate_proj", "up_proj", "down_proj")):
-    """Leaves the model with the weights that were saved, dequantized."""
+    """Leaves the model with the weights that were saved, dequantized. Beside a format of experts alone, FP8 is used."""
     tensors, linears = {}, {f"{key}.weight" for key in linears_of(model)}
 
-    def add(prefix, weights):
-        layer = FORMATS[name].quantize(weights)
+    def add(prefix, weights, name=name):
+        layer = OF_EXPERTS[name].quantize(weights.contiguous())
         weights.copy_(layer.read().exact)
         tensors.update({f"{prefix}.{key}": tensor.cpu() for key, tensor in layer.tensors.items()})
 
     for key, tensor in model.state_dict().items():
         stem, _, leaf = key.rpartition(".")
         if key in linears:
-            add(stem, tensor)
+            add(stem, tensor, name if name in FORMATS else "fp8_ue8m0")
         elif leaf in ("gate_up_proj", "down_proj"):
             names = expert_names[:2] if leaf == "gate_up_proj" else expert_names[2:]
-            for expert, weights in enumerate(tensor):
+            # Llama-4 holds them transposed, and quantizers store each expert as a linear layer.
+            for expert, weights in enumerate(tensor.mT if model.config.model_type == "llama4_text" else tensor):
                 for projection, part in zip(names, weights.chunk(len(names)), strict=True):
                     add(f"{stem}.{expert}.{projection}", part)
         else:
-            tensors[key] = tensor.to("cpu", F32 if "correction" in key else dtype, copy=True)
-    write(model, tensors, FORMATS[name].config, folder, dtype)
+            keeps_type = "correction" in key or not tensor.is_floating_point()
+            tensors[key] = tensor.to("cpu", tensor.dtype if keeps_type else dtype, copy=True)
+    write(model, tensors, OF_EXPERTS[name].config, folder, dtype)
     return tensors
 
 

@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import dgjit
 from checkpoints import BF16, F32
 from dgjit.plugins.transformers import DgjitConfig, convert
-from reference import assert_close
-from saved import FORMATS, gpt_oss_experts
+from reference import E4M3, assert_close
+from saved import FORMATS, OF_EXPERTS, gpt_oss_experts
 from saved_models import NARROW, REAL, SMALL, assert_same_rows, new_model, round_inputs, save, write
 
 PRETRAINED = os.environ.get("DG_TEST_PRETRAINED", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -97,6 +97,58 @@ def test_gpt_oss(device, tmp_path):
     config = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
     write(exact, tensors | {stem + key: each.cpu() for key, each in experts.items()}, config, tmp_path)
     assert_same_logits(load(tmp_path, device), exact)
+
+
+@pytest.fixture
+def llama4(device):
+    return new_model("llama4_text", device, **SMALL, intermediate_size_mlp=256, head_dim=64, num_experts_per_tok=2)
+
+
+@pytest.mark.parametrize("name", ["fp8_channels", "int4"])
+def test_llama4_with_each_experts_own_tensors(name, llama4, device, tmp_path, log):
+    tensors = {f"language_model.{key}": each for key, each in save(llama4, name, tmp_path).items()}
+    write(llama4, tensors, FORMATS[name].config, tmp_path)
+    assert_same_logits(load(tmp_path, device), llama4, FORMATS[name].rounds_inputs)
+    assert "expert layers: 2" in log[0]
+
+
+def test_llama4_with_fused_experts(llama4, device, tmp_path, log):
+    tensors = {key: each.to(BF16).cpu() for key, each in llama4.state_dict().items()}
+    write(llama4, tensors, None, tmp_path)
+    assert_same_logits(load(tmp_path, device), llama4)
+    assert "expert layers: 2" in log[0]
+    codes = {key: each.to(E4M3) for key, each in tensors.items() if each.ndim == 3}
+    write(llama4, tensors | codes, FORMATS["fp8_static"].config, tmp_path)
+    with pytest.raises(dgjit.UnsupportedError, match="down_proj holds the codes of all experts"):
+        load(tmp_path, device)
+
+
+def test_codes_under_unknown_names_are_refused_if_their_layer_needs_them(qwen, device, tmp_path):
+    tensors, config = save(qwen, "int4", tmp_path), FORMATS["int4"].config
+    spare = {key.replace("o_proj", "spare"): each.clone() for key, each in tensors.items() if "1.self_attn.o_p" in key}
+    draft = {key.replace("layers.1", "layers.2"): each.clone() for key, each in spare.items()}
+    write(qwen, tensors | spare | draft, config, tmp_path)
+    assert_same_logits(
+        AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device, quantization_config=BRIEF), qwen
+    )
+    write(qwen, {key.replace("1.mlp.experts", "1.mlp.others"): each for key, each in tensors.items()}, config, tmp_path)
+    with pytest.raises(dgjit.UnsupportedError, match=r"1\.mlp\.others\.0\.down_proj\.weight_packed is quantized, but"):
+        load(tmp_path, device)
+
+
+def test_deepseek_v4_under_its_checkpoints_own_names(device, tmp_path, log):
+    sizes = {"head_dim": 128, "q_lora_rank": 128, "o_lora_rank": 128, "o_groups": 2, "moe_intermediate_size": 128}
+    sizes["layer_types"] = ["heavily_compressed_attention", "compressed_sparse_attention"]
+    sizes["mlp_layer_types"] = ["hash_moe", "moe"]
+    exact = new_model("deepseek_v4", device, hidden_size=256, num_attention_heads=4, n_routed_experts=16, **sizes)
+    names = {"self_attn": "attn", "mlp": "ffn", "o_a_proj": "wo_a", "o_b_proj": "wo_b", "weight_scale_inv": "scale"}
+    tensors = {
+        ".".join(names.get(word, word) for word in key.removeprefix("model.").split(".")): each
+        for key, each in save(exact, "deepseek_fp4", tmp_path, expert_names=("w1", "w3", "w2")).items()
+    }
+    write(exact, tensors, OF_EXPERTS["deepseek_fp4"].config, tmp_path)
+    assert_same_logits(load(tmp_path, device, quantization_config=DgjitConfig(max_tokens=1, inputs="16_bit")), exact)
+    assert "mxfp4 expert layers: 2" in log[0]
 
 
 def test_16_bit_inputs_and_router_logits(qwen, device, tmp_path):

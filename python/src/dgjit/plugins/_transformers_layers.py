@@ -4,7 +4,6 @@ transformers repeats a layer's code in each model that has it. So a module is kn
 finds every copy and mistakes no variant for one.
 """
 
-from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
@@ -14,14 +13,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
-from transformers.integrations.moe import _default_apply_gate
 
-from .._errors import InvalidError, UnsupportedError
-from .._moe_layer import Activation, Experts
+from .._errors import UnsupportedError
+from .._moe_layer import Activation
 from .._options import Options
 from .._quantize import rms_norm
-from ..nn import ExpertLayer, Layer, Scheme, linear, pack_experts
-from ..nn._experts import Arithmetic
+from ..nn import Layer, linear
 from ..nn._router import Ranking, route
 from ._common import is_plain_matrix
 
@@ -62,6 +59,17 @@ class _Linear(Layer):
 
     def rehearse(self, dtype: torch.dtype, options: Options) -> None:
         linear(self.weight.new_empty((1, self.weight.shape[1])), self.weight, self.bias, options=options)
+
+
+class GroupedLinear(torch.nn.ModuleList):
+    """Gives each of the G groups of x [..., G, K] a linear layer of its own."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.stack([layer(group) for layer, group in zip(self, x.unbind(-2), strict=True)], -2)
+
+
+def is_grouped_linear(module: Module) -> bool:
+    return hasattr(module, "n_groups") and is_copy(module, "deepseek_v4", "DeepseekV4GroupedLinear.forward")
 
 
 class _Norm(Layer):
@@ -144,90 +152,8 @@ def adopt_16_bit(module: Module, options: Options) -> str | None:
     return None
 
 
-def is_experts(module: Module) -> bool:
-    """Whether it follows `experts_implementation`."""
-    return hasattr(module, "is_concatenated")
-
-
 def activation_of(module: Any) -> Activation:
     name = type(module.act_fn).__name__
     if name not in _ACTIVATIONS:
         raise UnsupportedError(f"their activation is {name}")
     return _ACTIVATIONS[name]
-
-
-def _clamped_step(experts: Any) -> Arithmetic:
-    if activation_of(experts) != "silu":
-        raise UnsupportedError(f"they clamp the result of {type(experts.act_fn).__name__}")
-    return {"activation": "swiglustep", "limit": experts.limit}
-
-
-_GATES: dict[tuple[str, str], Callable[[Any], Arithmetic]] = {
-    ("gpt_oss", "GptOssExperts"): lambda experts: {
-        "activation": "swiglu_oai",
-        "gating": "interleaved",
-        "alpha": experts.alpha,
-        "limit": experts.limit,
-    },
-    ("deepseek_v4", "DeepseekV4Experts"): lambda experts: {
-        "activation": activation_of(experts),
-        "limit": experts.limit,
-    },
-    ("glm5_next", "Glm5NextTextExperts"): lambda experts: {"limit": experts.swiglu_limit},
-    ("minimax_m3_vl", "MiniMaxM3VLExperts"): lambda experts: {
-        "activation": "swiglu_oai",
-        "alpha": experts.swiglu_alpha,
-        "limit": experts.swiglu_limit,
-    },
-    ("step3p7", "Step3p7Experts"): _clamped_step,
-}
-
-
-def arithmetic_of(experts: Any) -> Arithmetic:
-    if not experts.has_gate:
-        return {"activation": activation_of(experts), "gating": "none"}
-    if type(experts)._apply_gate is _default_apply_gate:
-        return {"activation": activation_of(experts)}
-    for (model, name), read in _GATES.items():
-        if is_copy(experts, model, f"{name}._apply_gate"):
-            return read(experts)
-    raise UnsupportedError(f"{type(experts).__name__} has a gate of its own")
-
-
-class DgjitExperts(ExpertLayer):
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return super().forward(hidden_states, top_k_index, top_k_weights)
-
-
-def _own_tensors(experts: Any) -> dict[str, Tensor]:
-    tensors = {name: tensor.data for name, tensor in experts.named_parameters(recurse=False)}
-    return {
-        name: tensor.mT.contiguous() if experts.is_transposed and tensor.ndim == 3 else tensor
-        for name, tensor in tensors.items()
-    }
-
-
-def _check_shapes(experts: Any, packed: Experts) -> None:
-    for name, weights in (("gate_up_proj" if experts.has_gate else "up_proj", packed.l1), ("down_proj", packed.l2)):
-        own = getattr(experts, name)
-        if weights.shape != (shape := tuple((own.mT if experts.is_transposed else own).shape)):
-            raise InvalidError(f"{name} has the weights {list(weights.shape)}: the model needs {list(shape)}")
-
-
-def new_experts(
-    experts: Any, tensors: Mapping[str, Tensor] | None, scheme: Scheme, device: torch.device, options: Options
-) -> Module:
-    """Without `tensors`, from the module's own weights."""
-    arithmetic = arithmetic_of(experts)
-    interleaved = arithmetic.get("gating") == "interleaved"
-    packed = pack_experts(tensors or _own_tensors(experts), scheme, interleaved=interleaved, device=device)
-    _check_shapes(experts, packed)
-    # Only the warm-up uses it.
-    sizes = (
-        getattr(experts.config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
-    )
-    topk = next((size for size in sizes if isinstance(size, int)), 1)
-    arithmetic["power_of_two"] = scheme.power_of_two
-    layer = DgjitExperts(packed, topk, options=options, **arithmetic)
-    vars(layer)["num_experts"] = len(packed.l1.data)
-    return layer

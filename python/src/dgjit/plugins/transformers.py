@@ -19,6 +19,7 @@ from torch.nn import Module
 
 from .._errors import Error, InvalidError, UnsupportedError, choose
 from .._options import Options
+from .._packing import Shard
 from ..nn import PLAIN, Linear, Quantization, Scheme, warmup
 from ._common import NAME, Report, check_gpu, check_version, is_plain_matrix, options_for
 
@@ -30,8 +31,9 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS  # noqa: E402
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer  # noqa: E402
 from transformers.utils.quantization_config import QuantizationConfigMixin  # noqa: E402
 
+from ._transformers_experts import arithmetic_of, is_experts, new_experts  # noqa: E402
 from ._transformers_fusion import Part, fuse, parts_of  # noqa: E402
-from ._transformers_layers import adopt_16_bit, arithmetic_of, is_experts, new_experts  # noqa: E402
+from ._transformers_layers import GroupedLinear, adopt_16_bit, is_grouped_linear  # noqa: E402
 
 __all__ = ["DgjitConfig", "convert"]
 
@@ -68,11 +70,11 @@ class _Quantized(NamedTuple):
 
 
 class _Vacancy(Module):
-    """Has no parameter for transformers to load. Some models' initialization touches a child's weight."""
+    """Has no parameter for transformers to load. Some models' initialization touches a child's tensors."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.weight, self.bias = torch.empty(0, 0), None
+        self.weight, self.bias = torch.empty(0, 0), torch.empty(0)
 
 
 def _holds_codes(tensor: Tensor) -> bool:
@@ -104,25 +106,48 @@ def _find_quantized(
     found = {}
     for (name, stored_name), own in owned.items():
         module = modules.get(name)
-        if (type(module) is torch.nn.Linear or (module and is_experts(module))) and any(
-            map(_holds_codes, own.values())
-        ):
+        is_served = module and (type(module) is torch.nn.Linear or is_grouped_linear(module) or is_experts(module))
+        if is_served and any(map(_holds_codes, own.values())):
             found[name] = _Quantized(module, stored_name, own)
     return found
 
 
-def _new_module(quantized: _Quantized, scheme: Scheme, device: torch.device, options: Options) -> Module:
+def _layer_of(name: str) -> str:
+    """The name up to its first number, such as "model.layers.3"."""
+    return re.sub(r"(\.\d+)\..*", r"\1", name)
+
+
+def _refuse_stray_codes(model: Module, others: Mapping[str, Tensor], rename: Callable[[str], str]) -> None:
+    """`others` are the tensors that transformers is to load.
+
+    It would take codes for weights and drop their scales. Or, under names that it does not know, it would skip them
+    and leave their layer with random weights. Codes of a layer that lacks nothing, such as a draft head's, do no harm.
+    """
+    reals = {name.removesuffix(".weight"): each for name, each in model.named_parameters() if each.is_floating_point()}
+    loaded = {rename(key.removesuffix(".weight")) for key in others}
+    lacking = {_layer_of(name) for name, each in reals.items() if each.ndim > 1 and name not in loaded}
+    for key in (key for key, tensor in others.items() if _holds_codes(tensor)):
+        owners = [rename(owner) for owner in (key.rpartition(".")[0], key, key.removesuffix("_blocks"))]
+        if any(owner in reals for owner in owners) or _layer_of(owners[0]) in lacking:
+            raise UnsupportedError(f"{key} is quantized, but is of no nn.Linear or experts: only those are served")
+
+
+def _new_module(
+    quantized: _Quantized, parent: Module, scheme: Scheme, device: torch.device, options: Options
+) -> Module:
     module, _, tensors = quantized
     if scheme == PLAIN:
         raise InvalidError("its weights are quantized, but the quantization config leaves them out, or there is none")
     if is_experts(module):
-        return new_experts(module, tensors, scheme, device, options)
-    layer = Linear.from_checkpoint({name: each.to(device) for name, each in tensors.items()}, scheme, options=options)
-    if layer.weight.shape != (shape := (module.out_features, module.in_features)):
-        raise InvalidError(f"its weights are {list(layer.weight.shape)}: the model needs {list(shape)}")
-    if (layer.bias is None) != (module.bias is None):
-        raise InvalidError(f"the checkpoint has {'no' if layer.bias is None else 'a'} bias for it, unlike the model")
-    return layer
+        return new_experts(module, parent, tensors, scheme, device, options)
+    tensors, groups = {name: each.to(device) for name, each in tensors.items()}, getattr(module, "n_groups", 1)
+    layers = [Linear.from_checkpoint(tensors, scheme, n_shard=Shard(i, groups), options=options) for i in range(groups)]
+    stored, shape = [groups * layers[0].out_features, layers[0].in_features], [module.out_features, module.in_features]
+    if stored != shape:
+        raise InvalidError(f"its weights are {stored}: the model needs {shape}")
+    if (layers[0].bias is None) != (module.bias is None):
+        raise InvalidError(f"the checkpoint has {'a' if module.bias is None else 'no'} bias for it, unlike the model")
+    return GroupedLinear(layers) if is_grouped_linear(module) else layers[0]
 
 
 def _convert(model: Module, found: Mapping[str, _Quantized], quantization: Quantization, config: DgjitConfig) -> str:
@@ -150,6 +175,10 @@ def _convert(model: Module, found: Mapping[str, _Quantized], quantization: Quant
         # What lay inside a module that has been replaced.
         if (module := _submodule(model, name)) is None:
             continue
+        parent = model.get_submodule(name.rpartition(".")[0])
+        # transformers widens these 16-bit weights to FP32, which would then be the type of every layer's input.
+        if type(module).__name__ == "DeepseekV4RMSNorm":
+            module.to(dtype)
         with _naming(name):
             parts = [part for leaf in parts_of(module) if (part := part_named(f"{name}.{leaf}"))]
             if len(parts) == 3 and (fused := fuse(module, parts, options)):
@@ -157,7 +186,7 @@ def _convert(model: Module, found: Mapping[str, _Quantized], quantization: Quant
                 report.serve("fused linears" if fused is module else "MLPs", parts[0].scheme)
             elif quantized := found.get(name):
                 scheme = scheme_of(quantized)
-                model.set_submodule(name, _new_module(quantized, scheme, device, options))
+                model.set_submodule(name, _new_module(quantized, parent, scheme, device, options))
                 report.serve("expert layers" if is_experts(quantized.module) else "linears", scheme)
             elif is_experts(module):
                 try:
@@ -165,7 +194,7 @@ def _convert(model: Module, found: Mapping[str, _Quantized], quantization: Quant
                 except UnsupportedError as error:
                     report.leave("expert layers", error)
                 else:
-                    model.set_submodule(name, new_experts(module, None, PLAIN, device, options))
+                    model.set_submodule(name, new_experts(module, parent, None, PLAIN, device, options))
                     report.serve("expert layers", PLAIN)
             elif kind := adopt_16_bit(module, options):
                 report.serve(kind)
@@ -241,13 +270,9 @@ class DgjitQuantizer(HfQuantizer):
             model.set_submodule(name, _Vacancy())
         taken = [rf"(^|\.){re.escape(name.removeprefix(prefix))}\." for name in self.found]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *taken}
-        # transformers would take the codes of any other module for its weights, and drop their scales.
-        reals = {name.removesuffix(".weight") for name, each in model.named_parameters() if each.is_floating_point()}
-        for key, tensor in tensors.items():
-            stored_name = key.rpartition(".")[0]
-            owners = (stored_name, key, key.removesuffix("_blocks")) if _holds_codes(tensor) else ()
-            if any(rename(owner, converters) in reals for owner in owners):
-                raise UnsupportedError(f"{key} is quantized, but is of no nn.Linear or experts: only those are served")
+        stems = tuple(f"{each.stored_name}." for each in self.found.values())
+        others = {key: tensor for key, tensor in tensors.items() if not key.startswith(stems)}
+        _refuse_stray_codes(model, others, lambda name: rename(name, converters))
         return weight_conversions
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
