@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("engine_tests", "reference")
+pytest.register_assert_rewrite("engine_models", "engine_tests", "reference", "saved_models")
 
 
 @pytest.fixture(autouse=True)

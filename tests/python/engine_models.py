@@ -60,3 +60,14 @@ def test_a_whole_model_from_safetensors(engine, model, name, device, log, monkey
     assert_same_rows(states, exact.model(ids[None]).last_hidden_state[0], FORMATS[name].rounds_inputs)
     [line] = log
     assert "keeps" not in line and ("expert layers: " in line) == (kind != "llama")
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"gptq_reordered"}))
+def test_dummy_weights_run(engine, name, device, log):
+    model = new_model("qwen3_moe", device, **MODELS["qwen3_moe"][1], num_hidden_layers=1)
+    save(model, name, engine.folder)
+    leave_out_routers(model, engine.folder)
+    with engine.start("saved"):
+        states = engine.run_model(torch.arange(4, device=device), "dummy")
+    [line] = log
+    assert states.isfinite().all() and "expert layers: 1" in line and "keeps" not in line

@@ -126,16 +126,18 @@ def test_grouped_routing_with_a_bias_and_a_factor(engine, device):
     assert_right(y, experts(x, ids, 2.5 * scores / scores.sum(1, keepdim=True)), "int4", 2)
 
 
-def test_gpt_oss_experts_whose_last_rank_is_padded(engine, device):
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_gpt_oss_experts_whose_last_rank_is_padded(engine, device, ranks):
+    """The last of four has only padding."""
     (tensors, exact), x, logits = (
         gpt_oss_experts(EXPERTS, HIDDEN, 160, device),
         randn(9, HIDDEN),
         randn(9, EXPERTS, dtype=F32),
     )
     y = 0
-    for rank in range(2):
+    for rank in range(ranks):
         config = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
-        with engine.start(config, rank, 2, kind="gpt_oss", intermediate_size=160, num_local_experts=EXPERTS):
+        with engine.start(config, rank, ranks, kind="gpt_oss", intermediate_size=160, num_local_experts=EXPERTS):
             layer = engine.gpt_oss_experts(HIDDEN, 160, tensors)
             engine.finish(layer)
             y += engine.run_experts(layer, x, logits).double()
@@ -180,9 +182,48 @@ def test_missing_scales_other_blocks_and_updates_are_refused(engine, device):
         with pytest.raises(dgjit.UnsupportedError, match="weights cannot be updated"):
             load(layer, tensors, {"a": None})
         experts, layer = Experts("fp8_blocks", HIDDEN, WIDTH, device), engine.experts(HIDDEN, WIDTH)
-        engine.load_experts(layer, {key: each for key, each in experts.tensors.items() if not key.startswith("5.up")})
+        del experts.tensors["5.up_proj.weight_scale_inv"]
+        engine.load_experts(layer, experts.tensors)
         with pytest.raises(dgjit.InvalidError, match="w13_weight_scale_inv is missing from the checkpoint, in part"):
             engine.finish(layer)
+
+
+@pytest.mark.parametrize("name", sorted(OF_EXPERTS.keys() - {"gptq_reordered"}))
+def test_experts_that_the_checkpoint_lacks_are_refused(engine, name, device):
+    tensors = Experts(name, HIDDEN, WIDTH, device).tensors
+
+    def loaded(without):
+        with engine.start(OF_EXPERTS[name].config):
+            layer = engine.experts(HIDDEN, WIDTH)
+            engine.load_experts(layer, {key: each for key, each in tensors.items() if f"{without}." not in f"{key}."})
+            engine.finish(layer)
+        return next(module.dgjit for module in layer.modules() if hasattr(module, "dgjit"))
+
+    cases = {"5.up_proj": "w13", "0.down_proj": "w2", "down_proj": "w2"}
+    unused = ("input_scale", "input_global_scale", "weight_shape", "g_idx")
+    cases |= {key: "w13" for key in tensors if key.startswith("3.up") and not key.endswith(unused)}
+    for without, matrix in cases.items():
+        with pytest.raises(dgjit.InvalidError, match=rf"experts\.{matrix}_\w+ is missing from the checkpoint, in part"):
+            loaded(without)
+    empty = loaded(without="proj")
+    with pytest.raises(dgjit.InvalidError, match=r"mlp\.experts has no weights"):
+        empty(randn(3, HIDDEN), *routing(randn(3, EXPERTS, dtype=F32)))
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"plain"}))
+def test_projections_that_the_checkpoint_lacks_are_refused(engine, name, device):
+    """A layer with none may be one that the model never runs."""
+    tensors, _ = projections(name, {"gate": (WIDTH, HIDDEN)}, device)
+    with engine.start(FORMATS[name].config):
+        empty, half = (
+            linear(engine, "MergedColumnParallelLinear", "mlp.gate_up_proj", HIDDEN, [WIDTH] * 2) for _ in range(2)
+        )
+        engine.finish(empty)
+        with pytest.raises(dgjit.InvalidError, match=r"mlp\.gate_up_proj has no weights"):
+            empty(randn(3, HIDDEN))
+        load(half, tensors, {"gate": 0})
+        with pytest.raises(dgjit.InvalidError, match=r"gate_up_proj\.\w+ is missing from the checkpoint, in part"):
+            engine.finish(half)
 
 
 def test_a_checkpoint_that_stores_projections_fused(engine, device):

@@ -42,7 +42,7 @@ import deep_gemm
 import experts
 from dgjit.plugins import _methods
 from dgjit.plugins import sglang as plugin
-from engine_models import attend, test_a_whole_model_from_safetensors  # noqa: F401
+from engine_models import attend, test_a_whole_model_from_safetensors, test_dummy_weights_run  # noqa: F401
 from engine_tests import *  # noqa: F403
 from engine_tests import BF16, EXPERTS, FORMATS, MAX_TOKENS, STEM, TOPK, linear, loaded_linear, write_config
 from layer_cases import assert_best
@@ -143,16 +143,17 @@ class Sglang:
         how = {key: value for key, value in self.grouping.items() if key != "use_grouped_topk"}
         return layer(x, StandardTopKOutput(*moe_fused_gate(logits, self.bias, TOPK, **how), logits))
 
-    def load_model(self):
-        with get_model().override(shared_experts=loader.resolve_model_shared_experts(self.model_config, LoadConfig())):
-            return loader.DefaultModelLoader(LoadConfig()).load_model(
+    def load_model(self, load_format="auto"):
+        config = LoadConfig(load_format)
+        with get_model().override(shared_experts=loader.resolve_model_shared_experts(self.model_config, config)):
+            return loader.get_model_loader(config).load_model(
                 model_config=self.model_config, device_config=DeviceConfig(self.device.type)
             )
 
-    def run_model(self, ids):
+    def run_model(self, ids, load_format="auto"):
         for name, stand_in in STAND_INS.items():
             self.monkeypatch.setattr(f"sglang.{name}", stand_in)
-        model, positions = self.load_model(), torch.arange(len(ids))
+        model, positions = self.load_model(load_format), torch.arange(len(ids))
         sequence = {"req_pool_indices": positions[:1], "seq_lens": positions[-1:] + 1, "seq_lens_sum": len(ids)}
         batch = ForwardBatch(
             forward_mode=ForwardMode.EXTEND, batch_size=1, input_ids=ids, out_cache_loc=positions, **sequence

@@ -44,7 +44,7 @@ from vllm.v1.attention.backend import MLAAttentionImpl
 import deep_gemm
 import dgjit
 import experts
-from engine_models import attend, test_a_whole_model_from_safetensors  # noqa: F401
+from engine_models import attend, test_a_whole_model_from_safetensors, test_dummy_weights_run  # noqa: F401
 from engine_tests import *  # noqa: F403
 from engine_tests import BF16, EXPERTS, FORMATS, MAX_TOKENS, STEM, TOPK, linear, load, loaded_linear, write_config
 from layer_cases import assert_best, assert_right, projections
@@ -147,7 +147,7 @@ class Vllm:
         with set_forward_context(None, self.config):
             return layer(x, logits)
 
-    def run_model(self, ids):
+    def run_model(self, ids, load_format="auto"):
         stand_ins = {
             "attention.get_attn_backend": attention_backend,
             "attention.Attention.forward": plain_attention,
@@ -159,7 +159,7 @@ class Vllm:
         for name, stand_in in stand_ins.items():
             self.monkeypatch.setattr(f"vllm.model_executor.layers.attention.{name}", stand_in)
         self.config.compilation_config.mode, self.config.compilation_config.custom_ops = CompilationMode.NONE, ["none"]
-        self.config.device_config.device = self.device
+        self.config.device_config.device, self.config.load_config.load_format = self.device, load_format
         model = get_model(vllm_config=self.config)
         with set_forward_context(None, self.config):
             return model(ids, torch.arange(len(ids)))

@@ -1,13 +1,13 @@
 """The quantization methods of vLLM and SGLang, whose interfaces are nearly the same."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._errors import UnsupportedError
+from .._errors import InvalidError, UnsupportedError
 from .._options import Options
 from .._packing import Shard
 from ..nn import PLAIN, ExpertLayer, Linear, Quantization, Scheme, linear
@@ -32,10 +32,26 @@ REFUSALS = (ValueError, AssertionError, RuntimeError)
 class Settings(NamedTuple):
     options: Options
     max_tokens: int
+    is_dummy: bool
+    """Whether the engine makes up the weights."""
 
     @property
     def warming(self) -> Options:
         return warming(self.options, self.max_tokens)
+
+
+class _Unloaded:
+    """In place of a layer that got no weights. Models build some that they never run, so only running it fails."""
+
+    options = None
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, *_: object) -> NoReturn:
+        raise InvalidError(f"{self.name} has no weights: the checkpoint lacks them, or the engine did not load them")
+
+    project = __call__
 
 
 class Chooser:
@@ -110,6 +126,17 @@ class Chooser:
             return make(self, scheme, layer, prefix)
         except UnsupportedError as error:
             return self.leave(layer, prefix, "expert layers", error, scheme)
+
+    def skips_empty(self, layer: Any, name: str, kind: str, stagings: Sequence[Staging]) -> bool:
+        """Finishes a layer for which nothing has arrived, and returns whether it was one."""
+        if not all(staging.is_empty() for staging in stagings):
+            return False
+        for staging in stagings:
+            staging.discard()
+        layer.dgjit = _Unloaded(name)
+        self.report.leave(kind, "they got no weights, and cannot run")
+        self.count_loaded()
+        return True
 
     def count_loaded(self) -> None:
         self.pending -= 1
@@ -186,14 +213,15 @@ class PackedLinearMethod:
         except UnsupportedError as error:
             raise UnsupportedError(f"{self.name}: {error}") from None
         matrix = Matrix(parts, k, output_size, input_size)
-        self.staging = Staging(layer, "", matrix, scheme, cut, params_dtype, weight_loader, self.make_parameter)
         self.dtype, self.settings = params_dtype, self.chooser.settings()
+        how = params_dtype, weight_loader, self.make_parameter, self.settings.is_dummy
+        self.staging = Staging(layer, "", matrix, scheme, cut, *how)
         layer.input_size_per_partition = k
         self.chooser.pending += 1
 
     def process_weights_after_loading(self, layer: Any) -> None:
         staging, settings = self.staging, self.settings
-        if staging.is_released:
+        if staging.is_released or self.chooser.skips_empty(layer, self.name, "linears", [staging]):
             return
         k_shard = Shard(self.rank(layer), staging.k // staging.matrix.k) if staging.k != staging.matrix.k else None
         packed = Linear.from_checkpoint(
@@ -279,14 +307,12 @@ class ExpertsMethod:
             "w13_": Matrix(self.parts, hidden_size, full_width, hidden_size, experts),
             "w2_": Matrix([hidden_size], self.width, hidden_size, full_width, experts),
         }
-        self.stagings = [
-            Staging(layer, prefix, matrix, self.given, self.cut, params_dtype, weight_loader, _expert_parameter)
-            for prefix, matrix in matrices.items()
-        ]
+        self.dtype, self.settings = params_dtype, self.chooser.settings()
+        how = params_dtype, weight_loader, _expert_parameter, self.settings.is_dummy
+        self.stagings = [Staging(layer, key, each, self.given, self.cut, *how) for key, each in matrices.items()]
         for prefix, matrix in matrices.items() if self.has_bias else ():
             zeros = torch.zeros((num_experts, sum(matrix.parts)), dtype=params_dtype)
             layer.register_parameter(prefix + self.bias_name, plain_parameter(zeros, weight_loader))
-        self.dtype, self.settings = params_dtype, self.chooser.settings()
         self.chooser.pending += 1
 
     def expert_map(self, layer: Any) -> Tensor | None:
@@ -296,7 +322,7 @@ class ExpertsMethod:
         """Called once the experts are packed."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self.stagings[0].is_released:
+        if self.stagings[0].is_released or self.chooser.skips_empty(layer, self.name, "expert layers", self.stagings):
             return
         first, (down,) = (staging.release(self.name) for staging in self.stagings)
         experts = pack_projections(first, down, self.cut)

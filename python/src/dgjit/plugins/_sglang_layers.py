@@ -174,7 +174,7 @@ class DgjitMoEMethod(_InUsersCache, ExpertsMethod, FusedMoEMethodBase):
 
 class SglangChooser(Chooser):
     engine = "SGLang"
-    q_lora_rank = 0
+    q_lora_rank, is_dummy = 0, False
 
     def __call__(self, layer: Any, prefix: str) -> Any:
         # A bare LinearBase is how SGLang asks whether a name is quantized, and it never gets weights.
@@ -187,7 +187,8 @@ class SglangChooser(Chooser):
     def settings(self) -> Settings:
         schedule = get_schedule()
         max_tokens = max(schedule.chunked_prefill_size or 0, schedule.max_prefill_tokens) * get_parallel().attn_dp_size
-        return Settings(options_for(get_exec().deterministic.enable_deterministic_inference), max_tokens)
+        options = options_for(get_exec().deterministic.enable_deterministic_inference)
+        return Settings(options, max_tokens, self.is_dummy)
 
     def log(self, line: str) -> None:
         _logger.info(line)
@@ -235,7 +236,7 @@ def _quantization_of(model_config: Any) -> Quantization:
     return found
 
 
-def config_for(model_config: Any, engines_config: Callable[[], Any]) -> Any:
+def config_for(model_config: Any, load_config: Any, engines_config: Callable[[], Any]) -> Any:
     """The config to build the model with."""
     hook("sglang.kernels.ops.moe.moe_fused_gate.moe_fused_gate", _ours_first(moe_fused_gate, 8))
     hook("sglang.kernels.ops.attention.dsv4.attn.fused_store_cache", _ours_first(fused_store_cache, 3))
@@ -252,5 +253,5 @@ def config_for(model_config: Any, engines_config: Callable[[], Any]) -> Any:
         _logger.debug("SGLang's own %s refuses the checkpoint: %s", model_config.quantization, error)
         own = None
     chooser = SglangChooser(own or DgjitConfig(), quantization, is_engines=own is not None)
-    chooser.q_lora_rank = q_lora_rank
+    chooser.q_lora_rank, chooser.is_dummy = q_lora_rank, load_config.load_format == "dummy"
     return chooser.config

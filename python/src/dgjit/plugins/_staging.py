@@ -5,7 +5,7 @@ is first repeated for each row, and along K until the cut falls between two. Pac
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -24,6 +24,8 @@ _E4M3, _BYTE, _WORD, _HALF = torch.float8_e4m3fn, torch.uint8, torch.int32, torc
 _HALVES = (torch.bfloat16, torch.float16)
 _BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 _IN_WORD = 8
+# Bytes that no checkpoint starts a tensor with. Any 4-bit code is valid, so weights take a long, arbitrary run.
+_NAN, _NO_CODES = (0xFF,) * 4, (0xFF, 0xFF, 0x0F, 0xE1, 0x2D, 0xF0, 0x1E, 0xD2)
 # Some models' code in the engines renames the tensors of MX experts, and of linears with E4M3 in blocks, so.
 _ALIASES = {"weight_scale": "weight_scale_inv", "weight_scale_inv": "weight_scale", "weight_packed": "weight"}
 
@@ -120,6 +122,7 @@ class Staging:
     """The parameters of one matrix, or of one for each expert, which are named `prefix` and the checkpoint's name.
 
     `cut` is `scheme` after this rank's cuts. `make_parameter` takes the data, its `Stored` and its loader.
+    With `is_dummy` there is no checkpoint, and the engine fills whichever parameters it likes.
     """
 
     def __init__(
@@ -132,6 +135,7 @@ class Staging:
         dtype: torch.dtype,
         engine_loader: Loader,
         make_parameter: Callable[[Tensor, Stored | None, Loader], Parameter],
+        is_dummy: bool,
     ) -> None:
         self.layer, self.prefix, self.matrix, self.scheme = layer, prefix, matrix, cut
         self.engine_loader, self.make_parameter = engine_loader, make_parameter
@@ -141,9 +145,12 @@ class Staging:
         # With an activation order, a share of K has columns of every group. So packing cuts it, not the engine.
         self.k = matrix.full_k if scheme.reordered else matrix.k
         self.order: Tensor | None = None
-        self.loaded: set[str] = set()
-        self.is_released = False
+        self.has_loaded = self.is_released = False
         self.parameters = {name: self._add(name, self._new_data(each), each) for name, each in self.held.items()}
+        # Marks show what has not arrived. Counting loads would not, as models' code may also write in place.
+        for name in () if is_dummy else self.held:
+            for corner, mark in self._corners(name):
+                corner.copy_(mark)
         others = [*_unused_names(scheme), *filter(None, [_order_name(scheme) if scheme.reordered else None])]
         for name in dict.fromkeys(others):
             if name not in self.held:
@@ -161,6 +168,24 @@ class Staging:
             # NaN in each of these types, so that a scale that was never loaded shows.
             return torch.full(shape, -1, dtype=torch.int16 if stored.dtype == _HALF else _WORD).view(stored.dtype)
         return torch.zeros(shape, dtype=stored.dtype)
+
+    def _corners(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """The first bytes of each projection, for every expert, and their mark. Later ones may be padding."""
+        data, stored, parts = self.parameters[name].data, self.held[name], self.matrix.parts
+        mark = _NAN[: data.itemsize] if stored.is_scale and stored.dtype != _WORD else _NO_CODES
+        for size, end in zip(parts, accumulate(parts), strict=True):
+            if size:
+                first = (end - size) // stored.packed_rows
+                row = data[..., 0, first:] if stored.is_transposed else data[..., first, :]
+                corner = row.view(_BYTE)[..., : len(mark)]
+                yield corner, corner.new_tensor(mark[: corner.shape[-1]])
+
+    def _are_unloaded(self, name: str) -> Tensor:
+        return torch.stack([(corner == mark).all(-1) for corner, mark in self._corners(name)])
+
+    def is_empty(self) -> bool:
+        """Whether none of the matrix has arrived."""
+        return not self.has_loaded and all(self._are_unloaded(name).all() for name in self.held)
 
     def _add(self, name: str, data: Tensor, stored: Stored | None, alias: str | None = None) -> Parameter:
         def load(param: Parameter, loaded_weight: Tensor, *arguments: Any, **keywords: Any) -> Any:
@@ -183,9 +208,12 @@ class Staging:
             self.order = tensor.to("cpu", copy=True)
         if name not in self.held:
             return True
-        self.loaded.add(name)
+        self.has_loaded = True
         parameter, given = self.parameters[name], self.given[name]
         tensor = self._retyped(name, tensor)
+        # This rank's share is all padding.
+        if tensor.numel() == 0:
+            parameter.data.zero_()
         # Three dimensions are all experts at once, which the model's code has already cut.
         if given.is_scale and tensor.ndim != 3:
             tensor = self._repeated(name, tensor)
@@ -240,16 +268,13 @@ class Staging:
         return scales.T if given.is_transposed else scales
 
     def _check_loaded(self, where: str) -> None:
-        # With nothing loaded, the weights are an engine's dummy ones.
-        if not self.loaded:
-            return
         for name, parameter in self.parameters.items():
             has_gaps = self.held[name].is_scale and parameter.is_floating_point() and parameter.itemsize > 1
-            if name not in self.loaded or (has_gaps and parameter.data.isnan().any()):
+            if self._are_unloaded(name).any() or (has_gaps and parameter.data.isnan().any()):
                 raise InvalidError(
                     f"{where}.{self.prefix}{name} is missing from the checkpoint, in part or whole, or NaN"
                 )
-        if self.scheme.reordered and self.order is None:
+        if self.has_loaded and self.scheme.reordered and self.order is None:
             raise InvalidError(f"{where}.{_order_name(self.scheme)} is missing: the config has an activation order")
 
     def release(self, where: str) -> list[dict[str, Tensor]]:
@@ -263,11 +288,14 @@ class Staging:
             if self.order is not None and (name := _order_name(self.scheme)):
                 tensors[name] = self.order
             projections += [tensors] if size else []
-        # Models' code still looks at their types and devices.
+        self.discard()
+        return projections
+
+    def discard(self) -> None:
+        """Frees the parameters' memory. Models' code still looks at their types and devices."""
         for parameter in self.parameters.values():
             parameter.data = parameter.data.new_empty((0,) * parameter.ndim)
         self.is_released = True
-        return projections
 
     def _rows(self, name: str, start: int, end: int) -> Tensor:
         data, stored = self.parameters[name].data, self.held[name]

@@ -190,7 +190,8 @@ class VllmChooser(Chooser):
             )
         # Without all-to-all kernels, an expert layer gets the tokens of every data-parallel rank.
         max_tokens = config.scheduler_config.max_num_batched_tokens * config.parallel_config.data_parallel_size
-        return Settings(options_for(bool(envs.VLLM_BATCH_INVARIANT)), max_tokens)
+        is_dummy = config.load_config.load_format == "dummy"
+        return Settings(options_for(bool(envs.VLLM_BATCH_INVARIANT)), max_tokens, is_dummy)
 
     def log(self, line: str) -> None:
         logging.getLogger("vllm.dgjit").info(line)

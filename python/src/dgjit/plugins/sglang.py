@@ -56,7 +56,7 @@ def _get_quantization_config(get: Callable[[Any, Any], Any], model_config: Any, 
         return get(model_config, load_config)
     from ._sglang_layers import config_for
 
-    return config_for(model_config, lambda: get(model_config, load_config))
+    return config_for(model_config, load_config, lambda: get(model_config, load_config))
 
 
 def register() -> None:
