@@ -117,6 +117,10 @@ class Matrix(NamedTuple):
     full_k: int
     experts: tuple[int, ...] = ()
 
+    def spans(self) -> list[tuple[int, int]]:
+        """Where the rows of each projection that has any start and end."""
+        return [(end - size, end) for size, end in zip(self.parts, accumulate(self.parts), strict=True) if size]
+
 
 class Staging:
     """The parameters of one matrix, or of one for each expert, which are named `prefix` and the checkpoint's name.
@@ -145,7 +149,7 @@ class Staging:
         # With an activation order, a share of K has columns of every group. So packing cuts it, not the engine.
         self.k = matrix.full_k if scheme.reordered else matrix.k
         self.order: Tensor | None = None
-        self.has_loaded = self.is_released = False
+        self.is_dummy, self.is_released = is_dummy, False
         self.parameters = {name: self._add(name, self._new_data(each), each) for name, each in self.held.items()}
         # Marks show what has not arrived. Counting loads would not, as models' code may also write in place.
         for name in () if is_dummy else self.held:
@@ -171,21 +175,20 @@ class Staging:
 
     def _corners(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
         """The first bytes of each projection, for every expert, and their mark. Later ones may be padding."""
-        data, stored, parts = self.parameters[name].data, self.held[name], self.matrix.parts
+        data, stored = self.parameters[name].data, self.held[name]
         mark = _NAN[: data.itemsize] if stored.is_scale and stored.dtype != _WORD else _NO_CODES
-        for size, end in zip(parts, accumulate(parts), strict=True):
-            if size:
-                first = (end - size) // stored.packed_rows
-                row = data[..., 0, first:] if stored.is_transposed else data[..., first, :]
-                corner = row.view(_BYTE)[..., : len(mark)]
-                yield corner, corner.new_tensor(mark[: corner.shape[-1]])
+        for start, _ in self.matrix.spans():
+            first = start // stored.packed_rows
+            row = data[..., 0, first:] if stored.is_transposed else data[..., first, :]
+            corner = row.view(_BYTE)[..., : len(mark)]
+            yield corner, corner.new_tensor(mark[: corner.shape[-1]])
 
     def _are_unloaded(self, name: str) -> Tensor:
         return torch.stack([(corner == mark).all(-1) for corner, mark in self._corners(name)])
 
     def is_empty(self) -> bool:
         """Whether none of the matrix has arrived."""
-        return not self.has_loaded and all(self._are_unloaded(name).all() for name in self.held)
+        return all(self._are_unloaded(name).all() for name in self.held)
 
     def _add(self, name: str, data: Tensor, stored: Stored | None, alias: str | None = None) -> Parameter:
         def load(param: Parameter, loaded_weight: Tensor, *arguments: Any, **keywords: Any) -> Any:
@@ -208,7 +211,6 @@ class Staging:
             self.order = tensor.to("cpu", copy=True)
         if name not in self.held:
             return True
-        self.has_loaded = True
         parameter, given = self.parameters[name], self.given[name]
         tensor = self._retyped(name, tensor)
         # This rank's share is all padding.
@@ -274,20 +276,20 @@ class Staging:
                 raise InvalidError(
                     f"{where}.{self.prefix}{name} is missing from the checkpoint, in part or whole, or NaN"
                 )
-        if self.has_loaded and self.scheme.reordered and self.order is None:
+        if self.scheme.reordered and self.order is None and not self.is_dummy:
             raise InvalidError(f"{where}.{_order_name(self.scheme)} is missing: the config has an activation order")
 
     def release(self, where: str) -> list[dict[str, Tensor]]:
         """Returns each projection's tensors, as `dgjit.pack_weights` takes them, and empties the parameters."""
         self._check_loaded(where)
         projections = []
-        for size, end in zip(self.matrix.parts, accumulate(self.matrix.parts), strict=True):
-            tensors = {name: self._rows(name, end - size, end) for name in self.held}
+        for start, end in self.matrix.spans():
+            tensors = {name: self._rows(name, start, end) for name in self.held}
             if "weight_shape" in _unused_names(self.scheme):
-                tensors["weight_shape"] = torch.tensor([size, self.k], device="cpu")
+                tensors["weight_shape"] = torch.tensor([end - start, self.k], device="cpu")
             if self.order is not None and (name := _order_name(self.scheme)):
                 tensors[name] = self.order
-            projections += [tensors] if size else []
+            projections.append(tensors)
         self.discard()
         return projections
 
