@@ -220,6 +220,25 @@ def test_the_indexers_top_k(engine, device):
         assert_best(packed, logits, zeros, lengths)
 
 
+@pytest.mark.parametrize(("count", "groups", "chosen", "shared"), [(256, 8, 4, 0), (256, 8, 4, 1), (128, 1, 1, 0)])
+def test_the_routers_of_deepseek_v3_and_glm_4_run_on_dgjit(engine, monkeypatch, count, groups, chosen, shared):
+    from sglang.srt.layers.moe import topk
+
+    monkeypatch.setattr(topk, "fused_topk_deepseek", Mock(side_effect=AssertionError("FlashInfer's router ran")))
+    monkeypatch.setattr("sglang.kernels.ops.moe.moe_route_warp.covered", Mock(side_effect=AssertionError("SGLang's")))
+    logits, bias = randn(9, count, dtype=torch.float32), randn(count, dtype=torch.float32) / 4
+    how = {"num_expert_group": groups, "topk_group": chosen, "correction_bias": bias, "routed_scaling_factor": 2.5}
+    with engine.start(None), torch.compiler.set_stance("force_eager"):
+        fusion = topk.SharedExpertsConfig(num_fused_shared_experts=shared)
+        config = topk.TopKConfig(8 + shared, use_grouped_topk=True, shared_experts=fusion, **how)
+        weights, ids, _ = topk.select_experts(logits, logits, config)
+        expected = topk.biased_grouped_topk_impl(
+            logits, logits, topk=8 + shared, renormalize=True, num_fused_shared_experts=shared, **how
+        )
+    got, want = (logits.new_zeros(9, count + 1).scatter(1, i.long(), w) for w, i in ((weights, ids), expected))
+    assert_close(got, want.double(), 1e-5)
+
+
 def test_latent_attention_gets_its_weights_in_sglangs_own_layout(engine, device, log):
     exact = new_model("deepseek_v3", device, **REAL["deepseek_v3"] | NARROW["deepseek_v3"])
     save(exact, "fp8_blocks", engine.folder)

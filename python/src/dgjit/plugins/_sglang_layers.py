@@ -225,6 +225,21 @@ def _ours_first(ours: Callable[..., Any], most_positional: int) -> Callable[...,
     return around
 
 
+def _biased_grouped_topk(
+    *,
+    gating_output: Tensor,
+    correction_bias: Tensor,
+    topk: int,
+    hidden_states: Tensor,
+    apply_routed_scaling_factor_on_output: bool | None = False,
+    dp_pad_rows: object = None,
+    **how: Any,
+) -> tuple[Tensor, Tensor]:
+    """For the usual sizes SGLang has other kernels than `moe_fused_gate`. It masks the padding rows afterwards."""
+    scales = bool(apply_routed_scaling_factor_on_output)
+    return moe_fused_gate(gating_output, correction_bias, topk, apply_routed_scaling_factor_on_output=scales, **how)
+
+
 def _quantization_of(model_config: Any) -> Quantization:
     found = Quantization.from_model_config(model_config.hf_config.to_dict())
     if not found.config and model_config.quantization:
@@ -239,6 +254,7 @@ def _quantization_of(model_config: Any) -> Quantization:
 def config_for(model_config: Any, load_config: Any, engines_config: Callable[[], Any]) -> Any:
     """The config to build the model with."""
     hook("sglang.kernels.ops.moe.moe_fused_gate.moe_fused_gate", _ours_first(moe_fused_gate, 8))
+    hook("sglang.srt.layers.moe.topk.biased_grouped_topk", _ours_first(_biased_grouped_topk, 0))
     hook("sglang.kernels.ops.attention.dsv4.attn.fused_store_cache", _ours_first(fused_store_cache, 3))
     for ours, most_positional in KERNELS.items():
         hook(f"sglang.kernels.ops.attention.dsv4.topk.{ours.__name__}", _ours_first(ours, most_positional))
