@@ -47,7 +47,7 @@ import experts
 from engine_models import attend, test_a_whole_model_from_safetensors, test_dummy_weights_run  # noqa: F401
 from engine_tests import *  # noqa: F403
 from engine_tests import BF16, EXPERTS, FORMATS, MAX_TOKENS, STEM, TOPK, linear, load, loaded_linear, write_config
-from layer_cases import assert_best, assert_right, projections
+from layer_cases import Experts, assert_best, assert_right, projections, routing, share
 from reference import assert_close, assert_same, randn, to_fp8, ue8m0
 
 load_general_plugins()
@@ -177,6 +177,18 @@ def test_latent_attention_can_read_weights_that_vllm_itself_cannot_load(engine, 
         load(layer, tensors, {"a": None})
         engine.finish(layer)
         assert_right(get_and_maybe_dequant_weights(layer, BF16), exact, "gptq_reordered")
+
+
+@pytest.mark.parametrize("name", ["plain", "fp8_blocks", "mxfp4", "int4"])
+def test_experts_whose_shares_the_model_widens_as_kimi_k3_does(engine, name, device):
+    own, x, logits = Experts(name, 256, 384, device), randn(13, 256), randn(13, EXPERTS, dtype=torch.float32)
+    for rank in (0, 3):
+        with engine.start(FORMATS[name].config, rank, 4):
+            layer = engine.experts(256, 1024, intermediate_size_unpadded=384)
+            assert not any(getattr(each, "fill_on_reload", False) for each in layer.parameters())
+            engine.load_experts(layer, own.tensors)
+            engine.finish(layer)
+            assert_right(engine.run_experts(layer, x, logits), own(x, *routing(logits), share(384, rank, 4)), name, 2)
 
 
 def test_a_decoder_that_reads_the_weights_itself_is_refused(engine):

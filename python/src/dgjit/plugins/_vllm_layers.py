@@ -119,7 +119,8 @@ class DgjitMoEMethod(ExpertsMethod, FusedMoEMethodBase):
             scheme,
             prefix,
             obstacles,
-            width=moe.intermediate_size_per_partition,
+            # Kimi-K3 widens a rank's share for vLLM's kernels, and loads nothing into the rest.
+            width=moe.intermediate_size_per_partition_unpadded or moe.intermediate_size_per_partition,
             tp_size=parallel.tp_size,
             topk=moe.experts_per_token,
             has_bias=moe.has_bias,
