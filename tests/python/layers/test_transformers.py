@@ -151,6 +151,22 @@ def test_deepseek_v4_under_its_checkpoints_own_names(device, tmp_path, log):
     assert "mxfp4 expert layers: 2" in log[0]
 
 
+@pytest.mark.parametrize(
+    ("kind", "fields", "leaf"),
+    [
+        ("hunyuan_v1_moe", SMALL | {"head_dim": 64, "num_experts": 8, "moe_topk": 2}, "mlp.gate.wg"),
+        ("deepseek_v32", REAL["deepseek_v3"] | NARROW["deepseek_v3"], "self_attn.indexer.weights_proj"),
+    ],
+)
+def test_models_that_ask_a_quantized_weight_for_its_type(kind, fields, leaf, device, tmp_path):
+    exact = new_model(kind, device, **fields)
+    save(exact, "int4", tmp_path)
+    model = load(tmp_path, device)
+    weight = model.model.layers[1].get_submodule(leaf).weight
+    assert isinstance(weight, dgjit.PackedWeights) and (weight.dtype, weight.device) == (BF16, model.device)
+    assert_same_logits(model, exact)
+
+
 def test_16_bit_inputs_and_router_logits(qwen, device, tmp_path):
     save(qwen, "fp8_blocks", tmp_path)
     model = load(tmp_path, device, quantization_config=DgjitConfig(max_tokens=1, inputs="16_bit"))

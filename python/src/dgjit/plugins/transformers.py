@@ -132,10 +132,8 @@ def _refuse_stray_codes(model: Module, others: Mapping[str, Tensor], rename: Cal
             raise UnsupportedError(f"{key} is quantized, but is of no nn.Linear or experts: only those are served")
 
 
-def _new_module(
-    quantized: _Quantized, parent: Module, scheme: Scheme, device: torch.device, options: Options
-) -> Module:
-    module, _, tensors = quantized
+def _new_module(quantized: _Quantized, parent: Module, scheme: Scheme, like: Tensor, options: Options) -> Module:
+    (module, _, tensors), device = quantized, like.device
     if scheme == PLAIN:
         raise InvalidError("its weights are quantized, but the quantization config leaves them out, or there is none")
     if is_experts(module):
@@ -147,6 +145,9 @@ def _new_module(
         raise InvalidError(f"its weights are {stored}: the model needs {shape}")
     if (layers[0].bias is None) != (module.bias is None):
         raise InvalidError(f"the checkpoint has {'a' if module.bias is None else 'no'} bias for it, unlike the model")
+    # Some models' code asks a layer's weight which type and device its inputs are to have.
+    for layer in layers:
+        vars(layer.weight).update(dtype=like.dtype, device=device)
     return GroupedLinear(layers) if is_grouped_linear(module) else layers[0]
 
 
@@ -186,7 +187,7 @@ def _convert(model: Module, found: Mapping[str, _Quantized], quantization: Quant
                 report.serve("fused linears" if fused is module else "MLPs", parts[0].scheme)
             elif quantized := found.get(name):
                 scheme = scheme_of(quantized)
-                model.set_submodule(name, _new_module(quantized, parent, scheme, device, options))
+                model.set_submodule(name, _new_module(quantized, parent, scheme, like, options))
                 report.serve("expert layers" if is_experts(quantized.module) else "linears", scheme)
             elif is_experts(module):
                 try:
