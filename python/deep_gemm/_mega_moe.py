@@ -223,6 +223,8 @@ def fp8_fp4_mega_moe(
     shared_l1_weights: Pair | None = None,
     shared_l2_weights: Pair | None = None,
     num_tokens_for_block_m: int | None = None,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
 ) -> None:
     """Fills y [T, hidden] for the first T tokens of the buffer's `x`, `x_sf`, `topk_idx` and `topk_weights`.
 
@@ -232,6 +234,8 @@ def fp8_fp4_mega_moe(
     """
     _expect("recipe", tuple(recipe), (1, 1, 32))
     _expect("activation", activation, "swiglu")
+    _expect("activation_alpha", activation_alpha, 1.0)
+    _expect("activation_beta", activation_beta, 0.0)
     l1, l2 = _marked_as_packed("l1_weights", l1_weights), _marked_as_packed("l2_weights", l2_weights)
     _run(
         y,

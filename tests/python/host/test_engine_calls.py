@@ -32,11 +32,6 @@ VLLM_MEGA_MOE = "vllm/model_executor/layers/fused_moe/*mega*moe.py"
 SGLANG_MEGA_MOE = "sglang/srt/layers/moe/mega_moe*.py"
 
 # For each reason, the files and what does not bind in them, as `mismatches` spells it.
-NEEDS_A_KERNEL = {
-    "SwiGLU with an alpha and a beta in Mega MoE": {
-        VLLM_MEGA_MOE: "fp8_fp4_mega_moe(activation_alpha=) fp8_fp4_mega_moe(activation_beta=)",
-    },
-}
 NOT_ON_HOPPER = {
     "Sparse logits, Mega Gate, Mega mHC and the dual pre-norm GEMM are chosen only for Blackwell": {
         "vllm/*": """
@@ -165,9 +160,8 @@ def test_every_use_binds_or_is_a_known_exception(gpu, engine):
     uses = Finder(files, "deep_gemm", MAKERS, LOADERS, GETTERS, STAND_INS).uses()
     called = {use.name.rpartition(".")[2] for use in uses if use.positional is not None}
     assert called >= set(LANDMARKS[engine].split())
-    lists = (*NEEDS_A_KERNEL.values(), *NOT_ON_HOPPER.values())
     unlisted, stale = compare(
-        uses, [entry for found in lists for entry in found.items() if entry[0].startswith(engine)]
+        uses, [entry for found in NOT_ON_HOPPER.values() for entry in found.items() if entry[0].startswith(engine)]
     )
     assert not unlisted, "\n".join(["These do not bind:", *unlisted])
     assert not stale, f"These bind, or are used no more: {stale}"

@@ -229,7 +229,15 @@ def test_a_variable_turns_off_cleaning_for_paged_logits_alone(value, printed):
     assert printed in result.stdout + result.stderr
 
 
+def activated_mega_moe(**how):
+    buffer = deep_gemm.SymmBuffer(None, 8, 1, 2, 128, 128, mma_type="fp8xfp8")
+    deep_gemm.fp8_fp4_mega_moe(bf16(1, 128), fp8(8, 256, 128), fp8(8, 128, 128), buffer, **how)
+
+
 NEEDS_A_KERNEL = {
+    r"activation = 'situ'": lambda: activated_mega_moe(activation="situ", activation_alpha=4.0, activation_beta=25.0),
+    r"activation_alpha = 1.702": lambda: activated_mega_moe(activation_alpha=1.702),
+    r"activation_beta = 1.0": lambda: activated_mega_moe(activation_beta=1.0),
     r"use_128x4_sfd_layout = True": lambda: einsum(fp8(3, 2, 64), use_128x4_sfd_layout=True),
     r"d is a pair": lambda: einsum(fp8(3, 2, 64)),
     r"layout = 'uniform_fp8'": lambda: store(layout="uniform_fp8"),

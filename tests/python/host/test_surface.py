@@ -56,7 +56,8 @@ OPERATORS = {
     ),
     "transform_weights_for_mega_moe": "l1_weights l2_weights activation=swiglu",
     "fp8_fp4_mega_moe": MEGA_MOE.format("(1,1,32)")
-    + " shared_l1_weights=None shared_l2_weights=None num_tokens_for_block_m=None",
+    + " shared_l1_weights=None shared_l2_weights=None num_tokens_for_block_m=None"
+    + " activation_alpha=1.0 activation_beta=0.0",
     "mega_moe_pre_dispatch_sm90": (
         "x topk_idx topk_weights buf_x buf_x_sf buf_topk_idx buf_topk_weights num_tokens group_size=128 "
         "routed_scaling_factor=1.0"
