@@ -119,6 +119,14 @@ static void layers_may_share_a_compressor_and_look_up_ngrams(void **state) {
     assert_lacks(calls, "skipped");
 }
 
+static void experts_are_also_called_as_sglang_does(void **state) {
+    (void)state;
+    const char *calls = derived(SMALL_MOE ", 'n_shared_experts': 1" FP8, .tp = 2, .ep = 2);
+    assert_contains(calls, " experts=8 topk=2 hidden=1024 inter=256\n");
+    assert_contains(calls, " experts=9 topk=3 hidden=1024 inter=256\n");
+    assert_lacks(derived(SMALL_MOE ", 'n_shared_experts': 2" FP8, 0), "topk=3");
+}
+
 static void a_family_implies_what_its_config_leaves_out(void **state) {
     (void)state;
     const char *calls = derived(SMALL_MOE ", 'model_type': 'llama4_text'" FP8, 0);
@@ -225,6 +233,7 @@ int main(void) {
         scratch_test(a_pattern_gives_each_layer_one_part),
         scratch_test(latent_attention_may_have_a_gate),
         scratch_test(layers_may_share_a_compressor_and_look_up_ngrams),
+        scratch_test(experts_are_also_called_as_sglang_does),
         scratch_test(a_family_implies_what_its_config_leaves_out),
         scratch_test(a_bias_may_be_added_by_the_gemm),
         scratch_test(mistrals_params_are_another_spelling),

@@ -20,6 +20,17 @@ static void add_with_any_ids(model_calls *calls, layer_problem layer, int64_t ma
         add_layer_call(calls, layer, layer_quantizes(&layer), max_tokens);
 }
 
+/* SGLang maps ids to a rank's own experts itself, and may count the shared expert among those. */
+static void add_as_sglang_calls(model_calls *calls, layer_problem layer, int64_t max_tokens) {
+    layer.mapped_experts = 0;
+    add_with_any_ids(calls, layer, max_tokens);
+    if (!shared_expert_may_be_routed(&calls->layer.mlp.experts))
+        return;
+    layer.experts++;
+    layer.topk++;
+    add_with_any_ids(calls, layer, max_tokens);
+}
+
 void add_expert_layer(model_calls *calls, const rank_experts *experts, int64_t max_tokens) {
     const experts_config *config = &calls->layer.mlp.experts;
     layer_problem alone;
@@ -30,6 +41,7 @@ void add_expert_layer(model_calls *calls, const rank_experts *experts, int64_t m
         alone.mapped_experts = experts->slots + config->idle_count;
     for (int routed = 0; layer_next_format(&experts->routed, &routed, MLP_ROUTED, &alone);) {
         add_with_any_ids(calls, alone, max_tokens);
+        add_as_sglang_calls(calls, alone, max_tokens);
         layer_problem joined = alone;
         joined.has_shared_gate = config->shared_gate;
         for (int shared = 0;

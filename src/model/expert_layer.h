@@ -18,6 +18,10 @@ bool begin_expert_layer(model_calls *calls, const rank_experts *experts, layer_p
 static inline bool shared_experts_may_join(const model_calls *calls) {
     return calls->layer.mlp.experts.hidden == calls->model->hidden;
 }
+/* A shared expert like the others may run as one more of them. */
+static inline bool shared_expert_may_be_routed(const experts_config *experts) {
+    return experts->shared_count == 1 && experts->shared_width.value == experts->width.value;
+}
 
 /* Each is defined in the file of its name. */
 void add_expert_layer(model_calls *calls, const rank_experts *experts, int64_t max_tokens);

@@ -124,8 +124,7 @@ static void add_router(model_calls *calls) {
         return;
     }
     add_gates(calls, 0);
-    /* A shared expert like the others may run as one more of them. */
-    if (experts->shared_count == 1 && experts->shared_width.value == experts->width.value)
+    if (shared_expert_may_be_routed(experts))
         add_gates(calls, 1);
 }
 
