@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from checkpoints import BF16, F32
+from reference import E4M3
 from saved import FORMATS, OF_EXPERTS, rounded
 
 SMALL = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -59,10 +60,29 @@ def linears_of(model):
     return {key: each for key, each in model.named_modules() if is_linear(each) and each is not head}
 
 
+def calibrate(model, ids):
+    """Gives each the static scale that just holds its inputs on these tokens. Returns those as a checkpoint's."""
+
+    def measure(module, inputs):
+        module.input_scale = inputs[0].abs().max() / 448
+
+    hooks = [each.register_forward_pre_hook(measure) for each in linears_of(model).values()]
+    model(ids)
+    for hook in hooks:
+        hook.remove()
+    return {f"{key}.input_scale": each.input_scale.cpu() for key, each in linears_of(model).items()}
+
+
 def round_inputs(model, name):
-    """From now on, they round their inputs as the format does."""
+    """From now on, they round their inputs as the format does. A static scale needs `calibrate` first."""
+
+    def round_input(module, inputs):
+        if name == "fp8_static":
+            return (inputs[0] / module.input_scale).clamp(-448, 448).to(E4M3).to(inputs[0].dtype) * module.input_scale
+        return rounded(inputs[0], name).to(inputs[0].dtype)
+
     for each in linears_of(model).values():
-        each.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0], name).to(inputs[0].dtype))
+        each.register_forward_pre_hook(round_input)
 
 
 def save(model, name, folder, dtype=BF16, expert_names=("gate_proj", "up_proj", "down_proj")):

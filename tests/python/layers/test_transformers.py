@@ -20,7 +20,7 @@ from checkpoints import BF16, F32
 from dgjit.plugins.transformers import DgjitConfig, convert
 from reference import E4M3, assert_close
 from saved import FORMATS, OF_EXPERTS, gpt_oss_experts
-from saved_models import NARROW, REAL, SMALL, assert_same_rows, new_model, round_inputs, save, write
+from saved_models import NARROW, REAL, SMALL, assert_same_rows, calibrate, new_model, round_inputs, save, write
 
 PRETRAINED = os.environ.get("DG_TEST_PRETRAINED", "HuggingFaceTB/SmolLM2-135M-Instruct")
 BRIEF = DgjitConfig(max_tokens=1)
@@ -289,8 +289,7 @@ def perplexity(model, ids):
     return math.exp(sum(model(batch, labels=batch).loss.item() for batch in ids) / len(ids))
 
 
-# A static scale would need calibrating.
-@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"fp8_static"}))
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_pretrained_model_keeps_its_perplexity(on_gpu, name, device, tmp_path):
     try:
         tokenizer, config = AutoTokenizer.from_pretrained(PRETRAINED), AutoConfig.from_pretrained(PRETRAINED)
@@ -299,8 +298,10 @@ def test_a_pretrained_model_keeps_its_perplexity(on_gpu, name, device, tmp_path)
         pytest.skip(f"{PRETRAINED} cannot be downloaded: set DG_TEST_PRETRAINED to a small model's folder")
     # Python's own reference manual. Two runs round inputs differently, which over far fewer tokens would reach 1%.
     ids = tokenizer(" ".join(" ".join(topics.values()).split()[:32768]), return_tensors="pt").input_ids[0, :32768]
-    save(exact, name, tmp_path, config.dtype)
+    tensors = save(exact, name, tmp_path, config.dtype)
     ids = ids.view(16, 4, 512).to(device)
+    if name == "fp8_static":
+        write(exact, tensors | calibrate(exact, ids[0]), FORMATS[name].config, tmp_path, config.dtype)
     for inputs in ("16_bit", "checkpoint") if FORMATS[name].rounds_inputs else ("16_bit",):
         if inputs == "checkpoint":
             # That loss is the format's own, and is 2 to 3% in the smallest models.
