@@ -81,12 +81,12 @@ typedef struct {
 
 /* The limits are half a point above the mean loss of the committed fit, and about three above its worst. */
 static const family families[] = {
-    {"dense", " fp8_dense bf16_dense ", 62, 0.036, 0.30},
-    {"batch-reduced", " bmk_bnk_mn ", 30, 0.071, 0.31},
+    {"dense", " fp8_dense bf16_dense ", 62, 0.032, 0.29},
+    {"batch-reduced", " bmk_bnk_mn ", 30, 0.06, 0.31},
     {"masked", " fp8_masked bf16_masked ", 15, 0.012, 0.06},
-    {"contiguous", " fp8_contiguous bf16_contiguous ", 13, 0.08, 0.42},
-    {"MXFP4", " fp4_dense fp4_masked fp4_contiguous ", 28, 0.066, 0.34},
-    {"packed weights", " quant_dense quant_masked quant_contiguous ", 45, 0.043, 0.23},
+    {"contiguous", " fp8_contiguous bf16_contiguous ", 13, 0.021, 0.11},
+    {"MXFP4", " fp4_dense fp4_masked fp4_contiguous ", 28, 0.045, 0.18},
+    {"packed weights", " quant_dense quant_masked quant_contiguous ", 45, 0.033, 0.23},
     {"Mega MoE", " moe_fp8 moe_fp4 ", 16, 0.038, 0.2},
 };
 

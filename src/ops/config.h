@@ -31,6 +31,10 @@ cheapest_sink config_cheapest_sink(const config_filter *filter, config_candidate
 
 /* Whether the sink has any use for a config that starts with these values. */
 bool config_sink_admits(const config_sink *sink, const int32_t *values, int count);
+/* Whether it has any for one that costs at least so much. */
+static inline bool config_sink_may_take(const config_sink *sink, double least_cost) {
+    return !sink->filter || least_cost <= sink->bound;
+}
 /* Whether it has none but for the cheapest of all candidates. */
 static inline bool config_sink_takes_cheapest(const config_sink *sink) {
     return sink->filter && !sink->filter->given;

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "cost_model/timings.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,14 +29,18 @@ static const struct {
 enum { CONSTANTS = COUNT_OF(constants), ROUNDS = 12, STEPS = 40, FOLDS = 5 };
 
 /* The weights, beside the mean loss, of the squared distance from the priors and of the squared error of the costs. */
-static const double PRIOR_WEIGHT = 2e-4, ERROR_WEIGHT = 2;
+static const double PRIOR_WEIGHT = 2e-4, ERROR_WEIGHT = 10;
+/* The error of a candidate whose time and cost are both this far from the least counts e times less. Errors beyond
+ * OUTLIER count only in proportion: the time of a short call can jump with where its blocks happen to land. */
+static const double NEAR = 0.1, OUTLIER = 0.05;
 /* The order of a call's costs matters most, so only this share of their mean error counts. */
 static const double MEAN_ERROR_SHARE = 0.1;
 /* A soft pick takes a candidate that costs this much more e times less often. Steps shrink along with it. */
 static const double FIRST_SOFTNESS = 0.01, LAST_SOFTNESS = 0.003;
-/* Being slower than the pick before the sweep, by more than noise, counts this many times more. The default benchmark
- * has the most used shapes, and its times are published. */
-static const double SLOWDOWN_WEIGHT = 1, BENCHMARK_SLOWDOWN_WEIGHT = 30, NOISE = 0.005;
+/* The default benchmark's times are published, so a fit must not slow its cases by more than noise. A slowdown counts
+ * this many times more than a loss. That has no slope once the pick is far from right, so the logarithm of the chance
+ * of no slowdown counts too, with the second weight times the softness. */
+static const double SLOWDOWN_WEIGHT = 30, KEEPING_WEIGHT = 60, NOISE = 0.005;
 /* The loss that is assumed of a candidate without a time. */
 static const double UNMEASURED_LOSS = 0.08;
 
@@ -43,7 +48,7 @@ static const double UNMEASURED_LOSS = 0.08;
 typedef struct {
     const timed_call *timed;
     int fold;
-    double *losses, *log_costs, *scratch;
+    double *losses, *log_times, *log_costs, *weights, *scratch; /* The weights are those of the errors. */
     float (*slopes)[CONSTANTS];
 } sample;
 
@@ -81,38 +86,67 @@ static void take_slopes(const timings *all, sample *each) {
         each->log_costs[i] = log(each->log_costs[i]);
 }
 
+static double least_of(const double *values, int count) {
+    double least = INFINITY;
+    for (int i = 0; i < count; i++)
+        least = fmin(least, values[i]);
+    return least;
+}
+
+/* They add up to 1. */
+static void weigh_errors(sample *each) {
+    const timed_call *timed = each->timed;
+    const double least = least_of(each->log_costs, timed->count);
+    double sum = 0;
+    for (int i = 0; i < timed->count; i++) {
+        each->weights[i] = timed->microseconds[i] > 0
+                               ? exp(-fmin(each->log_times[i] - log(timed->best), each->log_costs[i] - least) / NEAR)
+                               : 0;
+        sum += each->weights[i];
+    }
+    for (int i = 0; i < timed->count; i++)
+        each->weights[i] /= sum;
+}
+
+static double time_of(const timed_call *timed, int candidate) {
+    return timed->microseconds[candidate] > 0 ? timed->microseconds[candidate] : timed->best * (1 + UNMEASURED_LOSS);
+}
+
 static double loss_of(const timed_call *timed, int candidate) {
-    const double time =
-        timed->microseconds[candidate] > 0 ? timed->microseconds[candidate] : timed->best * (1 + UNMEASURED_LOSS);
-    const double slowdown = fmax(log(time / timed->previous) - NOISE, 0);
-    return log(time / timed->best) + (timed->in_benchmark ? BENCHMARK_SLOWDOWN_WEIGHT : SLOWDOWN_WEIGHT) * slowdown;
+    const double time = time_of(timed, candidate);
+    const double slowdown = timed->in_benchmark ? fmax(log(time / timed->previous) - NOISE, 0) : 0;
+    return log(time / timed->best) + SLOWDOWN_WEIGHT * slowdown;
+}
+
+static bool keeps_speed(const timed_call *timed, int candidate) {
+    const double time = timed->microseconds[candidate];
+    return !timed->in_benchmark || (time > 0 && time <= timed->previous * (1 + NOISE));
 }
 
 /* Adds the gradient of a call's objective, at `move` from where its slopes were taken. */
 static void add_gradient(const sample *each, const double *move, double softness, double *gradient) {
     const timed_call *timed = each->timed;
-    double *costs = each->scratch, least = INFINITY, mean_error = 0, measured = 0;
+    double *costs = each->scratch, mean_error = 0;
     for (int i = 0; i < timed->count; i++) {
         costs[i] = each->log_costs[i];
         for (int c = 0; c < CONSTANTS; c++)
             costs[i] += each->slopes[i][c] * move[c];
-        least = fmin(least, costs[i]);
-        measured += timed->microseconds[i] > 0;
-        mean_error += timed->microseconds[i] > 0 ? costs[i] - log(timed->microseconds[i]) : 0;
+        mean_error += each->weights[i] * (costs[i] - each->log_times[i]);
     }
-    double odds = 0, expected_loss = 0;
+    const double least = least_of(costs, timed->count);
+    double odds = 0, keeping_odds = DBL_MIN, expected_loss = 0;
     for (int i = 0; i < timed->count; i++) {
         const double own = exp((least - costs[i]) / softness);
         odds += own;
+        keeping_odds += keeps_speed(timed, i) * own;
         expected_loss += own * each->losses[i];
     }
     for (int i = 0; i < timed->count; i++) {
-        const double loss = each->losses[i], chance = exp((least - costs[i]) / softness) / odds;
-        double by_cost = chance * (expected_loss / odds - loss) / softness;
-        if (timed->microseconds[i] > 0)
-            by_cost += 2 * ERROR_WEIGHT *
-                       (costs[i] - log(timed->microseconds[i]) - (1 - MEAN_ERROR_SHARE) * mean_error / measured) /
-                       measured;
+        const double own = exp((least - costs[i]) / softness), chance = own / odds;
+        const double error = costs[i] - each->log_times[i] - (1 - MEAN_ERROR_SHARE) * mean_error;
+        const double by_cost = chance * (expected_loss / odds - each->losses[i]) / softness +
+                               KEEPING_WEIGHT * (keeps_speed(timed, i) * own / keeping_odds - chance) +
+                               2 * ERROR_WEIGHT * each->weights[i] * error / hypot(1, error / OUTLIER);
         for (int c = 0; c < CONSTANTS; c++)
             gradient[c] += by_cost * each->slopes[i][c];
     }
@@ -146,8 +180,10 @@ static void fit_constants(problem *fit, int left_out) {
     set_constants(point);
     for (int round = 0; round < ROUNDS; round++) {
         for (sample *each = fit->samples; each < fit->samples + fit->all.count; each++)
-            if (each->fold != left_out)
+            if (each->fold != left_out) {
                 take_slopes(&fit->all, each);
+                weigh_errors(each);
+            }
         const double softness = FIRST_SOFTNESS * pow(LAST_SOFTNESS / FIRST_SOFTNESS, round / (ROUNDS - 1.0));
         descend(fit, softness, point);
         set_constants(point);
@@ -180,11 +216,15 @@ static dg_status set_up(problem *fit) {
         fit->samples[i] = (sample){timed,
                                    .fold = i % FOLDS,
                                    .losses = allocate(timed->count, sizeof(double)),
+                                   .log_times = allocate(timed->count, sizeof(double)),
+                                   .weights = allocate(timed->count, sizeof(double)),
                                    .log_costs = allocate(timed->count, sizeof(double)),
                                    .scratch = allocate(timed->count, sizeof(double)),
                                    .slopes = allocate(timed->count, sizeof(float[CONSTANTS]))};
-        for (int candidate = 0; candidate < timed->count; candidate++)
+        for (int candidate = 0; candidate < timed->count; candidate++) {
+            fit->samples[i].log_times[candidate] = log(time_of(timed, candidate));
             fit->samples[i].losses[candidate] = loss_of(timed, candidate);
+        }
     }
     return DG_OK;
 }

@@ -8,7 +8,7 @@ typedef struct {
     char text[CASE_TEXT_BYTES];
     int count;             /* Of candidates. */
     double *microseconds;  /* For each, in the planner's order. 0: it was not measured. */
-    double best, previous; /* The least of those, and the time of the planner's pick before the sweep. */
+    double best, previous; /* The least of those, and the time of an earlier pick of the planner. */
     bool in_benchmark;     /* It is a default case of `dgjit bench`. */
 } timed_call;
 

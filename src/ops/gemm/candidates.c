@@ -10,7 +10,6 @@
 #include <math.h>
 
 enum {
-    MAX_CLUSTER = 8,
     MIN_SPLIT_BLOCKS = 3,
     AMPLE_STAGES = 8,
     /* wgmma truncates as it accumulates, so a batch-reduced sum is cut into parts of at most this many K blocks. */
@@ -33,7 +32,8 @@ typedef struct {
         op_config untyped;
     };
     gemm_kernel kernels[2]; /* Of its tile: without and with partial sums. */
-    double cluster_tiles;   /* In one batch or a typical group. */
+    gemm_tiling tiling;
+    gemm_floors floors;
 } search;
 
 static const gemm_kernel *kernel_of(const search *in) {
@@ -44,17 +44,6 @@ static int64_t typical_rows(const gemm_problem *gemm) {
     return gemm_groups_rows(gemm) ? max64(gemm->group_rows, 1) : gemm->m;
 }
 
-static double expected_m_tiles(const gemm_problem *gemm, const gemm_config *config) {
-    if (!gemm_groups_rows(gemm))
-        return (double)gemm_m_tiles(gemm, config);
-    /* Groups differ: take sizes spread evenly from 30% smaller to 30% larger. */
-    int64_t tiles = 0;
-    for (int thirty_seconds = 23; thirty_seconds < 42; thirty_seconds += 2)
-        tiles +=
-            ceil_div(max64(typical_rows(gemm) * thirty_seconds / 32, 1), (int64_t)config->tile.m * config->cluster_m);
-    return (double)tiles / 10;
-}
-
 /* The values of one hint that are offered. */
 typedef struct {
     int count, values[3];
@@ -62,12 +51,13 @@ typedef struct {
 
 /* One raster group reads B just once, and several need less of A in L2. In a single wave, the order only decides which
  * blocks are neighbours. */
-static hint_values raster_heights(const gemm_problem *gemm, const gemm_config *config, const gemm_load *load) {
-    if (gemm_groups_rows(gemm))
+static hint_values raster_heights(const search *in, const gemm_load *load) {
+    const gemm_config *config = &in->config;
+    if (gemm_groups_rows(in->gemm))
         return (hint_values){1, {GROUP_RASTER_HEIGHT / config->cluster_m}};
-    const int m_tiles = (int)gemm_m_tiles(gemm, config);
+    const int m_tiles = (int)in->tiling.m_tiles;
     if (load->waves == 1)
-        return (hint_values){1, {config->cluster_m > 1 || gemm_n_tiles(gemm, config) < m_tiles ? 1 : m_tiles}};
+        return (hint_values){1, {config->cluster_m > 1 || in->tiling.n_tiles < m_tiles ? 1 : m_tiles}};
     return (hint_values){m_tiles > RASTER_HEIGHT ? 2 : 1, {m_tiles, RASTER_HEIGHT}};
 }
 
@@ -78,11 +68,6 @@ static hint_values streaming_choices(const gemm_problem *gemm, const gemm_config
     if (!gemm_groups_rows(gemm) && gemm->m <= (int64_t)config->tile.m * config->cluster_m)
         return (hint_values){1, {true}};
     return (hint_values){2, {false, true}};
-}
-
-/* A panel's K block is small, and any number of them takes one instruction. */
-static int deepest_prefetch(const search *in) {
-    return in->model->format->in_panels ? 8 : 4;
 }
 
 /* K blocks of B to fetch into L2 while the kernel before still runs. */
@@ -96,18 +81,21 @@ static hint_values prefetch_depths(const search *in, const gemm_load *load) {
     if (gemm->kind != GEMM_DENSE && gemm->kind != GEMM_BATCHED)
         return (hint_values){1, {0}};
     if (in->model->format->in_panels)
-        return (hint_values){load->waves == 1 ? 3 : 1, {4, 2, deepest_prefetch(in)}};
+        return (hint_values){load->waves == 1 ? 3 : 1, {4, 2, in->model->deepest_prefetch}};
     /* A single wave may also do with one block where B is multicast, or none. */
-    return (hint_values){load->waves == 1 ? 3 : 2, {2, deepest_prefetch(in), config->cluster_m > 1}};
+    return (hint_values){load->waves == 1 ? 3 : 2, {2, in->model->deepest_prefetch, config->cluster_m > 1}};
 }
 
 /* Offers the config with each setting of its hints to L2. */
 static void offer_hints(search *in, const gemm_load *load) {
     const gemm_problem *gemm = in->gemm;
     gemm_config *config = &in->config;
-    gemm_estimate estimate;
-    gemm_estimate_with(in->model, kernel_of(in), config, load, &estimate);
-    const hint_values heights = raster_heights(gemm, config, load), streams = streaming_choices(gemm, config),
+    /* A ring that need not be long may leave room for more blocks than were asked for. */
+    gemm_load actual = *load;
+    if (load->resident < kernel_of(in)->blocks_per_sm)
+        actual.resident = gemm_resident_blocks(kernel_of(in), config, in->device);
+    const gemm_estimate estimate = gemm_estimate_for(&in->tiling, config, &actual);
+    const hint_values heights = raster_heights(in, load), streams = streaming_choices(gemm, config),
                       depths = prefetch_depths(in, load);
     /* Too long a sum is still listed, so that the kernels do not depend on its length. */
     const double factor = gemm->kind == GEMM_BATCH_REDUCE && load->tile_blocks > MAX_SUMMED_BLOCKS ? 1e6 : 1;
@@ -165,9 +153,15 @@ static void offer_scratch(search *in, const gemm_kernel *kernel, const gemm_load
         offer_hints(in, load);
 }
 
-static bool is_worth_offering(const search *in, const gemm_load *load) {
+static bool is_worth_offering(const search *in, gemm_load load) {
+    load.resident = kernel_of(in)->blocks_per_sm;
     return !in->sink->filter || isinf(in->sink->bound) ||
-           gemm_may_cost_less(in->model, kernel_of(in), &in->config, load, deepest_prefetch(in), in->sink->bound);
+           gemm_may_cost_less(&in->tiling, &in->config, &load, in->sink->bound);
+}
+
+/* In one batch or a typical group. */
+static double cluster_tiles(const search *in) {
+    return in->tiling.m_tiles * in->tiling.n_tiles;
 }
 
 /* Offers the config, of which the tile, the cluster and `partials` are set, for each count of resident blocks. Returns
@@ -181,7 +175,7 @@ static bool offer(search *in) {
     const int64_t k_blocks = reduces                      ? gemm->batches * in->model->k_blocks
                              : gemm->kind == GEMM_ALONG_K ? ceil_div(in->model->k_blocks, gemm->batches)
                                                           : in->model->k_blocks;
-    gemm_load load = {.cluster_tiles = in->cluster_tiles * (double)(reduces ? config->partials : gemm->batches),
+    gemm_load load = {.cluster_tiles = cluster_tiles(in) * (double)(reduces ? config->partials : gemm->batches),
                       .tile_blocks = ceil_div(k_blocks, (int64_t)config->partials * config->split)};
     /* Tiles of every shape add a row's K blocks in the same order, but a split does not. */
     const bool splits = gemm_tile_parts(config) > 1;
@@ -209,7 +203,7 @@ static bool offer(search *in) {
                 continue;
             load.fills_sms = fills;
             load.waves = one_wave ? 1 : (int64_t)ceil(load.cluster_tiles / clusters);
-            if (is_worth_offering(in, &load))
+            if (is_worth_offering(in, load))
                 offer_scratch(in, kernel, &load);
             else if (!fills)
                 slow_blocks = config->blocks;
@@ -221,7 +215,7 @@ static bool offer(search *in) {
 static int32_t partials_for(const search *in) {
     const int size = gemm_cluster_size(&in->config);
     const int64_t sms = min64(in->device->sm_budget, gemm_usable_sms(in->device, size));
-    const int64_t to_fill = sms / ((int64_t)in->cluster_tiles * size);
+    const int64_t to_fill = sms / ((int64_t)cluster_tiles(in) * size);
     const int64_t blocks = gemm_reduced_blocks(in->gemm) / in->config.split;
     const int64_t needed = max64(ceil_div(blocks + 1, MAX_SUMMED_BLOCKS), 2);
     const int64_t worthwhile = min64(to_fill, blocks / MIN_SPLIT_BLOCKS);
@@ -258,11 +252,13 @@ static void offer_clusters(search *in) {
         config->cluster_n = multicasts[multicast][1];
         if (!can_multicast(in->gemm, config))
             continue;
-        in->cluster_tiles = expected_m_tiles(in->gemm, config) * (double)gemm_n_tiles(in->gemm, config);
+        in->tiling = gemm_tiling_for(in->model, &in->kernels[0], config);
         for (int split = 0; split < COUNT_OF(splits); split++) {
             config->split = splits[split];
-            if (gemm_cluster_size(config) > device_max_cluster(in->device, MAX_CLUSTER))
+            if (gemm_cluster_size(config) > device_max_cluster(in->device, GEMM_MAX_CLUSTER))
                 break;
+            if (!config_sink_may_take(in->sink, split ? in->floors.split : in->floors.whole))
+                continue;
             if (in->gemm->kind == GEMM_BATCH_REDUCE)
                 offer_reductions(in);
             else if (!offer(in))
@@ -271,12 +267,16 @@ static void offer_clusters(search *in) {
     }
 }
 
-static void offer_tile(const gemm_model *model, const gemm_tile *tile, config_sink *sink) {
+void gemm_tile_candidates(const gemm_model *model, const gemm_tile *tile, gemm_floors floors, config_sink *sink) {
     const gemm_problem *gemm = model->gemm;
-    if (!config_sink_admits(sink, &tile->m, sizeof *tile / sizeof tile->m))
+    if (!config_sink_may_take(sink, gemm_least_floor(floors)) ||
+        !config_sink_admits(sink, &tile->m, sizeof *tile / sizeof tile->m))
         return;
-    search in = {gemm, model->device, model, sink, .untyped = {{0}}, .kernels = {gemm_kernel_for(gemm, tile)}};
-    in.config = (gemm_config){.tile = *tile, .partials = 1, .d_streams = gemm_output_streams(gemm, in.device)};
+    search in; /* Set member by member, as zeroing it all would take a twentieth of the search. */
+    in.gemm = gemm, in.device = model->device, in.model = model, in.sink = sink, in.floors = floors;
+    in.untyped = (op_config){0};
+    in.config = (gemm_config){.tile = *tile, .partials = 1, .d_streams = model->d_streams};
+    in.kernels[0] = gemm_kernel_for(gemm, tile);
     if (gemm->kind == GEMM_BATCH_REDUCE) {
         const gemm_problem to_partials = gemm_main_problem(gemm, 2);
         in.kernels[1] = gemm_kernel_for(&to_partials, tile);
@@ -284,10 +284,15 @@ static void offer_tile(const gemm_model *model, const gemm_tile *tile, config_si
     offer_clusters(&in);
 }
 
-void gemm_tile_candidates(const gemm_problem *gemm, const gemm_tile *tile, const device_info *device,
-                          config_sink *sink) {
-    const gemm_model model = gemm_model_for(gemm, device);
-    offer_tile(&model, tile, sink);
+void gemm_rank_tiles(const gemm_model *model, int count, gemm_tile *tiles, gemm_floors *floors) {
+    for (int i = 0; i < count; i++) {
+        const gemm_tile tile = tiles[i];
+        const gemm_floors own = gemm_floors_for(model, &tile);
+        int at = i;
+        for (; at > 0 && gemm_least_floor(floors[at - 1]) > gemm_least_floor(own); at--)
+            tiles[at] = tiles[at - 1], floors[at] = floors[at - 1];
+        tiles[at] = tile, floors[at] = own;
+    }
 }
 
 void gemm_candidates(const op_problem *problem, const device_info *device, config_sink *sink) {
@@ -298,7 +303,11 @@ void gemm_candidates(const op_problem *problem, const device_info *device, confi
     }
     const gemm_model model = gemm_model_for(gemm, device);
     gemm_tile tiles[GEMM_MAX_TILES];
-    const int tile_count = gemm_tiles_for(gemm, tiles);
-    for (const gemm_tile *tile = tiles; tile < tiles + tile_count; tile++)
-        offer_tile(&model, tile, sink);
+    gemm_floors floors[GEMM_MAX_TILES] = {0};
+    const int count = gemm_tiles_for(gemm, tiles);
+    /* A whole list keeps one order, whatever the costs, as their fit needs. */
+    if (sink->filter)
+        gemm_rank_tiles(&model, count, tiles, floors);
+    for (int i = 0; i < count; i++)
+        gemm_tile_candidates(&model, &tiles[i], floors[i], sink);
 }

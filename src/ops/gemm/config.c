@@ -21,7 +21,7 @@ enum {
 
 /* As many blocks as the registers allow, so that the next kernel can start beside this one. */
 static void budget_registers(const gemm_tile *tile, int needed, gemm_kernel *kernel) {
-    kernel->blocks_per_sm = tile->warpgroups == 1 ? 3 : 2;
+    kernel->blocks_per_sm = tile->warpgroups == 1 ? GEMM_MAX_RESIDENT : 2;
     for (;; kernel->blocks_per_sm--) {
         const int even_share = SM_REGISTERS / (kernel->threads * kernel->blocks_per_sm) / 8 * 8;
         const int uneven_share = (even_share * (tile->warpgroups + 1) - PRODUCER_REGISTERS) / tile->warpgroups / 8 * 8;
@@ -113,6 +113,11 @@ gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_con
     layout.scratch_offset = config->scratch == SCRATCH_IN_RING ? layout.ring_offset : ring_end;
     layout.total_bytes = (int)max64(ring_end, layout.scratch_offset + scratch_bytes);
     return layout;
+}
+
+int gemm_resident_blocks(const gemm_kernel *kernel, const gemm_config *config, const device_info *device) {
+    const int bytes = gemm_lay_out_shared(kernel, config).total_bytes + RESERVED_SHARED_BYTES;
+    return (int)min64(device->shared_bytes_per_sm / bytes, kernel->blocks_per_sm);
 }
 
 int gemm_fit_stages(const gemm_kernel *kernel, const gemm_config *config, const device_info *device, int resident,

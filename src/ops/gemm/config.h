@@ -4,7 +4,7 @@
 #include "gemm/params.h"
 #include "ops/gemm/problem.h"
 
-enum { GEMM_STRIP_BYTES = 128 /* The widest row that TMA swizzles. */ };
+enum { GEMM_STRIP_BYTES = 128 /* The widest row that TMA swizzles. */, GEMM_MAX_RESIDENT = 3 /* Blocks on an SM. */ };
 
 /* The part of a config that is compiled in. kernel_templates/gemm/tile.cuh explains the terms. */
 typedef struct {
@@ -66,6 +66,8 @@ typedef struct {
 
 gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given);
 gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_config *config);
+/* The blocks that fit an SM together. */
+int gemm_resident_blocks(const gemm_kernel *kernel, const gemm_config *config, const device_info *device);
 /* The most stages, up to `wanted`, with which `resident` blocks share an SM. 0 if none fit. */
 int gemm_fit_stages(const gemm_kernel *kernel, const gemm_config *config, const device_info *device, int resident,
                     int64_t wanted);

@@ -3,20 +3,19 @@
 
 #include "ops/gemm/config.h"
 
+enum { GEMM_MAX_CLUSTER = 8 };
+
 /* How a config's work falls on the GPU. */
 typedef struct {
     double cluster_tiles; /* Expected, where groups are only known on the GPU. */
     int64_t waves;        /* Tiles for the busiest block. */
     int64_t tile_blocks;  /* K blocks for a block's part of a tile. */
     int resident;         /* Blocks that fit an SM together. */
-    bool fills_sms;       /* It has that many on each, which take several tiles. */
+    bool fills_sms;       /* It has several on each, which take several tiles. */
 } gemm_load;
 
 /* SMs that clusters of this size can fill. */
 int gemm_usable_sms(const device_info *device, int cluster_size);
-
-/* Whether D is too large to stay in L2. */
-bool gemm_output_streams(const gemm_problem *gemm, const device_info *device);
 
 /* What the costs of all of a problem's configs share. */
 typedef struct {
@@ -25,14 +24,39 @@ typedef struct {
     const gemm_format *format;
     int a_row, b_row; /* Bytes of a row in one K block. */
     int64_t k_blocks;
-    bool fetches_widely; /* A load of B brings more of its rows into L2. */
-    double a, b, d;      /* Bytes of each operand, in a typical call. */
+    int deepest_prefetch;               /* In K blocks. */
+    bool d_streams;                     /* D is too large to stay in L2. */
+    bool fetches_widely;                /* A load of B brings more of its rows into L2. */
+    double a, b, d;                     /* Bytes of each operand, in a typical call. */
+    double time_per_byte, slowest_byte; /* Of memory: at its peak, and with every loss. */
     /* For plain loads of B, the share of A and D that L2 would have kept. For evict-first ones, how crowded they are.
      */
     double kept, crowded;
 } gemm_model;
 
 gemm_model gemm_model_for(const gemm_problem *gemm, const device_info *device);
+
+/* One K block of a tile: its time on the tensor cores and in conversion, and the least that it takes alone. */
+typedef struct {
+    double busy, least;
+    double decoding; /* Adds to `least`, more so with each block on the SM: they wait for the same units. */
+} gemm_step;
+
+/* What the costs of all configs with one tile and one multicast share. */
+typedef struct {
+    const gemm_model *model;
+    double m_tiles, n_tiles; /* Of whole clusters, in one batch or a typical group. */
+    double loaded_rows;      /* Of A, in a typical tile. */
+    gemm_step step;
+    double intake, gathering, powering; /* A K block's time to enter an SM, to be gathered, and at the power limit. */
+    double step_from_l2;                /* A K block's bytes, by how much they load L2. */
+    double neighbours_share[2];         /* Of those, if neighbours read the same A, and if the same B. */
+    double from_memory[2];              /* The call's bytes, by `b_streams`. */
+    bool is_staged;                     /* Its results are. */
+} gemm_tiling;
+
+/* `kernel` is that of the config's tile. Of the rest of the config, only the multicast counts. */
+gemm_tiling gemm_tiling_for(const gemm_model *model, const gemm_kernel *kernel, const gemm_config *config);
 
 /* The parts of a config's time, in microseconds. They hold for every setting of its hints to L2, which are
  * `raster_height`, `b_streams` and `prefetch_blocks`, so each of those costs the planner only a few operations. A
@@ -41,26 +65,31 @@ typedef struct {
     double outside_loop;
     double other_limits; /* The sum of the fourth powers of the main loop's limits, but for memory. */
     double loop_slowdown;
-    double memory[2];        /* By `b_streams`. */
-    double a_again, b_again; /* Reading either operand from memory once more. */
-    double a_in_l2;          /* A, over the room that L2 has for it. */
-    double m_tiles;
+    double memory[2];                                        /* By `b_streams`. */
+    double a_again, b_again;                                 /* Reading either operand from memory once more. */
+    double a_in_l2;                                          /* A, over the room that L2 has for it. */
+    double m_tiles, batch_waves;                             /* In one batch. */
     int64_t waves, tile_blocks;                              /* As in the load. */
     double prefetch_window, prefetch_saving, prefetch_delay; /* The last two for each K block. */
 } gemm_estimate;
 
-/* `kernel` is that of the config's tile. */
-void gemm_estimate_with(const gemm_model *model, const gemm_kernel *kernel, const gemm_config *config,
-                        const gemm_load *load, gemm_estimate *estimate);
-/* For a problem with few configs. */
-gemm_estimate gemm_estimate_for(const gemm_problem *gemm, const device_info *device, const gemm_config *config,
-                                const gemm_load *load);
+gemm_estimate gemm_estimate_for(const gemm_tiling *tiling, const gemm_config *config, const gemm_load *load);
 /* A config's cost is the sum of these two. */
 double gemm_cost_without_prefetch(const gemm_estimate *estimate, int raster_height, bool b_streams);
 double gemm_cost_of_prefetch(const gemm_estimate *estimate, int prefetch_blocks);
 
+/* Less than any config of a tile costs, under any SM budget: without and with a split of K over blocks. */
+typedef struct {
+    double whole, split;
+} gemm_floors;
+
+gemm_floors gemm_floors_for(const gemm_model *model, const gemm_tile *tile);
+
+static inline double gemm_least_floor(gemm_floors floors) {
+    return floors.whole < floors.split ? floors.whole : floors.split;
+}
+
 /* Whether a config may cost less than `bound`, whatever its stages, scratch and hints, with at most the load's
- * `resident` and a prefetch of at most `prefetch_blocks`. It takes the quick parts of the estimate, and the best case
+ * `resident`. It takes the quick parts of the estimate, and the best case
  * of the others. */
-bool gemm_may_cost_less(const gemm_model *model, const gemm_kernel *kernel, const gemm_config *config,
-                        const gemm_load *load, int prefetch_blocks, double bound);
+bool gemm_may_cost_less(const gemm_tiling *tiling, const gemm_config *config, const gemm_load *load, double bound);

@@ -107,7 +107,8 @@ operand_format gemm_a_scales_format(int64_t value, const operand_format *b) {
 }
 
 const gemm_format *gemm_format_for(int64_t a_type, int64_t b_type) {
-    for (const gemm_format *format = gemm_formats; format->name; format++)
+#pragma GCC unroll 16 /* Then each test has constant masks. Planning asks hundreds of times. */
+    for (const gemm_format *format = gemm_formats; format < gemm_formats + COUNT_OF(gemm_formats) - 1; format++)
         if (format->a_types & DTYPE_BIT(a_type) && format->b_types & DTYPE_BIT(b_type))
             return format;
     return NULL;

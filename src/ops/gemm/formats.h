@@ -56,7 +56,7 @@ static inline int64_t scale_value_type(const operand_format *format) {
 }
 
 /* Of a tensor of this dtype: 2 for 4-bit codes, 4 for UE8M0X4. */
-int values_per_element(int64_t dtype);
+__attribute__((const)) int values_per_element(int64_t dtype);
 /* The bytes of `k` values of a row. */
 int64_t row_bytes_of(const operand_format *format, int64_t k);
 /* The shape of the scales of a [rows, k] matrix. */
@@ -97,7 +97,7 @@ static inline const gemm_format *gemm_finest_format(const gemm_format *format) {
 }
 
 /* Null if the pair is not served. */
-const gemm_format *gemm_format_for(int64_t a_type, int64_t b_type);
+__attribute__((const)) const gemm_format *gemm_format_for(int64_t a_type, int64_t b_type);
 /* The option that has the operand's scales. Null if none has. */
 const scale_option *scale_option_for(const scale_option *options, const operand_format *format);
 

@@ -33,7 +33,7 @@ typedef struct {
     int (*product_registers)(const gemm_problem *gemm, const gemm_tile *tile, int mma_width);
 } gemm_math;
 
-const gemm_math *gemm_math_of(const gemm_problem *gemm);
+__attribute__((pure)) const gemm_math *gemm_math_of(const gemm_problem *gemm);
 /* The K of a stage that shares a scale of GEMM_A or GEMM_B. 0: the main loop applies none. */
 int gemm_scale_k(const gemm_problem *gemm, int slot);
 

@@ -1,15 +1,16 @@
 /* The steps of op_definition that all GEMM operators share. */
 #pragma once
 
-#include "ops/gemm/config.h"
+#include "ops/gemm/cost.h"
 
 enum { GEMM_MAX_GROUPS = 1 << 16, GEMM_DEFAULT_ALIGNMENT = 128, GEMM_MAX_ALIGNMENT = 256 };
 
 dg_status gemm_check(const op_problem *problem, const device_info *device);
 void gemm_candidates(const op_problem *problem, const device_info *device, config_sink *sink);
-/* Those with one tile, for a problem that is not empty. */
-void gemm_tile_candidates(const gemm_problem *gemm, const gemm_tile *tile, const device_info *device,
-                          config_sink *sink);
+/* Sorts tiles by their floors, which it also returns. A search that starts with the most promising can skip more. */
+void gemm_rank_tiles(const gemm_model *model, int count, gemm_tile *tiles, gemm_floors *floors);
+/* The candidates with one tile, for a problem that is not empty. Floors of 0 are always true. */
+void gemm_tile_candidates(const gemm_model *model, const gemm_tile *tile, gemm_floors floors, config_sink *sink);
 void gemm_plan(const op_problem *problem, const device_info *device, const op_config *untyped, op_plan *plan);
 
 /* How a GEMM works with the kernels around it in a larger plan. Offsets are in the workspace. */

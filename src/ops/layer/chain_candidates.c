@@ -28,17 +28,17 @@ typedef struct {
 } way_list;
 
 typedef struct {
-    const layer_problem *layer;
     const device_info *device;
     int linear;
-    int64_t tokens;
+    int64_t tokens, rows, input_bytes, output_bytes; /* The last two of a row. */
     const layer_gemm_search *gemm;
     bool only_best; /* Ways that cannot be the best are left out. */
     way_list *list;
 } linear_search;
 
 static double memory_time(const linear_search *in, int64_t rows, int64_t row_bytes) {
-    return (double)rows * (double)row_bytes / (SHARE_OF_BANDWIDTH * 1e3 * fmax(in->device->memory_gb_per_s, 1));
+    return (double)rows * (double)row_bytes /
+           (SHARE_OF_BANDWIDTH * 1e3 * (double)max64(in->device->memory_gb_per_s, 1));
 }
 
 static void add_way(way_list *list, linear_way way) {
@@ -51,24 +51,23 @@ static void add_way(way_list *list, linear_way way) {
 
 /* The small kernels write a linear's input and read its output. The activation may get the SMs with which it would end
  * together with the GEMM. */
-static void add_ways(const linear_search *in, layer_tile tile, bool gathers) {
-    const int64_t rows = layer_rows(in->layer, in->linear, in->tokens), sms = in->device->sm_budget;
-    const int64_t output_bytes = layer_output_stride(in->layer, in->linear);
-    const double before = memory_time(in, gathers ? in->tokens : rows, layer_input_stride(in->layer, in->linear)) +
-                          gathers * GATHER_START;
-    const double after = memory_time(in, rows, output_bytes);
+static void add_ways(const linear_search *in, int at, bool gathers) {
+    const layer_tile tile = layer_tile_name(&in->gemm->tiles[at]);
+    const int64_t sms = in->device->sm_budget;
+    const double before = memory_time(in, gathers ? in->tokens : in->rows, in->input_bytes) + gathers * GATHER_START;
+    const double after = memory_time(in, in->rows, in->output_bytes);
     const bool may_follow = in->linear == LINEAR_1 && tile.m >= LEAST_FOLLOWED_TILE_M && sms >= LEAST_SHARED_SMS;
     const double saving = may_follow ? FOLLOWER_SAVING * (after - LEAST_FOLLOWED_TIME) : 0;
     const double best = in->only_best && in->list->count > 0 ? in->list->ways[in->list->best].cost : INFINITY;
     const double bound = best * (1 + NEAR_TIE) - before - after + fmax(saving, 0);
-    const double gemm = layer_cheapest_with(in->gemm, in->device, tile, (layer_links){gathers}, bound).cost;
+    const double gemm = layer_cheapest_with(in->gemm, at, (layer_links){gathers}, bound).cost;
     const double cost = before + gemm + after;
     if (isinf(cost))
         return;
     add_way(in->list, (linear_way){tile, {gathers}, cost});
     if (!may_follow)
         return;
-    const double work = (double)rows * (double)output_bytes / FOLLOWER_RATE;
+    const double work = (double)in->rows * (double)in->output_bytes / FOLLOWER_RATE;
     const int spare = (int)min64(2 * (int64_t)ceil(work / (gemm + work / (double)sms) / 2), sms / 8 / 2 * 2);
     add_way(in->list, (linear_way){tile, {gathers, spare}, cost - saving});
 }
@@ -82,11 +81,19 @@ static void list_ways(const layer_problem *layer, int linear, const device_info 
                       way_list *list) {
     const layer_chunks chunks = layer_chunks_of(layer);
     layer_gemm_search gemm;
-    layer_begin_search(layer, linear, chunks, &gemm);
-    const linear_search in = {layer, device, linear, chunks.tokens, &gemm, only_best, list};
+    layer_begin_search(layer, linear, chunks, device, &gemm);
+    const linear_search in = {device,
+                              linear,
+                              chunks.tokens,
+                              layer_rows(layer, linear, chunks.tokens),
+                              layer_input_stride(layer, linear),
+                              layer_output_stride(layer, linear),
+                              &gemm,
+                              only_best,
+                              list};
     for (int i = 0; i < gemm.count; i++) {
         for (int gathers = 0; gathers <= (linear == LINEAR_1 && can_gather(layer)); gathers++)
-            add_ways(&in, layer_tile_name(&gemm.tiles[i]), gathers);
+            add_ways(&in, i, gathers);
     }
 }
 

@@ -60,13 +60,13 @@ typedef struct {
 static void list_ways(const layer_problem *layer, int linear, const device_info *device, bool only_best,
                       way_list *list) {
     layer_gemm_search search;
-    layer_begin_search(layer, linear, layer_chunks_of(layer), &search);
+    layer_begin_search(layer, linear, layer_chunks_of(layer), device, &search);
     const gemm_problem *gemm = as_gemm(&search.call.problem);
     const double launch = weights_are_settled(layer, linear) ? SETTLED_LAUNCH_TIME : LAUNCH_TIME;
     double least = INFINITY;
     for (const gemm_tile *tile = search.tiles; tile < search.tiles + search.count; tile++) {
         const config_candidate found =
-            layer_cheapest_with(&search, device, layer_tile_name(tile), (layer_links){0}, only_best ? least : INFINITY);
+            layer_cheapest_with(&search, (int)(tile - search.tiles), (layer_links){0}, only_best ? least : INFINITY);
         if (isinf(found.cost))
             continue;
         const double extras[] = {layer_reads_x(layer, linear) ? 0 : launch,

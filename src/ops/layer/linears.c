@@ -34,6 +34,10 @@ static double slots_for_each(const layer_problem *layer, int64_t tokens) {
     return (double)(tokens * layer->topk) / (double)max64(layer->experts, layer->mapped_experts);
 }
 
+static int32_t expected_rows(const layer_problem *layer, int64_t tokens) {
+    return (int32_t)ceil(slots_for_each(layer, tokens));
+}
+
 dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_call *call) {
     const layer_linear own = layer_linear_of(layer, linear);
     const int scale_k = layer_scale_k(layer, linear);
@@ -63,7 +67,7 @@ dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_
                                           .d = dense.d,
                                           .layout = {NULL, DG_INT32, 1, {layer->experts + 1}, {1}},
                                           .grouping = DG_GROUP_BY_OFFSETS,
-                                          .expected_m = (int32_t)ceil(slots_for_each(layer, tokens)),
+                                          .expected_m = expected_rows(layer, tokens),
                                           .a_block = dense.a_block,
                                           .epilogue = dense.epilogue,
                                           .weights = dense.weights};
@@ -91,45 +95,66 @@ static int add_tiles(const gemm_problem *gemm, gemm_tile *tiles, int count) {
     return count;
 }
 
-/* With only the tiles of the GEMM's own rows. */
-static void begin_usual_search(const layer_problem *layer, int linear, int64_t tokens, layer_gemm_search *search) {
+/* With only the tiles of the GEMM's own rows, and no floors yet. */
+static void begin_usual_search(const layer_problem *layer, int linear, int64_t tokens, const device_info *device,
+                               layer_gemm_search *search) {
     (void)layer_gemm(layer, linear, tokens, &search->call);
-    search->usual_count = search->count = add_tiles(as_gemm(&search->call.problem), search->tiles, 0);
+    search->usual_count = search->count = gemm_tiles_for(as_gemm(&search->call.problem), search->tiles);
     /* The cost model counts on every group having rows. */
     search->costed = *as_gemm(&search->call.problem);
     if (layer_is_routed(layer, linear))
         search->costed.batches = (int64_t)ceil((double)layer->experts * -expm1(-slots_for_each(layer, tokens)));
+    search->model = gemm_model_for(&search->costed, device);
 }
 
-/* The rows of a size class of tokens span two of a grouped GEMM's classes. */
+/* The rows of a size class of tokens span two of a grouped GEMM's classes. A dense GEMM's are those of its tokens,
+ * unless those are cut into passes. */
 static void add_class_tiles(const layer_problem *layer, int linear, int64_t class_tokens, layer_gemm_search *search) {
     const int64_t bounds[] = {class_tokens / 2 + 1, class_tokens};
-    op_call other;
-    for (int i = 0; i < COUNT_OF(bounds) && !layer_is_dense(layer); i++)
-        if (layer_gemm(layer, linear, bounds[i], &other) == DG_OK)
-            search->count = add_tiles(as_gemm(&other.problem), search->tiles, search->count);
+    const bool is_routed = layer_is_routed(layer, linear);
+    const int64_t own_class = power_of_two_from(is_routed ? search->costed.group_rows : search->costed.m);
+    for (int i = 0; i < COUNT_OF(bounds) && !layer_is_dense(layer); i++) {
+        const int64_t rows = is_routed ? expected_rows(layer, bounds[i]) : bounds[i];
+        if (power_of_two_from(rows) == own_class)
+            continue;
+        gemm_problem other = search->costed;
+        *(is_routed ? &other.group_rows : &other.m) = rows;
+        search->count = add_tiles(&other, search->tiles, search->count);
+    }
 }
 
-void layer_begin_search(const layer_problem *layer, int linear, layer_chunks chunks, layer_gemm_search *search) {
-    begin_usual_search(layer, linear, chunks.tokens, search);
+void layer_begin_search(const layer_problem *layer, int linear, layer_chunks chunks, const device_info *device,
+                        layer_gemm_search *search) {
+    begin_usual_search(layer, linear, chunks.tokens, device, search);
+    gemm_rank_tiles(&search->model, search->count, search->tiles, search->floors);
     add_class_tiles(layer, linear, chunks.class_tokens, search);
+    for (int i = search->usual_count; i < search->count; i++)
+        search->floors[i] = (gemm_floors){0};
 }
 
-config_candidate layer_cheapest_with(const layer_gemm_search *search, const device_info *device, layer_tile name,
-                                     layer_links links, double bound) {
+static config_candidate cheapest_at(const layer_gemm_search *search, int at, gemm_floors floors, layer_links links,
+                                    double bound) {
     static const config_filter any = {0};
-    const int at = find_tile(search->tiles, search->count, name);
-    /* The cost model was fitted only to the rows that a tile usually serves. */
-    const double factor = at < search->usual_count ? 1 : 2;
-    gemm_problem costed = search->costed;
-    costed.a_loading = links.gathers ? A_GATHERED : A_BY_TMA;
-    device_info share = *device;
-    share.sm_budget -= links.spare_sms;
     config_candidate cheapest = {.cost = INFINITY};
     cheapest_sink found = config_cheapest_sink(&any, &cheapest);
-    found.sink.bound = bound / factor;
-    if (at < search->count)
-        gemm_tile_candidates(&costed, &search->tiles[at], &share, &found.sink);
+    found.sink.bound = bound;
+    if (!links.gathers && links.spare_sms == 0) {
+        gemm_tile_candidates(&search->model, &search->tiles[at], floors, &found.sink);
+        return cheapest;
+    }
+    gemm_problem costed = search->costed;
+    costed.a_loading = links.gathers ? A_GATHERED : A_BY_TMA;
+    device_info share = *search->model.device;
+    share.sm_budget -= links.spare_sms;
+    const gemm_model model = gemm_model_for(&costed, &share);
+    gemm_tile_candidates(&model, &search->tiles[at], floors, &found.sink);
+    return cheapest;
+}
+
+config_candidate layer_cheapest_with(const layer_gemm_search *search, int tile, layer_links links, double bound) {
+    /* The cost model was fitted only to the rows that a tile usually serves. */
+    const double factor = tile < search->usual_count ? 1 : 2;
+    config_candidate cheapest = cheapest_at(search, tile, search->floors[tile], links, bound / factor);
     cheapest.cost *= factor;
     return cheapest;
 }
@@ -138,10 +163,11 @@ linked_gemm layer_gemm_with(const layer_problem *layer, int linear, const device
                             layer_links links) {
     const layer_chunks chunks = layer_chunks_of(layer);
     layer_gemm_search search;
-    begin_usual_search(layer, linear, chunks.tokens, &search);
+    begin_usual_search(layer, linear, chunks.tokens, device, &search);
     if (find_tile(search.tiles, search.count, name) == search.count)
         add_class_tiles(layer, linear, chunks.class_tokens, &search);
-    const config_candidate chosen = layer_cheapest_with(&search, device, name, links, INFINITY);
+    const int at = find_tile(search.tiles, search.count, name);
+    const config_candidate chosen = cheapest_at(&search, at, (gemm_floors){0}, links, INFINITY);
     linked_gemm gemm = {*as_gemm(&search.call.problem), *(const gemm_config *)&chosen.config};
     gemm.problem.a_loading = links.gathers ? A_GATHERED : A_BY_TMA;
     return gemm;

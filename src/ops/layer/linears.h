@@ -13,8 +13,10 @@ dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_
 typedef struct {
     op_call call;
     gemm_problem costed; /* Only the experts that likely get a row. */
+    gemm_model model;    /* Of that, so a search is never copied. */
     /* Those of the GEMM's rows, then the others of the layer's size class: so its kernels are the same throughout. */
     gemm_tile tiles[3 * GEMM_MAX_TILES];
+    gemm_floors floors[3 * GEMM_MAX_TILES];
     int usual_count, count;
 } layer_gemm_search;
 
@@ -22,10 +24,10 @@ static inline layer_tile layer_tile_name(const gemm_tile *tile) {
     return (layer_tile){tile->m, tile->n, tile->warpgroups};
 }
 
-void layer_begin_search(const layer_problem *layer, int linear, layer_chunks chunks, layer_gemm_search *search);
-/* The GEMM's config. Its cost is infinite if the tile does not fit the GPU, or would cost at least `bound`. */
-config_candidate layer_cheapest_with(const layer_gemm_search *search, const device_info *device, layer_tile name,
-                                     layer_links links, double bound);
+void layer_begin_search(const layer_problem *layer, int linear, layer_chunks chunks, const device_info *device,
+                        layer_gemm_search *search);
+/* The GEMM's config with one of `tiles`. Its cost is infinite if that does not fit the GPU, or is at least `bound`. */
+config_candidate layer_cheapest_with(const layer_gemm_search *search, int tile, layer_links links, double bound);
 
 typedef struct {
     gemm_problem problem;

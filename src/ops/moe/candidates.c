@@ -71,22 +71,19 @@ int moe_row_grain(const moe_problem *moe, const gemm_tile *tile) {
     return tile->swapped ? (int)round_up(narrowest, MOE_BLOCK_ROWS) : tile->m;
 }
 
-/* Adds the layer's time to `costs`, by `b_streams`: that of two grouped GEMMs, over experts of five sizes. */
-static void add_layer_costs(const moe_problem *moe, const device_info *device, const gemm_config *config,
-                            double costs[2]) {
-    static const int percentages[] = {75, 90, 100, 110, 125};
-    int64_t row_tiles = 0;
-    for (int i = 0; i < COUNT_OF(percentages); i++)
-        row_tiles += ceil_div(rows_for(&moe->shape, moe->tokens) * percentages[i],
-                              (int64_t)100 * config->tile.m * config->cluster_m);
+/* Adds the layer's time to `costs`, by `b_streams`: that of two grouped GEMMs. */
+static void add_layer_costs(const moe_problem *moe, const device_info *device, const gemm_kernel *kernel,
+                            const gemm_config *config, double costs[2]) {
     for (int linear = 0; linear < 2; linear++) {
         const gemm_problem gemm = moe_linear(moe, linear);
-        const double tiles = (double)(row_tiles * gemm.batches * gemm_n_tiles(&gemm, config)) / COUNT_OF(percentages);
+        const gemm_model model = gemm_model_for(&gemm, device);
+        const gemm_tiling tiling = gemm_tiling_for(&model, kernel, config);
+        const double tiles = tiling.m_tiles * tiling.n_tiles * (double)gemm.batches;
         const gemm_load load = {.cluster_tiles = tiles,
                                 .waves = (int64_t)ceil(tiles * gemm_cluster_size(config) / config->blocks),
-                                .tile_blocks = gemm_k_blocks(&gemm),
+                                .tile_blocks = model.k_blocks,
                                 .resident = 1};
-        const gemm_estimate estimate = gemm_estimate_for(&gemm, device, config, &load);
+        const gemm_estimate estimate = gemm_estimate_for(&tiling, config, &load);
         for (int streams = 0; streams < 2; streams++)
             costs[streams] += gemm_cost_without_prefetch(&estimate, config->raster_height, streams);
     }
@@ -101,7 +98,7 @@ static void offer(const moe_problem *moe, const device_info *device, gemm_config
     if (config.stages < LEAST_STAGES)
         return;
     double costs[2] = {0};
-    add_layer_costs(moe, device, &config, costs);
+    add_layer_costs(moe, device, &kernel, &config, costs);
     for (config.b_streams = 0; config.b_streams < 2; config.b_streams++) {
         op_config untyped = {0};
         *(gemm_config *)&untyped = config;
