@@ -159,6 +159,10 @@ static void default_groups_ramp_from_seventy_percent(void **state) {
     gemm_default_sizes(as_gemm(&call.problem), sizes);
     assert_true(as_gemm(&call.problem)->m == 2048 && sizes[0] == 717 && sizes[5] == 1331);
 
+    call = parsed_call("fp8_masked groups=6 rows=1 actual_rows=1024 n=8 k=128");
+    gemm_default_sizes(as_gemm(&call.problem), sizes);
+    assert_true(as_gemm(&call.problem)->group_rows == 1 && sizes[0] == 717 && sizes[5] == 1331);
+
     call = parsed_call("fp8_k_grouped groups=3 m=8 n=8 k=3840");
     gemm_default_sizes(as_gemm(&call.problem), sizes);
     assert_true(sizes[0] == 7 * 128 && sizes[1] == 10 * 128 && sizes[2] == 13 * 128);

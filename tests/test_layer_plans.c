@@ -100,6 +100,7 @@ static void gemms_expect_the_rows_of_a_local_expert(void **state) {
     assert_ok(layer_gemm(as_layer(&call.problem), LINEAR_2, 1024, &gemm));
     assert_int_equal(as_gemm(&gemm.problem)->group_rows, 1024 * 6 / 384);
     assert_int_equal(as_gemm(&gemm.problem)->m, 1024 * 6);
+    assert_true(as_gemm(&gemm.problem)->trusts_rows);
 }
 
 /* The GEMMs are told of a K that includes the padding, which must not move any part of the weights. */

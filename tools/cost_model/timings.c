@@ -1,12 +1,13 @@
 /* A file of times has the device's profile, the names of a config's values, and then each call, followed by a line for
- * each config that was timed: its values, its microseconds, and a star if it was the planner's pick before the sweep.
- * scripts/fit-cost-model writes it. */
+ * each config that was timed: its values, its microseconds, and a star if it is an earlier pick, which a fit is held
+ * to. scripts/fit-cost-model writes it. */
 #include "cost_model/timings.h"
 
 #include "base/error.h"
 #include "base/file.h"
 #include "jit/device_profile.h"
 #include "ops/config.h"
+#include "ops/gemm/planner.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -79,11 +80,18 @@ static dg_status read_time(const char *names, const char *line, const op_config 
     return DG_OK;
 }
 
+/* The times are those of calls whose expected rows are right, and so say nothing of the room to leave for more. */
+static void trust_rows(op_call *call) {
+    if (call->op->candidates == gemm_candidates)
+        ((gemm_problem *)&call->problem)->trusts_rows = true;
+}
+
 static dg_status read_call(const char *times, const device_info *device, const char *names, timed_call *timed) {
     static op_config candidates[MAX_CANDIDATES];
     call_range range;
     TRY(call_parse(timed->text, &range));
     TRY(op_check(&range.call, device));
+    trust_rows(&range.call);
     candidate_list list = {{append}, candidates};
     range.call.op->candidates(&range.call.problem, device, &list.sink);
     if (list.count == 0 || list.count > MAX_CANDIDATES)
@@ -142,6 +150,8 @@ static dg_status read_file(const char *folder, const char *set, const char *endi
 static dg_status mark_benchmark(timings *all) {
     case_list benchmark;
     TRY(cases_select(0, NULL, CASES_FOR_BENCH, &benchmark));
+    for (int i = 0; i < benchmark.count; i++)
+        trust_rows(&benchmark.cases[i].call);
     for (timed_call *timed = all->calls; timed < all->calls + all->count; timed++)
         for (const trial_case *known = benchmark.cases; known < benchmark.cases + benchmark.count; known++)
             timed->in_benchmark |= known->call.op == timed->call.op &&

@@ -14,12 +14,12 @@ static double share_of(int64_t group, int64_t groups) {
 }
 
 static int64_t default_rows(const gemm_problem *problem, int64_t group) {
-    return llrint((double)problem->group_rows * share_of(group, problem->batches));
+    return llrint((double)gemm_given_rows(problem) * share_of(group, problem->batches));
 }
 
 void gemm_fit_default_rows(gemm_problem *problem) {
     if (problem->kind != GEMM_CONTIGUOUS ||
-        problem->m != problem->batches * round_up(problem->group_rows, problem->alignment))
+        problem->m != problem->batches * round_up(gemm_given_rows(problem), problem->alignment))
         return;
     problem->m = 0;
     for (int64_t group = 0; group < problem->batches; ++group)

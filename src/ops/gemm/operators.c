@@ -55,7 +55,8 @@ static const field_choice layouts[] = {
 #define A_MAJOR CHOICE("a_major", a_major, "A's dimension of stride 1", majors, MAJOR_K)
 #define B_MAJOR CHOICE("b_major", b_major, "B's dimension of stride 1", majors, MAJOR_K)
 #define GROUPS FIELD("groups", batches, "groups", .required = true, .max = GEMM_MAX_GROUPS)
-#define ROW_GROUPS GROUPS, ROWS("rows", group_rows, "expected rows in a group"), N_AND_K, OUT(DG_BF16)
+#define ROW_GROUPS GROUPS, ROWS("rows", group_rows, "expected rows in a group"), N_AND_K, OUT(DG_BF16), \
+    OPTIONAL_SIZE("actual_rows", actual_rows, "check and bench give a group about so many rows; 0: as expected")
 #define EINSUM_BATCH ROWS("b", m, "tokens"), SIZE("h", batches, "heads")
 #define HEADS \
     OPTIONAL_SIZE("head_left", head_left, "columns of a head before its gap"), \
@@ -176,9 +177,9 @@ static gemm_problem *derive(op_problem *problem, gemm_kind kind) {
     if (kind == GEMM_DENSE)
         gemm->batches = 1;
     if (kind == GEMM_CONTIGUOUS && gemm->m == 0)
-        gemm->m = min64(gemm->batches * round_up(gemm->group_rows, max64(gemm->alignment, 1)), TENSOR_MAX_EXTENT);
+        gemm->m = min64(gemm->batches * round_up(gemm_given_rows(gemm), max64(gemm->alignment, 1)), TENSOR_MAX_EXTENT);
     if (kind == GEMM_MASKED && gemm->m == 0)
-        for (gemm->m = 256; gemm->m < min64(gemm->group_rows * 4 / 3, TENSOR_MAX_EXTENT);)
+        for (gemm->m = 256; gemm->m < min64(gemm_given_rows(gemm) * 4 / 3, TENSOR_MAX_EXTENT);)
             gemm->m *= 2;
 
     gemm->a = packed_operand(gemm->m, gemm->k, gemm->a_major);

@@ -46,7 +46,8 @@ typedef struct {
 typedef struct {
     int64_t kind; /* gemm_kind */
     int64_t m, n, k, batches;
-    int64_t group_rows; /* Row groups: the expected rows in each. */
+    int64_t group_rows;  /* Row groups: the expected rows in each. */
+    int64_t actual_rows; /* Only for the groups that check and bench make. 0: as expected. */
     operand_format a_format, b_format;
     int64_t weights;  /* For the quant_ operators: b_format as one of gemm_weights. */
     int64_t a_scales; /* And an E4M3 a_format as one of gemm_a_scales. */
@@ -64,8 +65,9 @@ typedef struct {
     matrix_strides a, b, c, d, bias; /* The bias's `outer` steps along N. */
     scale_strides a_scale, b_scale;  /* In elements of their tensors. */
     int64_t b_is_constant;           /* Flag. It is no field, as it changes neither kernel nor config. */
-    int64_t a_loading;               /* A gemm_loading. Like the next, it is no field, as only layers set it. */
+    int64_t a_loading;               /* A gemm_loading. Like the next two, it is no field, as only layers set it. */
     int64_t claims_tiles;            /* Flag. */
+    int64_t trusts_rows;             /* Flag: tiles need no room for far more than `group_rows`. */
     int64_t reordered;               /* Flag. */
     int64_t k_lead, packed_k;        /* Of packed weights: as in dg_weights_format. Otherwise 0 and k. */
 } gemm_problem;
@@ -111,6 +113,11 @@ static inline bool gemm_b_has_row_blocks(const gemm_problem *gemm) {
 
 static inline bool gemm_groups_rows(const gemm_problem *gemm) {
     return gemm->kind == GEMM_CONTIGUOUS || gemm->kind == GEMM_MASKED;
+}
+
+/* In a typical group of a call that was given as text. */
+static inline int64_t gemm_given_rows(const gemm_problem *gemm) {
+    return gemm->actual_rows > 0 ? gemm->actual_rows : gemm->group_rows;
 }
 
 /* The matrices of A. */

@@ -5,6 +5,8 @@
 #include "ops/gemm/maths.h"
 #include "ops/gemm/sizes.h"
 
+enum { ROOMY_ROWS = 64, LEAST_ROOMY_TILES = 768, LEAST_ROOMY_K = 2048 };
+
 typedef struct {
     const tile_option *entries;
     int count;
@@ -152,10 +154,23 @@ static tile_list tiles_of(const gemm_problem *gemm, math_kind math) {
     return gemm_groups_rows(gemm) ? LIST(row_groups_tiles) : LIST(uniform_tiles);
 }
 
+/* The row count whose tiles a grouped call may take. A group far larger than expected reads B again for each narrow
+ * tile, which takes several times as long. So tiles have room for many rows wherever that costs few rows no time: in
+ * many waves of long tiles whose loop keeps up with memory. For 4-bit weights, tiles of 8 or 16 rows are faster. */
+static int64_t rows_to_allow_for(const gemm_problem *gemm, math_kind math) {
+    const int64_t tiles = gemm->batches * ceil_div(gemm->n, math == MATH_MXFP4 ? 256 : 128);
+    const bool is_long = tiles >= LEAST_ROOMY_TILES && gemm->k >= LEAST_ROOMY_K;
+    const bool decodes =
+        gemm->b_format.type == DG_E2M1X2_PACKED || (math == MATH_DEQUANTIZE && gemm_format_of(gemm)->in_panels);
+    const bool keeps_up = math == MATH_16_BIT || math == MATH_FP8 || (decodes && gemm->group_rows > 8);
+    return is_long && keeps_up && !gemm->trusts_rows ? max64(gemm->group_rows, ROOMY_ROWS) : gemm->group_rows;
+}
+
 int gemm_tiles_for(const gemm_problem *gemm, gemm_tile tiles[GEMM_MAX_TILES]) {
     const math_kind math = gemm_format_of(gemm)->math;
     const tile_list offered = tiles_of(gemm, math);
-    const int64_t rows = max64(gemm_groups_rows(gemm) ? gemm->group_rows : gemm->m, gemm->a_major == MAJOR_MN ? 64 : 1);
+    const int64_t rows =
+        max64(gemm_groups_rows(gemm) ? rows_to_allow_for(gemm, math) : gemm->m, gemm->a_major == MAJOR_MN ? 64 : 1);
     int count = 0;
     for (const tile_option *entry = offered.entries; entry < offered.entries + offered.count; entry++) {
         if (!tile_option_serves(entry, rows) || !suits(gemm, math, &entry->tile))

@@ -72,7 +72,9 @@ dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_
                                           .epilogue = dense.epilogue,
                                           .weights = dense.weights};
     TRY(op_describe(&grouped_gemm_function, &grouped, false, call));
-    ((gemm_problem *)&call->problem)->claims_tiles = true;
+    gemm_problem *gemm = (gemm_problem *)&call->problem;
+    gemm->claims_tiles = true;
+    gemm->trusts_rows = true; /* The rows add up to the slots, so what skew adds to some groups it takes from others. */
     return DG_OK;
 }
 
