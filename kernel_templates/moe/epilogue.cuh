@@ -63,7 +63,8 @@ struct SwiGlu : WarpgroupPart {
             sync_warpgroup(warp.warpgroup);
     }
 
-    __forceinline__ float *token_maxima() const {
+    // The inverse of each token's scale.
+    __forceinline__ float *inverses() const {
         return shared_pointer<float>(p.table_offset) + warp.warpgroup_x(0) / 128 * TILE_M;
     }
 
@@ -78,7 +79,7 @@ struct SwiGlu : WarpgroupPart {
 
     __forceinline__ void keep_gate(const float *gate) const {
         if (SWAPPED && team_thread() < TILE_M)
-            token_maxima()[team_thread()] = AMAX_FLOOR;
+            inverses()[team_thread()] = Scale(AMAX_FLOOR).inverse;
         sync_team();
 #pragma unroll
         for (int i = 0; i < VALUES; i += 8)
@@ -131,8 +132,8 @@ struct SwiGlu : WarpgroupPart {
         }
     }
 
-    __forceinline__ void store_scale(int token, int block, const Scale &scale) const {
-        *pool_scale(call, call.layout.l2_acts_sf, row + token, first_channel() / 128 + block) = scale.value;
+    __forceinline__ void store_scale(int token, int block, float scale) const {
+        *pool_scale(call, call.layout.l2_acts_sf, row + token, first_channel() / 128 + block) = scale;
     }
 
     // Quantizes h into scratch where tokens are the accumulator's rows: a quad of lanes holds all channels of two.
@@ -153,39 +154,52 @@ struct SwiGlu : WarpgroupPart {
                     *shared_pointer<u16>(scratch + token * PITCH + 128 * block + warp.lane_y(fragment)) =
                         pack_e4m3(values[2 * fragment], values[2 * fragment + 1]);
                 if (lane_index() % 4 == 0 && token < rows && 128 * block < columns)
-                    store_scale(token, block, scale);
+                    store_scale(token, block, scale.value);
             }
     }
 
-    // The same where tokens are its columns (SWAPPED). Every warp of the team holds 16 channels of each token in each
-    // pass, so they find each token's amax with atomics in shared memory.
-    __forceinline__ void quantize_columns(const float *h) const {
-        const bool odd = lane_index() & 4;
+    // Lowers the inverses of the 32 tokens from `first_fragment` on to what this warp's channels allow. Eight lanes
+    // hold the same eight tokens. In each exchange a lane keeps half of them, until it has the warp's amax of one.
+    __forceinline__ void bound_inverses(const float *h, int first_fragment) const {
+        float amax[8];
 #pragma unroll
-        for (int fragment = 0; fragment < Y_FRAGMENTS; fragment++) {
-            float even_token = AMAX_FLOOR, odd_token = AMAX_FLOOR;
+        for (int i = 0; i < 8; i++) {
+            amax[i] = AMAX_FLOOR;
 #pragma unroll
-            for (int pass = 0; pass < X_PASSES; pass++) {
-                const float *at = h + 4 * (pass * Y_FRAGMENTS + fragment);
-                even_token = fmaxf(even_token, fmaxf(fabsf(at[0]), fabsf(at[2])));
-                odd_token = fmaxf(odd_token, fmaxf(fabsf(at[1]), fabsf(at[3])));
+            for (int pass = 0; pass < X_PASSES && first_fragment + i / 2 < Y_FRAGMENTS; pass++) {
+                const float *at = h + 4 * (pass * Y_FRAGMENTS + first_fragment + i / 2) + i % 2;
+                amax[i] = fmaxf(amax[i], fmaxf(fabsf(at[0]), fabsf(at[2])));
             }
-            float largest = odd ? odd_token : even_token;
-            largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, odd ? even_token : odd_token, 4));
-            largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 8));
-            largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 16));
-            if (lane_index() < 8)
-                atomicMax((int *)token_maxima() + warp.lane_y(fragment) + odd, __float_as_int(largest));
         }
+#pragma unroll
+        for (int count = 4; count > 0; count /= 2) {
+            const bool upper = lane_index() & 4 * count;
+#pragma unroll
+            for (int i = 0; i < count; i++) {
+                const float low = amax[i], high = amax[i + count];
+                amax[i] = fmaxf(upper ? high : low, __shfl_xor_sync(ALL_LANES, upper ? low : high, 4 * count));
+            }
+        }
+        const int token = warp.lane_y(first_fragment + lane_index() / 8) + lane_index() / 4 % 2;
+        if (first_fragment + 4 <= Y_FRAGMENTS || token < TILE_M)
+            atomicMin((int *)inverses() + token, __float_as_int(Scale(amax[0]).inverse));
+    }
+
+    // Quantizes h where tokens are the accumulator's columns (SWAPPED). Every warp of the team holds 16 channels of
+    // each token in each pass, so they agree on its scale with atomics in shared memory.
+    __forceinline__ void quantize_columns(const float *h) const {
+#pragma unroll
+        for (int fragment = 0; fragment < Y_FRAGMENTS; fragment += 4)
+            bound_inverses(h, fragment);
         sync_team();
         if (team_thread() < rows)
-            store_scale(team_thread(), 0, Scale(token_maxima()[team_thread()]));
+            store_scale(team_thread(), 0, __frcp_rn(inverses()[team_thread()]));
 #pragma unroll
         for (int fragment = 0; fragment < Y_FRAGMENTS; fragment++) {
-            const float2 maxima = *(const float2 *)(token_maxima() + warp.lane_y(fragment));
+            const float2 pair_inverses = *(const float2 *)(inverses() + warp.lane_y(fragment));
 #pragma unroll
             for (int token = 0; token < 2; token++) {
-                const float inverse = Scale(token == 0 ? maxima.x : maxima.y).inverse;
+                const float inverse = token == 0 ? pair_inverses.x : pair_inverses.y;
                 u8 *to = shared_pointer<u8>(scratch + (warp.lane_y(fragment) + token) * PITCH + lane_x());
 #pragma unroll
                 for (int pass = 0; pass < X_PASSES; pass++) {
@@ -217,6 +231,13 @@ struct SwiGlu : WarpgroupPart {
     }
 };
 
+// With no branch, so that the loads and addresses of several such stores overlap.
+__forceinline__ void store_quad_if(bool stores, void *to, uint4 value) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+                 :
+                 : "r"(int(stores)), "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
 struct ExpertsEpilogue {
     using Params = ExpertsEpilogueParams;
     static constexpr bool USES_STORE_WARP = false;
@@ -246,16 +267,14 @@ struct ExpertsEpilogue {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
             const int row = first_row + pass * ROWS_AT_ONCE;
-            if (row >= part.rows)
-                break;
             const Source source = sources[pass];
             u16 *to = of_rank<u16>(part.call, source.rank(), slot_offset(part.call, source.token(), source.slot())) +
                       (part.column + first_column);
 #pragma unroll
             for (int column = 0; column < WarpgroupPart::COLUMNS; column += STRIP_COLUMNS)
-                if (column + (HIDDEN % STRIP_COLUMNS ? first_column : 0) < part.columns)
-                    *(uint4 *)(to + column) =
-                        *shared_pointer<uint4>(part.scratch + Subtile::offset_of(row, column + first_column));
+                store_quad_if(row < part.rows && column + (HIDDEN % STRIP_COLUMNS ? first_column : 0) < part.columns,
+                              to + column,
+                              *shared_pointer<uint4>(part.scratch + Subtile::offset_of(row, column + first_column)));
         }
     }
 

@@ -12,7 +12,7 @@ enum {
     MOE_ROUTE_BLOCKS = 8,     /* At most. */
     MOE_COMBINE_THREADS = 1024,
     MOE_SEGMENT_BYTES = 4096, /* What a warp pulls of a token at once. */
-    MOE_TABLE_BYTES = 1024    /* Shared memory in which warpgroups find each token's largest value. */
+    MOE_TABLE_BYTES = 1024    /* Shared memory in which warpgroups agree on each token's scale. */
 };
 
 /* The blocks of 128 channels in a row, each with a scale. The last may be short, but has its full room in the pool. */
