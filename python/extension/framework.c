@@ -29,14 +29,16 @@ static struct {
     int device_type;
     const dlpack_exchange *exchange; /* Null before PyTorch 2.10. */
     PyObject *describe, *current_device, *current_stream, *bind_thread, *allocate, *release, *raise_versions;
+    PyObject *dtype_type, *empty_strided;
 } framework;
 
 static PyObject *attach(PyObject *Py_UNUSED(module), PyObject *members) {
     static const char capsule_name[] = "dlpack_exchange_api";
     PyObject *capsule;
-    if (!PyArg_ParseTuple(members, "O!iOOOOOOOO", &PyType_Type, &framework.tensor_type, &framework.device_type,
+    if (!PyArg_ParseTuple(members, "O!iOOOOOOOOO!O", &PyType_Type, &framework.tensor_type, &framework.device_type,
                           &capsule, &framework.describe, &framework.current_device, &framework.current_stream,
-                          &framework.bind_thread, &framework.allocate, &framework.release, &framework.raise_versions))
+                          &framework.bind_thread, &framework.allocate, &framework.release, &framework.raise_versions,
+                          &PyType_Type, &framework.dtype_type, &framework.empty_strided))
         return NULL;
     const dlpack_exchange *exchange =
         PyCapsule_IsValid(capsule, capsule_name) ? PyCapsule_GetPointer(capsule, capsule_name) : NULL;
@@ -46,8 +48,54 @@ static PyObject *attach(PyObject *Py_UNUSED(module), PyObject *members) {
     Py_RETURN_NONE;
 }
 
+static bool is_plain_gpu_tensor(PyObject *object) {
+    dlpack_tensor view;
+    return (PyObject *)Py_TYPE(object) == framework.tensor_type && framework.exchange &&
+           framework.exchange->lend_tensor(object, &view) == 0 && view.device_type == framework.device_type;
+}
+
+/* Fills two new tuples: with the extents of `shape`, and with row-major strides. False if either is out of range. */
+static bool lay_out(PyObject *shape, PyObject *extents, PyObject *strides) {
+    long long stride = 1;
+    for (Py_ssize_t dim = PyTuple_Size(shape) - 1; dim >= 0; dim--) {
+        PyObject *given = PyTuple_GetItem(shape, dim), *boxed_stride = PyLong_FromLongLong(stride);
+        if (!boxed_stride)
+            return false;
+        PyTuple_SetItem(strides, dim, boxed_stride);
+        PyTuple_SetItem(extents, dim, Py_NewRef(given));
+        const long long extent = PyLong_CheckExact(given) ? PyLong_AsLongLong(given) : -1;
+        if (extent < 0 || __builtin_mul_overflow(stride, max64(extent, 1), &stride))
+            return false;
+    }
+    return true;
+}
+
+/* (like, shape, dtype, strides or None) -> a tensor on the current device. It takes only the usual arguments, and
+ * returns None for the rest, which Tensor.new_empty serves or refuses in its own words. */
+static PyObject *new_tensor(PyObject *Py_UNUSED(module), PyObject *const *values, Py_ssize_t count) {
+    if (count != 4)
+        return PyErr_Format(PyExc_TypeError, "new_tensor takes 4 arguments, not %zd", count);
+    PyObject *like = values[0], *shape = values[1], *dtype = values[2], *given_strides = values[3];
+    const Py_ssize_t ndim = PyTuple_Size(shape);
+    if (ndim < 0)
+        return NULL;
+    PyObject *extents = PyTuple_New(ndim), *strides = PyTuple_New(ndim), *tensor = Py_None;
+    if (extents && strides && (PyObject *)Py_TYPE(dtype) == framework.dtype_type && is_plain_gpu_tensor(like) &&
+        lay_out(shape, extents, strides)) {
+        tensor = PyObject_CallFunctionObjArgs(framework.empty_strided, extents,
+                                              given_strides == Py_None ? strides : given_strides, dtype, NULL);
+    } else {
+        PyErr_Clear();
+        Py_INCREF(tensor);
+    }
+    Py_XDECREF(extents);
+    Py_XDECREF(strides);
+    return tensor;
+}
+
 bool framework_export(PyObject *module) {
-    static PyMethodDef methods[] = {{"attach", attach, METH_O}, {0}};
+    static PyMethodDef methods[] = {
+        {"attach", attach, METH_O}, {"new_tensor", (PyCFunction)(void (*)(void))new_tensor, METH_FASTCALL}, {0}};
     PyObject *types = PyDict_New();
     bool added = types && PyModule_AddObjectRef(module, "DLPACK_TYPES", types) == 0;
     for (const torch_type *type = torch_types; added && type->name; type++)

@@ -67,7 +67,7 @@ FUNCTION(moe_router, DG_FN_MOE_ROUTER, TENSOR(x, ROWS_FIRST), TENSOR(router, MOD
 #undef ARGS
 
 #define ARGS dg_kv_store_args
-FUNCTION(kv_store, DG_FN_KV_STORE, TENSOR(input, ROWS_FIRST), TENSOR(indices, 0), TENSOR(cache, WRITTEN),
+FUNCTION(kv_store, DG_FN_KV_STORE, TENSOR(input, ROWS_FIRST), TENSOR(indices, 0), TENSOR(cache, WRITTEN | PAGED),
          INTEGER(format), INTEGER(page_size), TENSOR(rope, 0), TENSOR(tail, 0));
 #undef ARGS
 
@@ -109,9 +109,14 @@ FUNCTION(mqa_logits, DG_FN_MQA_LOGITS, TENSOR(q, ROWS_FIRST), TENSOR(k, 0), TENS
 #undef ARGS
 
 #define ARGS dg_paged_mqa_logits_args
-FUNCTION(paged_mqa_logits, DG_FN_PAGED_MQA_LOGITS, TENSOR(q, ROWS_FIRST), TENSOR(cache, 0), TENSOR(weights, 0),
-         TENSOR(lengths, 0), TENSOR(block_table, CALL_SHAPED), TENSOR(logits, WRITTEN | CALL_SHAPED),
-         INTEGER(page_size), INTEGER(flags));
+static bool find_page_size(const call_site *Py_UNUSED(site), void *any_args) {
+    ARGS *args = any_args;
+    args->page_size = (int32_t)min64(args->cache.shape[1] / dg_kv_page_bytes(DG_KV_INDEXER, 1), INT32_MAX);
+    return true;
+}
+COMPLETED_FUNCTION(paged_mqa_logits, DG_FN_PAGED_MQA_LOGITS, find_page_size, TENSOR(q, ROWS_FIRST),
+                   TENSOR(cache, PAGED), TENSOR(weights, 0), TENSOR(lengths, 0), TENSOR(block_table, CALL_SHAPED),
+                   TENSOR(logits, WRITTEN | CALL_SHAPED), INTEGER(flags));
 #undef ARGS
 
 #define ARGS dg_topk_logits_args

@@ -22,7 +22,8 @@ enum {
     CALL_SHAPED = 4,  /* None does, nor an integer's value. */
     /* The rows that dg_prepare counts are at most this tensor's first dimension, or its last but one. */
     ROWS_FIRST = 8,
-    ROWS_OF_MATRIX = 16
+    ROWS_OF_MATRIX = 16,
+    PAGED = 32 /* A cache, whose dimensions after the first are joined. */
 };
 
 typedef struct {

@@ -16,9 +16,25 @@ static bool read_word(call_site *site, const member *wanted, PyObject *object, v
     return wanted->read_word(site, wanted->name, word, value);
 }
 
+/* Makes a cache [pages, page bytes]. Engines keep it as [pages, page size, 1, bytes], though slots are not rows. */
+static bool join_pages(const call_site *site, const char *name, dg_tensor *cache) {
+    if (cache->ndim <= 2)
+        return true;
+    int64_t page_bytes = 1;
+    for (int dim = cache->ndim - 1; dim > 0; page_bytes *= cache->shape[dim--])
+        if (cache->shape[dim] > 1 && cache->stride[dim] != page_bytes) {
+            raise_status(DG_UNSUPPORTED, "%s: %s.stride[%d] = %lld: must be %lld, as a page has no gaps",
+                         site->function, name, dim, (long long)cache->stride[dim], (long long)page_bytes);
+            return false;
+        }
+    *cache = (dg_tensor){cache->data, cache->dtype, 2, {cache->shape[0], page_bytes}, {cache->stride[0], 1}};
+    return true;
+}
+
 static bool read_member(call_site *site, const member *wanted, PyObject *object, void *value) {
     if (wanted->kind == MEMBER_TENSOR)
-        return object == Py_None || framework_read_tensor(site, wanted->name, object, wanted->content, value);
+        return object == Py_None || (framework_read_tensor(site, wanted->name, object, wanted->content, value) &&
+                                     (!(wanted->traits & PAGED) || join_pages(site, wanted->name, value)));
     if (wanted->kind == MEMBER_WORD)
         return object == Py_None || read_word(site, wanted, object, value);
     if (wanted->kind == MEMBER_GPU_ADDRESS)

@@ -2,59 +2,114 @@
 
 import statistics
 import time
+from functools import partial
 
 import torch
 
 import deep_gemm
 import dgjit
+from reference import E4M3, ints, randn, to_fp8
 
 # Few enough calls that the driver's launch queue never fills.
-CALLS, ROUNDS = 200, 25
+CALLS, ROUNDS = 100, 25
+TOKENS, WIDTH, EXPERTS = 16, 256, 8
 
 
-def report(name, call):
-    rounds = []
-    for _ in range(ROUNDS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(CALLS):
-            call()
-        rounds.append((time.perf_counter() - start) / CALLS * 1e6)
-    print(f"{statistics.median(rounds):6.2f}  {name}", flush=True)
+def floats(*shape):
+    return randn(*shape, dtype=torch.float32)
 
 
-def report_gemm(m, n, k, column_major=True):
-    a = dgjit.quantize(torch.randn(m, k, device="cuda"), column_major=column_major)
-    b = dgjit.quantize(torch.randn(n, k, device="cuda"), block="128x128")
-    d = torch.empty(m, n, dtype=torch.bfloat16, device="cuda")
-    name = f"deep_gemm.fp8_gemm_nt m={m} n={n} k={k}, {'column' if column_major else 'row'}-major scales"
-    report(name, lambda: deep_gemm.fp8_gemm_nt(a, b, d))
+def packed(*shape):
+    return dgjit.pack_weights({"weight": randn(*shape)}, "plain")
 
 
-def report_layers(x):
-    def weights(*shape):
-        return dgjit.pack_weights({"weight": torch.randn(shape, dtype=x.dtype, device="cuda")}, "plain")
+def both(function, *inputs, outputs, **keywords):
+    """A function's call with its outputs given, and one that allocates them. `outputs` names their keywords."""
+    allocating = partial(function, *inputs, **keywords)
+    results = allocating()
+    given = dict(zip(outputs, results if len(outputs) > 1 else [results], strict=True))
+    return function.__name__, partial(allocating, **given), allocating
 
-    square, experts = weights(256, 256), dgjit.Experts(weights(8, 512, 256), weights(8, 256, 256))
-    router, token, y = x[:8], x[:1], torch.empty_like(x[:1])
-    routing, ids = dgjit.moe_router(token, router, 2)
-    report("dgjit.linear, given its output", lambda: dgjit.linear(token, square, None, y))
-    report("dgjit.moe_router, given its outputs", lambda: dgjit.moe_router(token, router, 2, weights=routing, ids=ids))
-    report("dgjit.moe_layer, one token, given its output", lambda: dgjit.moe_layer(token, ids, routing, experts, y))
+
+def gemms(x):
+    (a, a_scale), (b, b_scale) = dgjit.quantize(x), to_fp8(randn(WIDTH, WIDTH), (128, 128))
+    batch, counts = randn(2, TOKENS, WIDTH), ints([TOKENS, TOKENS])
+    yield both(dgjit.gemm, a, b, a_scale=a_scale, b_scale=b_scale, outputs=["d"])
+    yield both(dgjit.batched_gemm, batch, batch, outputs=["d"])
+    yield both(dgjit.batch_reduce_gemm, batch, batch, outputs=["d"])
+    yield both(dgjit.grouped_gemm, batch, batch, counts, "masked", outputs=["d"])
+    yield "deep_gemm.fp8_gemm_nt", partial(deep_gemm.fp8_gemm_nt, (a, a_scale), (b, b_scale), randn(*x.shape)), None
+    yield both(torch.mm, x, x.T, outputs=["out"])
+
+
+def token_operators(x):
+    cache, slots = ints([0] * 64 * 132, torch.uint8).view(1, -1), ints(range(TOKENS))
+    yield both(dgjit.quantize, x, outputs=["out"])
+    yield both(dgjit.swiglu_quantize, x, outputs=["out"])
+    yield both(dgjit.rms_norm, x, x[0], outputs=["normalized"])
+    yield both(dgjit.rms_norm_quantize, x, x[0], outputs=["out"])
+    yield both(dgjit.transform_scales, floats(TOKENS, 2), outputs=["output"])
+    yield "kv_store", partial(dgjit.kv_store, x[:, :128], cache, slots, format="indexer", page_size=64), None
+    store = partial(dgjit.fused_store_cache, x[:, :128], cache, slots, page_size=64, type="indexer")
+    yield "fused_store_cache", store, None
+    yield both(dgjit.moe_gate, x, 8, outputs=["weights", "ids"])
+    yield "moe_fused_gate", None, partial(dgjit.moe_fused_gate, x, None, 8)
+    yield both(dgjit.moe_router, x[:1], x[:EXPERTS], 2, outputs=["weights", "ids"])
+
+
+def indexer(x):
+    q, weights, keys = randn(TOKENS, 32, 128, dtype=E4M3), floats(TOKENS, 32), randn(64, 128, dtype=E4M3)
+    zeros, ends, logits = ints([0] * TOKENS), ints([64] * TOKENS), floats(TOKENS, 64)
+    cache, table = ints([0] * 64 * 132, torch.uint8).view(1, 64, 1, 132), zeros[:, None]
+    yield both(dgjit.mqa_logits, q, keys, floats(64), weights, zeros, ends, outputs=["logits"])
+    yield both(dgjit.paged_mqa_logits, q[:, None], cache, weights, ends, table, 64, outputs=["logits"])
+    yield both(dgjit.topk_logits, logits, 8, outputs=["positions"])
+    yield both(dgjit.topk_slots, logits, 8, table, 64, outputs=["slots"])
+    yield both(dgjit.hc_prenorm_gemm, x, floats(24, WIDTH), outputs=["d", "square_sums"])
+
+
+def layers(token):
+    experts = dgjit.Experts(packed(EXPERTS, 2 * WIDTH, WIDTH), packed(EXPERTS, WIDTH, WIDTH))
+    routing = ints([[0, 1]]), floats(1, 2)
+    yield both(dgjit.linear, token, experts.l2[0], outputs=["y"])
+    yield both(dgjit.mlp, token, dgjit.Experts(experts.l1[0], experts.l2[0]), outputs=["y"])
+    yield both(dgjit.moe_layer, token, *routing, experts, outputs=["y"])
+
+    shape = {"experts": EXPERTS, "max_tokens": TOKENS, "topk": 2, "hidden": WIDTH}
+    buffer = dgjit.MoeBuffer(None, **shape, intermediate=WIDTH, weight_format="e4m3")
+    linears = [to_fp8(randn(EXPERTS, rows, WIDTH), (128, 128)) for rows in (2 * WIDTH, WIDTH)]
+    yield "MoeBuffer.load_tokens", partial(buffer.load_tokens, token, *routing), None
+    mega_moe = partial(dgjit.mega_moe, buffer, *linears)
+    yield "mega_moe", partial(mega_moe, randn(1, WIDTH)), partial(mega_moe, 1)
+    buffer = dgjit.MoeBuffer(None, **shape, weight_format="packed")
+    yield both(dgjit.mega_moe_layer, buffer, token, *routing, experts, outputs=["y"])
+
+
+def calls():
+    """For each operator: its name, a call with its outputs given, and one that allocates them. Either may be None."""
+    x = randn(TOKENS, WIDTH)
+    for family in (gemms(x), token_operators(x), indexer(x), layers(x[:1])):
+        yield from family
+
+
+def microseconds(call):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return (time.perf_counter() - start) / CALLS * 1e6
 
 
 def main():
-    for shape in [(1, 2112, 7168), (16, 4096, 7168), (16, 7168, 2048), (128, 4096, 7168), (1024, 4096, 1024)]:
-        report_gemm(*shape)
-    report_gemm(16, 4096, 7168, column_major=False)
-
-    x = torch.randn(16, 256, dtype=torch.bfloat16, device="cuda")
-    quantized, product = dgjit.quantize(x), x @ x.T
-    report("dgjit.quantize, given its outputs", lambda: dgjit.quantize(x, out=quantized))
-    report("dgjit.moe_fused_gate", lambda: dgjit.moe_fused_gate(x, None, 8))
-    report_layers(x)
-    transposed = x.T
-    report("torch.mm, given its output", lambda: torch.mm(x, transposed, out=product))
+    operators = list(calls())
+    times = {call: [] for _, *forms in operators for call in forms if call}
+    # Each round takes every call, so that a slow spell of the machine falls on all alike.
+    for _ in range(ROUNDS):
+        for call, rounds in times.items():
+            rounds.append(microseconds(call))
+    print(f"{'':24} {'given':>10} {'allocating':>10}")
+    for name, *forms in operators:
+        print(f"{name:24}", *(f"{statistics.median(times[call]):10.2f}" if call else " " * 10 for call in forms))
 
 
 if __name__ == "__main__":

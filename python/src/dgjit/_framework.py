@@ -32,6 +32,8 @@ class Framework(NamedTuple):
     allocate: Callable[[int, int], int]
     release: Callable[[int], None]
     raise_versions: Callable[[Iterable[Tensor]], None]
+    dtype_type: type
+    empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 
 
 def _describe(tensor: Tensor) -> _Description:
@@ -63,6 +65,9 @@ PYTORCH = Framework(
     allocate=_bindings.get("_cuda_cudaCachingAllocator_raw_alloc", _bind_thread),
     release=_bindings.get("_cuda_cudaCachingAllocator_raw_delete", _bind_thread),
     raise_versions=raise_versions,
+    dtype_type=torch.dtype,
+    # What Inductor's code allocates with. It passes by the argument parser and the dispatcher.
+    empty_strided=vars(torch._C._dynamo.guards)["_empty_strided_cuda"],
 )
 _native.attach(PYTORCH)
 
@@ -83,3 +88,16 @@ for _name, _schema in _native.SCHEMAS.items():
 def backend() -> ModuleType:
     """The extension or, for torch.compile to trace, the same functions as PyTorch operators."""
     return torch.ops.dgjit if is_compiling() else _native
+
+
+def new_tensor(
+    like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] | None = None
+) -> Tensor:
+    """An uninitialized output for a call that takes `like`, row-major unless it is given strides."""
+    tensor = None if is_compiling() else _native.new_tensor(like, shape, dtype, strides)
+    if tensor is not None:
+        return tensor
+    if strides is not None:
+        return like.new_empty_strided(shape, strides, dtype=dtype)
+    # PyTorch takes a microsecond longer to parse a shape that has no keyword.
+    return like.new_empty(size=shape, dtype=dtype)

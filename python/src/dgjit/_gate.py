@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._constants import DG, words_for
 from ._errors import choose
-from ._framework import backend
+from ._framework import backend, new_tensor
 from ._options import DEFAULT, Options
 from ._selections import new_or_given
 
@@ -15,14 +15,14 @@ Score = Literal["sigmoid", "sqrtsoftplus", "softmax"]
 SCORES = {word.replace("_", ""): code for word, code in words_for("DG_SCORE_").items()}
 
 
-def _results(
+def results_of(
     rows: Tensor, topk: int, weights: Tensor | None, ids: Tensor | None, ids_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     weights = new_or_given("weights", weights, rows, "topk", topk, torch.float32)
-    return weights, rows.new_empty(size=weights.shape, dtype=ids_dtype) if ids is None else ids
+    return weights, new_tensor(rows, weights.shape, ids_dtype) if ids is None else ids
 
 
-def _flags(renormalize: bool, scale_output: bool) -> int:
+def gate_flags(renormalize: bool, scale_output: bool) -> int:
     flags: int = (DG.GATE_RENORMALIZE if renormalize else 0) + (DG.GATE_SCALE_OUTPUT if scale_output else 0)
     return flags
 
@@ -49,8 +49,8 @@ def moe_gate(
     `bias` changes the selection, never a weight. Only the `topk_groups` best of `groups` equal groups compete (0: all).
     `topk` counts the `shared_experts`. With `scale_output`, weights are multiplied by `routed_scaling_factor`.
     """
-    weights, ids = _results(logits, topk, weights, ids, ids_dtype)
-    code, flags = choose("score", score, SCORES), _flags(renormalize, scale_output)
+    weights, ids = results_of(logits, topk, weights, ids, ids_dtype)
+    code, flags = choose("score", score, SCORES), gate_flags(renormalize, scale_output)
     backend().moe_gate(
         options.code,
         logits,
@@ -98,10 +98,27 @@ def moe_router(
     `constant_weights` promises that no queued work writes `router`. The logits get `logit_bias` and `softcap`, and are
     copied to any `logits`. `expert_table[token_ids]` replaces the choice, and `expert_scales` multiplies the weights.
     """
-    weights, ids = _results(x, topk, weights, ids, ids_dtype)
-    flags = _flags(renormalize, scale_output)
+    weights, ids = results_of(x, topk, weights, ids, ids_dtype)
+    flags = gate_flags(renormalize, scale_output)
     flags += (DG.ROUTER_CONSTANT_WEIGHTS if constant_weights else 0) + (DG.ROUTER_RANK_LOGITS if rank_logits else 0)
-    rules = choose("score", score, SCORES), shared_experts, groups, topk_groups, routed_scaling_factor, softcap
-    extras = logit_bias, expert_scales, token_ids, expert_table, logits
-    backend().moe_router(options.code, x, router, bias, weights, ids, *rules, *extras, flags)
+    backend().moe_router(
+        options.code,
+        x,
+        router,
+        bias,
+        weights,
+        ids,
+        choose("score", score, SCORES),
+        shared_experts,
+        groups,
+        topk_groups,
+        routed_scaling_factor,
+        softcap,
+        logit_bias,
+        expert_scales,
+        token_ids,
+        expert_table,
+        logits,
+        flags,
+    )
     return weights, ids

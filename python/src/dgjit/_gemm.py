@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._constants import DG, words_for
 from ._errors import InvalidError, choose
-from ._framework import backend
+from ._framework import backend, new_tensor
 from ._options import DEFAULT, Options
 from ._weights import PackedWeights
 
@@ -18,15 +18,18 @@ _GROUPINGS = {word.removeprefix("by_"): code for word, code in words_for("DG_GRO
 def _new_output(a: Tensor, shape: tuple[int, ...], c: Tensor | None, dtype: torch.dtype | None) -> Tensor:
     if dtype is None:
         dtype = c.dtype if c is not None else torch.float16 if a.dtype == torch.float16 else torch.bfloat16
-    # PyTorch takes a microsecond longer to parse a shape that has no keyword.
-    return a.new_empty(size=shape, dtype=dtype)
+    return new_tensor(a, shape, dtype)
 
 
 def _product_shape(a: Tensor, b: Tensor | PackedWeights) -> tuple[int, ...]:
+    # A wrong rank must reach the library, which names it. Slicing a shape takes several times as long as indexing it.
+    left = a.shape
     if type(b) is PackedWeights:
-        return (*a.shape[:-1], b._format.n)
-    # Slices never raise, so a wrong rank reaches the library, which names it.
-    return (*a.shape[:-1], *b.shape[-2:-1])
+        columns = b._format.n
+    else:
+        right = b.shape
+        columns = right[-2] if len(right) > 1 else 0
+    return (left[0], columns) if len(left) == 2 else (*left[:-1], columns)
 
 
 def gemm(

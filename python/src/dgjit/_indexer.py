@@ -1,26 +1,24 @@
 """The sparse-attention indexer, and the GEMM of hyper-connections. docs/indexer.md has the rules and limits."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from ._constants import DG
 from ._errors import InvalidError
-from ._framework import backend
-from ._kv_store import as_pages, kv_page_bytes
+from ._framework import backend, new_tensor
 from ._options import DEFAULT, Options
-from ._selections import new_or_given
+from ._selections import new_or_given, row_count
 
 _ROW_ALIGNMENT_BYTES = 1024  # Engines' own top-k kernels rely on it.
-_SLOT_BYTES = kv_page_bytes("indexer", 1)
 
 
 def _new_logits(q: Tensor, rows: int, name: str, columns: int, dtype: torch.dtype) -> Tensor:
     if columns < 0:
         raise InvalidError(f"{name} = {columns}: must not be negative")
     step = _ROW_ALIGNMENT_BYTES // dtype.itemsize
-    return q.new_empty(size=(rows, max((columns + step - 1) // step, 1) * step), dtype=dtype)[:, :columns]
+    pitch = max((columns + step - 1) // step, 1) * step
+    # The last row keeps its padding too. Slicing would take twice as long.
+    return new_tensor(q, (rows, pitch), dtype).as_strided((rows, columns), (pitch, 1))
 
 
 def mqa_logits(
@@ -43,7 +41,7 @@ def mqa_logits(
     With a `window`, the result is [T, window], and key j goes to column j - starts[i].
     """
     if logits is None:
-        logits = _new_logits(q, math.prod(q.shape[:1]), "window", window or math.prod(k.shape[:1]), out_dtype)
+        logits = _new_logits(q, row_count(q), "window", window or row_count(k), out_dtype)
     flags = (DG.LOGITS_CLEAN if clean else 0) + (DG.LOGITS_FROM_START if window else 0)
     backend().mqa_logits(options.code, q, k, k_scale, weights, starts, ends, logits, flags)
     return logits
@@ -68,11 +66,10 @@ def paged_mqa_logits(
     `max_length` columns: `clean=False` saves that, if what reads the logits is given the lengths.
     """
     if logits is None:
-        logits = _new_logits(q, math.prod(q.shape[:2]), "max_length", max_length, out_dtype)
-    cache = as_pages(cache)
-    page_size = math.prod(cache.shape[1:]) // _SLOT_BYTES
+        shape = q.shape
+        logits = _new_logits(q, shape[0] * shape[1] if len(shape) > 1 else 0, "max_length", max_length, out_dtype)
     backend().paged_mqa_logits(
-        options.code, q, cache, weights, lengths, block_table, logits, page_size, DG.LOGITS_CLEAN if clean else 0
+        options.code, q, cache, weights, lengths, block_table, logits, DG.LOGITS_CLEAN if clean else 0
     )
     return logits
 
@@ -131,8 +128,8 @@ def hc_prenorm_gemm(
     that many parts, for the caller to add up.
     """
     if d is None:
-        d = a.new_empty(size=(*a.shape[:1], *b.shape[:1]), dtype=torch.float32)
+        d = new_tensor(a, (row_count(a), row_count(b)), torch.float32)
     if square_sums is None:
-        square_sums = a.new_empty(size=d.shape[:-1], dtype=torch.float32)
+        square_sums = new_tensor(a, tuple(d.shape)[:-1], torch.float32)
     backend().hc_prenorm_gemm(options.code, a, b, d, square_sums)
     return d, square_sums

@@ -15,20 +15,6 @@ CacheFormat = Literal["flashmla", "indexer", "v32", "v41", "v41_fp4", "v41_inter
 FORMATS = words_for("DG_KV_")
 
 
-def as_pages(cache: Tensor) -> Tensor:
-    """A cache as [pages, page bytes]. Engines keep it as [pages, page size, 1, bytes], though slots are not rows."""
-    if not isinstance(cache, Tensor) or cache.ndim <= 2:
-        return cache
-    page_bytes = 1
-    for dim in range(cache.ndim - 1, 0, -1):
-        if cache.shape[dim] > 1 and cache.stride(dim) != page_bytes:
-            raise UnsupportedError(
-                f"cache.stride[{dim}] = {cache.stride(dim)}: must be {page_bytes}, as a page has no gaps"
-            )
-        page_bytes *= cache.shape[dim]
-    return cache.view(cache.shape[0], page_bytes)
-
-
 def kv_page_bytes(format: CacheFormat, page_size: int) -> int:
     """The bytes in one page of `page_size` slots."""
     page_bytes = _native.kv_page_bytes(choose("format", format, FORMATS), page_size)
@@ -54,7 +40,7 @@ def kv_store(
     A negative index is skipped. So is one past the end, for which a later call raises `EarlierFailureError`. `rope`,
     complex [T, 32] or FP32 [T, 64], first rotates a row's last 64 values. For "v32", those may come apart, as `tail`.
     """
-    if isinstance(rope, Tensor) and rope.is_complex():
+    if rope is not None and isinstance(rope, Tensor) and rope.is_complex():
         rope = torch.view_as_real(rope.resolve_conj()).flatten(-2)
     code = choose("format", format, FORMATS)
-    backend().kv_store(options.code, input, indices, as_pages(cache), code, page_size, rope, tail)
+    backend().kv_store(options.code, input, indices, cache, code, page_size, rope, tail)

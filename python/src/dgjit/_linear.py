@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._constants import DG
 from ._errors import InvalidError, choose
-from ._framework import backend
+from ._framework import backend, new_tensor
 from ._moe_layer import ACTIVATIONS, PRECISIONS, Activation, Experts, Gating, Precision, flags_of, members_of
 from ._options import DEFAULT, Options
 from ._weights import PackedWeights
@@ -87,12 +87,12 @@ def linear(
         function = choose("activation", activation, ACTIVATIONS)
         columns //= 1 if gating == "none" else 2
     if y is None:
-        y = x.new_empty(size=(*x.shape[:-1], columns), dtype=x.dtype if quantize is None else torch.float8_e4m3fn)
+        y = new_tensor(x, (*x.shape[:-1], columns), x.dtype if quantize is None else torch.float8_e4m3fn)
     scales = None
     if quantize is not None:
         # Column by column, in whole quads, as a GEMM reads them fastest.
         rows, count = x.shape[0], -(-columns // choose("quantize", quantize, _SCALE_COLUMNS))
-        scales = x.new_empty_strided((rows, count), (1, -(-rows // 4) * 4), dtype=torch.float32)
+        scales = new_tensor(x, (rows, count), torch.float32, (1, -(-rows // 4) * 4))
     backend().linear(
         options.code,
         x,
@@ -132,7 +132,7 @@ def mlp(
 ) -> Tensor:
     """Returns y [M, H] = l2(activation(l1(x))), for weights [2 I, H] and [H, I]. The options are those of `linear`."""
     if y is None:
-        y = x.new_empty(size=x.shape)
+        y = new_tensor(x, x.shape, x.dtype)
     flags = DG.LINEAR_ACTIVATED + (DG.LINEAR_CONSTANT_WEIGHTS if constant_weights else 0)
     backend().linear(
         options.code,

@@ -1,6 +1,6 @@
 """An expert layer of any format across the GPUs of a node. docs/moe.md has the arithmetic and limits."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from . import _native
 from ._constants import DG
 from ._errors import InvalidError, choose
-from ._framework import define_operator
+from ._framework import define_operator, new_tensor
 from ._moe import ON_BUFFER, MoeBuffer, on_buffer
 from ._moe_layer import ACTIVATIONS, NO_EXPERTS, Activation, Experts, Gating, flags_of, members_of
 from ._options import DEFAULT, Options, with_rows_up_to
@@ -38,8 +38,8 @@ def _run(
     views = buffer.l1_acts, buffer.pool_idx, buffer.pool_weights
 
     def run_layer(options: int, count: int) -> None:
-        pool, ids, weights = (view[:count] for view in views)
-        tail = *NO_EXPERTS, None, buffer.expert_map[0], *activation, flags
+        pool, ids, weights, expert_map = buffer._layer_inputs(count)
+        tail = *NO_EXPERTS, None, expert_map, *activation, flags
         _native.moe_layer(options, pool, ids, weights, pool, *routed, *tail)
 
     # With no rows it only checks, so that bad arguments are refused before anything is written or a rank waits.
@@ -51,7 +51,7 @@ def _run(
         _native.linear(with_rows_up_to(code, buffer.max_tokens), tokens, *shared, y, None, *activation, dense)
     buffer._across_ranks(_native.moe_dispatch, code, *exchange)
     # The pool has a row for each token of every rank.
-    run_layer(with_rows_up_to(code & 0xFFFFFFFF | buffer.ranks * (code >> 32) << 32, len(views[0])), rows)
+    run_layer(with_rows_up_to(code & 0xFFFFFFFF | buffer.ranks * (code >> 32) << 32, views[0].shape[0]), rows)
     buffer._across_ranks(_native.moe_combine, code, *exchange)
     buffer._note_call(code, *views)
 
@@ -97,12 +97,12 @@ def mega_moe_layer(
     if "expert_map" not in buffer._view_names:
         raise InvalidError("buffer is for mega_moe: must be made with weight_format='packed'")
     members = members_of("routed", routed)
-    if routed.l1.data.shape[:-1] != (local := buffer._shape[1] // buffer.ranks,):
+    if cast("Tensor", members[0]).shape[:-1] != (local := buffer._shape[1] // buffer.ranks,):
         raise InvalidError(f"routed.l1 is {list(routed.l1.shape)}: must have this rank's {local} experts")
     if y is not None and y.shape != x.shape:
         raise InvalidError(f"y is {list(y.shape)}: must be {list(x.shape)}, as x is")
     if y is None:
-        y = x.new_empty(size=x.shape)
+        y = new_tensor(x, x.shape, x.dtype)
     arguments: tuple[Any, ...] = (
         *(received, first_expert, most_tokens, timeout_ms, x, topk_idx, topk_weights, y),
         *members,

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from . import _native
 from ._constants import DG
 from ._errors import InvalidError, choose
-from ._framework import define_operator, raise_versions
+from ._framework import define_operator, new_tensor, raise_versions
 from ._moe_memory import Lease, meet, reclaim
 from ._options import DEFAULT, Options, launches, with_rows_up_to
 from ._quantize import ValueFormat
@@ -104,11 +104,19 @@ class MoeBuffer:
             memory = _borrow(self._lease, self._lease.address + offset, elements * kind.itemsize)
             setattr(self, name, memory.view(kind).as_strided(shape, strides).detach())
         self._view_names: tuple[str, ...] = ("buffer", *views)
+        self._cut_views: dict[int, tuple[Tensor, ...]] = {}
         self._key = next(_keys)
         _buffers[self._key] = self
 
     def _inputs(self) -> list[Tensor]:
         return [self.x, *([self.x_sf] if "x_sf" in self._view_names else []), self.topk_idx, self.topk_weights]
+
+    def _layer_inputs(self, rows: int) -> tuple[Tensor, ...]:
+        """The first rows of a packed buffer's pool, ids and weights, and its map. Each slice costs about a launch."""
+        if rows not in self._cut_views:
+            cut = self.l1_acts[:rows], self.pool_idx[:rows], self.pool_weights[:rows], self.expert_map[0]
+            self._cut_views[rows] = cut
+        return self._cut_views[rows]
 
     def _expect_alive(self) -> None:
         if not self._view_names:
@@ -161,6 +169,7 @@ class MoeBuffer:
         for name in self._view_names:
             setattr(self, name, None)
         self._view_names = ()
+        self._cut_views.clear()
         del self._lease
         meet(self.group)
         reclaim()
@@ -230,7 +239,7 @@ def mega_moe(
     if not isinstance(y, Tensor):
         if not isinstance(y, (int, torch.SymInt)) or y < 0:
             raise InvalidError(f"y = {y!r}: must be a tensor, or a count of tokens")
-        y = buffer.x.new_empty(size=(y, buffer.hidden), dtype=out_dtype)
+        y = new_tensor(buffer.x, (y, buffer.hidden), out_dtype)
     flags = (0 if limit is None else DG.MOE_CLAMP) + (DG.MOE_FAST_MATH if fast_math else 0)
     flags += DG.MOE_DEEP_GEMM_ORDER if deep_gemm_order else 0
     arguments = (*l1, *l2, y, received, first_expert, limit or 0.0, expected_tokens, timeout_ms, flags)

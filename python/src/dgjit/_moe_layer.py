@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ._constants import DG, words_for
 from ._errors import InvalidError, choose
-from ._framework import backend
+from ._framework import backend, new_tensor
 from ._options import DEFAULT, Options
 from ._weights import PackedWeights
 
@@ -85,7 +85,7 @@ def moe_layer(
     With `power_of_two`, the scales of E4M3 inputs are rounded up.
     """
     if y is None:
-        y = x.new_empty(size=x.shape)
+        y = new_tensor(x, x.shape, x.dtype)
     backend().moe_layer(
         options.code,
         x,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._constants import DG, words_for
 from ._errors import InvalidError, UnsupportedError, choose
-from ._framework import backend
+from ._framework import backend, new_tensor
 from ._options import DEFAULT, Options
 from ._renaming import renames
 
@@ -28,48 +28,48 @@ _SCALE_FORMATS = {"fp32": (torch.float32, 1), "ue8m0": (torch.uint8, 1), "ue8m0x
 _ROWS = words_for("DG_ROWS_")
 
 
-def _ceil_div(count: int, divisor: int) -> int:
-    return (count + divisor - 1) // divisor
-
-
 def _rounding_flags(power_of_two: bool, ties_to_even: bool) -> int:
     return (DG.QUANTIZE_POWER_OF_TWO if power_of_two else 0) + (DG.QUANTIZE_TIES_TO_EVEN if ties_to_even else 0)
 
 
-def _matrix_shape(input: Tensor) -> tuple[int, int]:
-    if input.ndim not in (2, 3):
-        raise InvalidError(f"input.ndim = {input.ndim}: must be 2 or 3")
-    return input.shape[-2], input.shape[-1]
+def _matrix_shape(input: Tensor) -> tuple[tuple[int, ...], int, int]:
+    """Any groups, the rows and the columns."""
+    shape = input.shape
+    if len(shape) not in (2, 3):
+        raise InvalidError(f"input.ndim = {len(shape)}: must be 2 or 3")
+    return (shape[0],) if len(shape) == 3 else (), shape[-2], shape[-1]
 
 
-def _new_scales(input: Tensor, rows: int, blocks: int, scale_format: ScaleFormat, column_major: bool) -> Tensor:
+def _new_scales(
+    input: Tensor, groups: tuple[int, ...], rows: int, blocks: int, scale_format: ScaleFormat, column_major: bool
+) -> Tensor:
     dtype, in_element = choose("scale_format", scale_format, _SCALE_FORMATS)
-    groups, columns = input.shape[:-2], _ceil_div(blocks, in_element)
-    if not column_major:
-        return input.new_empty(size=(*groups, rows, columns), dtype=dtype)
-    in_16_bytes = 16 // dtype.itemsize
-    pitch = _ceil_div(rows, in_16_bytes) * in_16_bytes
-    strides = (pitch * columns, 1, pitch) if groups else (1, pitch)
-    return input.new_empty_strided((*groups, rows, columns), strides, dtype=dtype)
+    columns, strides = (blocks + in_element - 1) // in_element, None
+    if column_major:
+        in_16_bytes = 16 // dtype.itemsize
+        pitch = (rows + in_16_bytes - 1) // in_16_bytes * in_16_bytes
+        strides = (pitch * columns, 1, pitch) if groups else (1, pitch)
+    return new_tensor(input, (*groups, rows, columns), dtype, strides)
 
 
 def _new_outputs(
     input: Tensor, halves: int, block: Block, format: ValueFormat, scale_format: ScaleFormat, column_major: bool | None
 ) -> Outputs:
-    rows, columns = _matrix_shape(input)
+    groups, rows, columns = _matrix_shape(input)
     columns //= halves
     dtype, in_element = choose("format", format, _VALUE_FORMATS)
-    output = input.new_empty(size=(*input.shape[:-1], columns // in_element), dtype=dtype)
+    output = new_tensor(input, (*groups, rows, columns // in_element), dtype)
     if block == "static":
         if scale_format != "fp32":
             raise UnsupportedError(f"scale_format = {scale_format!r}: must be 'fp32' with a static scale")
         return output, None
     if block == "token":
-        return output, _new_scales(input, rows, 1, scale_format, column_major is not False)
+        return output, _new_scales(input, groups, rows, 1, scale_format, column_major is not False)
     height, width = _BLOCK_SHAPES[block]
     if column_major is None:
         column_major = block in ("1x128", "1x64")
-    return output, _new_scales(input, _ceil_div(rows, height), _ceil_div(columns, width), scale_format, column_major)
+    rows, blocks = (rows + height - 1) // height, (columns + width - 1) // width
+    return output, _new_scales(input, groups, rows, blocks, scale_format, column_major)
 
 
 def _as_matrices(static_scale: Tensor | None) -> Tensor | None:
@@ -154,8 +154,19 @@ def swiglu_quantize(
         scales = input.new_zeros((input.shape[0], 1), dtype=torch.float32)
     flags = _rounding_flags(power_of_two, ties_to_even) + (0 if limit is None else DG.SWIGLU_CLAMP)
     backend().swiglu_quantize(
-        *(options.code, input, output, scales, row_weights, layout, code, rows_code, alignment, limit or 0.0, flags),
-        *(static_scale, scale_ub),
+        options.code,
+        input,
+        output,
+        scales,
+        row_weights,
+        layout,
+        code,
+        rows_code,
+        alignment,
+        limit or 0.0,
+        flags,
+        static_scale,
+        scale_ub,
     )
     return _for_gemm(output, scales, static_scale)
 
@@ -176,7 +187,7 @@ def rms_norm(
     1 + weight. `normalized` takes the result, and may be the input.
     """
     if normalized is None:
-        normalized = input.new_empty(size=input.shape)
+        normalized = new_tensor(input, input.shape, input.dtype)
     flags = DG.RMS_NORM_GEMMA if gemma else 0
     backend().rms_norm(options.code, input, weight, residual, normalized, None, None, None, 0, 0.0, epsilon, flags)
     return normalized
@@ -227,9 +238,9 @@ def transform_scales(
     """
     flags = choose("inexact", inexact, _INEXACT_FLAGS)
     if output is None:
-        rows, columns = _matrix_shape(input)
+        groups, rows, columns = _matrix_shape(input)
         blocks = columns * 4 if input.dtype == torch.int32 else columns
-        output = _new_scales(input, rows * max(repeat, 1), blocks, scale_format, column_major)
+        output = _new_scales(input, groups, rows * max(repeat, 1), blocks, scale_format, column_major)
     backend().transform_scales(options.code, input, output, repeat, flags)
     return output
 

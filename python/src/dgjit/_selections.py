@@ -4,6 +4,13 @@ import torch
 from torch import Tensor
 
 from ._errors import InvalidError
+from ._framework import new_tensor
+
+
+def row_count(matrix: Tensor) -> int:
+    """It never raises, so a wrong rank reaches the library. Slicing the shape would take several times as long."""
+    shape = matrix.shape
+    return shape[0] if shape else 0
 
 
 def new_or_given(
@@ -12,10 +19,8 @@ def new_or_given(
     """An output with `count` elements for each of the rows."""
     if count < 0:
         raise InvalidError(f"{count_name} = {count}: must not be negative")
-    # Slicing a shape takes several times as long as indexing it. The library refuses `rows` of another rank.
     if given is None:
-        shape = rows.shape
-        return rows.new_empty(size=(shape[0] if shape else 0, count), dtype=dtype)
+        return new_tensor(rows, (row_count(rows), count), dtype)
     if not (shape := given.shape) or shape[-1] != count:
         raise InvalidError(f"{name}.shape = {list(shape)}: must end with {count_name}, {count}")
     return given

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from ._errors import InvalidError, UnsupportedError, choose
-from ._gate import Score, moe_gate
+from ._framework import backend
+from ._gate import SCORES, Score, gate_flags, results_of
 from ._kv_store import CacheFormat, kv_store
+from ._options import DEFAULT
 from ._renaming import renames
 
 _LAYOUTS: dict[str, CacheFormat] = {
@@ -33,6 +35,17 @@ def _softmax_logits(scores: Tensor, bias: Tensor | None, cap: float) -> Tensor:
     if cap:
         scores = torch.tanh(scores.float() / cap) * cap
     return scores if bias is None else scores.float() + _expect("bias", bias, scores.shape[-1:], scores)
+
+
+def _route(
+    scores: Tensor, bias: Tensor | None, topk: int, softmax_cap: float | None, rules: tuple[float, ...]
+) -> tuple[Tensor, Tensor]:
+    """`moe_gate`, less the microsecond that passing its keywords takes. `rules` are the extension's last arguments."""
+    if softmax_cap is not None:
+        scores, bias = _softmax_logits(scores, bias, softmax_cap), None
+    weights, ids = results_of(scores, topk, None, None, torch.int32)
+    backend().moe_gate(DEFAULT.code, scores, bias, weights, ids, *rules)
+    return weights, ids
 
 
 def _padding_rows(scores: Tensor, num_token_non_padded: Tensor | None, dp_real_rows: Tensor | None) -> Tensor | None:
@@ -96,27 +109,15 @@ def moe_fused_gate(
     factor = 1.0 if routed_scaling_factor is None else routed_scaling_factor
     scales = apply_routed_scaling_factor_on_output
     has_epsilon = renormalize and renormalize_epsilon > 0
-
-    def route(bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        return moe_gate(
-            _softmax_logits(scores, bias, moe_softcapping) if is_softmax else scores,
-            topk,
-            bias=None if is_softmax else bias,
-            score=scoring_func,
-            groups=num_expert_group,
-            topk_groups=topk_group,
-            shared_experts=num_fused_shared_experts,
-            renormalize=renormalize and not has_epsilon,
-            routed_scaling_factor=factor,
-            scale_output=scales and not has_epsilon,
-        )
-
-    weights, ids = route(bias)
+    cap = (moe_softcapping or 0.0) if is_softmax else None
+    flags = gate_flags(renormalize and not has_epsilon, scales and not has_epsilon)
+    rules = choose("score", scoring_func, SCORES), num_fused_shared_experts, num_expert_group, topk_group, factor, flags
+    weights, ids = _route(scores, bias, topk, cap, rules)
     if input_ids is not None:
         if bias_alt_token_id is None:
             raise InvalidError("bias_alt_token_id is None: must be a token's id, as input_ids is given")
         is_alt = _expect("input_ids", input_ids, scores.shape[:1], scores)[:, None] == bias_alt_token_id
-        alt_weights, alt_ids = route(_expect("bias_alt", bias_alt, scores.shape[1:], scores))
+        alt_weights, alt_ids = _route(scores, _expect("bias_alt", bias_alt, scores.shape[1:], scores), topk, cap, rules)
         weights, ids = torch.where(is_alt, alt_weights, weights), torch.where(is_alt, alt_ids, ids)
     routed = topk - num_fused_shared_experts
     if has_epsilon:

@@ -97,6 +97,8 @@ class FakeGpu:
         assert ctypes.CDLL("libcuda.so.1").cuCtxSetCurrent(ctypes.byref(contexts[-1])) == 0
 
     def attach(self, **changes):
+        import torch
+
         from dgjit import _framework, _native
 
         framework = _framework.PYTORCH._replace(
@@ -106,6 +108,7 @@ class FakeGpu:
             bind_thread=lambda: probe.probe_use_gpu(0, 90),
             allocate=self.allocate,
             release=self.workspaces.remove,
+            empty_strided=lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
         )
         _native.attach(framework._replace(**changes))
 

@@ -61,7 +61,7 @@ INVALID = {
     r"dg_moe_gate: routed_scaling_factor = None": lambda: dgjit.moe_gate(f32(2, 8), 2, routed_scaling_factor=None),
     r"type = 'mla'": lambda: dgjit.fused_store_cache(bf16(1, 128), cache(1, 132), i32(1), page_size=1, type="mla"),
     r"page_size = 2097152": lambda: dgjit.kv_page_bytes("indexer", 1 << 21),
-    r"kv_cache\.stride\[1\] = 144": lambda: paged(kv_cache=cache(2, 64, 1, 144)[..., :132]),
+    r"dg_paged_mqa_logits: kv_cache\.stride\[1\] = 144": lambda: paged(kv_cache=cache(2, 64, 1, 144)[..., :132]),
     r"dg_paged_mqa_logits: context_lens\.shape": lambda: paged(context_lens=i32(2)),
     r"dg_mqa_logits: cu_seq_len_k_end\.dtype": lambda: deep_gemm.fp8_mqa_logits(
         fp8(1, 32, 64)[0], fp8(8, 64), f32(1, 32), i32(1), f32(1)

@@ -5,6 +5,7 @@ import torch
 
 import dgjit
 from checkpoints import plain
+from dgjit._framework import new_tensor
 from dgjit._kernel_writes import read_only_pointers
 from experts import HIDDEN, Layer, make_tokens
 from shapes import bf16, cache, f32, fp4, fp8, i32
@@ -30,6 +31,30 @@ def test_rows_outside_the_groups_of_new_quantized_outputs_are_zero(gpu, poisoned
 def test_paged_logits_are_cleaned_by_default(gpu, capfd):
     dgjit.paged_mqa_logits(fp8(3, 1, 64, 128)[0], cache(9, 64, 1, 132), f32(3, 64), i32(3), i32(3, 4), 211)
     assert "clean=1" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (3, 0), (2, 0, 3), (2, 3, 4), torch.Size([7, 2])])
+def test_new_outputs_lie_as_pytorchs_do_and_come_from_its_allocator(gpu, shape):
+    asked = []
+    gpu.attach(empty_strided=lambda *arguments: asked.append(arguments) or arguments)
+    assert new_tensor(bf16(1), shape, torch.int32) == (tuple(shape), torch.empty(shape).stride(), torch.int32)
+    assert [type(extents) for extents, *_ in asked] == [tuple]
+
+
+def test_unusual_outputs_are_left_to_new_empty(gpu):
+    gpu.attach(empty_strided=None)
+    assert new_tensor(bf16(1).to("meta"), (2, 3), torch.int32, (1, 4)).is_meta
+    assert new_tensor(torch.nn.Parameter(f32(1)), (2, 3), torch.int32, (1, 4)).stride() == (1, 4)
+    assert new_tensor(bf16(1), (torch.tensor(2), 3), torch.int32).shape == (2, 3)
+    with pytest.raises(RuntimeError, match="negative dimension"):
+        new_tensor(bf16(1), (2, -1), torch.int32)
+    with pytest.raises(TypeError, match="dtype"):
+        new_tensor(bf16(1), (2,), "int32")
+
+
+def test_the_last_row_of_new_logits_has_its_padding(gpu):
+    logits = dgjit.paged_mqa_logits(fp8(3, 1, 64, 128)[0], cache(9, 64, 132), f32(3, 64), i32(3), i32(3, 4), 211)
+    assert (logits.shape, logits.stride(), logits.untyped_storage().nbytes()) == ((3, 211), (256, 1), 3 * 1024)
 
 
 # Each is the call, its inputs and its outputs.

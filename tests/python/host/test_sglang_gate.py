@@ -8,20 +8,22 @@ import torch
 from torch.nn.functional import softplus
 
 import dgjit
+from dgjit import _gate, _native
+from dgjit._constants import DG
 from shapes import f32, i32
 
 TOKENS, EXPERTS, TOPK = 12, 16, 4
 SCORES = {"sigmoid": torch.sigmoid, "sqrtsoftplus": lambda x: softplus(x).sqrt(), "softmax": lambda x: x.softmax(-1)}
 
 
-def kernel(logits, topk, *, bias, score, shared_experts, renormalize, routed_scaling_factor, scale_output, **groups):
-    scores = SCORES[score](logits.float())
-    ids = (scores if bias is None else scores + bias).topk(topk - shared_experts).indices
-    weights = scores.gather(1, ids)
-    total = weights.sum(1, keepdim=True)
-    weights = torch.cat((weights, (total / routed_scaling_factor).expand(-1, shared_experts)), 1)
-    ids = torch.cat((ids, (EXPERTS + torch.arange(shared_experts)).expand(len(ids), -1)), 1)
-    return weights / (total if renormalize else 1) * (routed_scaling_factor if scale_output else 1), ids.int()
+def kernel(code, logits, bias, weights, ids, score, shared, groups, topk_groups, factor, flags):
+    scores = next(function for name, function in SCORES.items() if _gate.SCORES[name] == score)(logits.float())
+    best = (scores if bias is None else scores + bias).topk(ids.shape[1] - shared).indices
+    total = scores.gather(1, best).sum(1, keepdim=True)
+    weights.copy_(torch.cat((scores.gather(1, best), (total / factor).expand(-1, shared)), 1))
+    ids.copy_(torch.cat((best, (EXPERTS + torch.arange(shared)).expand(len(best), -1)), 1))
+    weights /= total if flags & DG.GATE_RENORMALIZE else 1
+    weights *= factor if flags & DG.GATE_SCALE_OUTPUT else 1
 
 
 def expected_row(row, scores, bias, topk, scoring_func, **given):
@@ -46,7 +48,7 @@ def expected_row(row, scores, bias, topk, scoring_func, **given):
 
 
 def test_any_mix_of_keywords(monkeypatch):
-    monkeypatch.setattr(dgjit._sglang, "moe_gate", kernel)
+    monkeypatch.setattr(_native, "moe_gate", kernel)
     pick = random.Random(0).choice
     for _ in range(200):
         given = {
