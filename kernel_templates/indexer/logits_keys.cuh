@@ -53,7 +53,7 @@ struct KeyLoader {
 
     __forceinline__ void load_rows(const Segment &segment) {
 #pragma unroll 1
-        for (int stage = 0; stage < segment.stages; stage++) {
+        for (int stage = 0; stage < segment.stages(); stage++) {
             const u32 slot = begin_stage();
             if (elect_one())
                 load(slot, 0, segment.first_key + stage * STAGE_KEYS, 0, L2_EVICT_NORMAL);
@@ -71,7 +71,7 @@ struct KeyLoader {
         u32 key = segment.first_key + lane_index() * BOX_KEYS;
         int listed = look_up(key);
 #pragma unroll 1
-        for (int left = segment.stages; left > 0; left -= ROUND_STAGES) {
+        for (int left = segment.stages(); left > 0; left -= ROUND_STAGES) {
             const int entry = listed, own_page = u32(entry) < p.pages ? entry : -1;
             const int own_first = key / BOX_KEYS % PAGE_BOXES * BOX_KEYS;
             key += ROUND_STAGES * STAGE_KEYS;

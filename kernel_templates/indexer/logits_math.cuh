@@ -135,9 +135,10 @@ struct ConsumerWarpgroup {
     }
 
     // Waits for each product of a stage, reduces it, issues the next, and stores each tile's logits. One set of
-    // accumulators is enough: while this warpgroup reduces, the other keeps the tensor cores busy.
+    // accumulators is enough: while this warpgroup reduces, the other keeps the tensor cores busy. A segment's last
+    // stage may have fewer `tiles`.
     template <bool BEGINS_NEXT>
-    __forceinline__ void end_stage(const LaneQuery &query, int stage_key, float *dots) {
+    __forceinline__ void end_stage(const LaneQuery &query, int stage_key, float *dots, int tiles = OWN_TILES) {
         const float *const scales =
             shared_pointer<float>(RING + KEY_BYTES + ring.at.slot * STAGE_BYTES) + scale_index(lane_key);
         const u64 l2_policy = PAGED && stages_done++ < p.resident_stages ? L2_EVICT_LAST : L2_EVICT_NORMAL;
@@ -145,7 +146,8 @@ struct ConsumerWarpgroup {
 #pragma unroll
         for (int product = 0; product < PRODUCTS; product++) {
             const int tile_key = product / TILE_PRODUCTS * LOGITS_TILE_KEYS;
-            const bool ends_tile = (product + 1) % TILE_PRODUCTS == 0, ends_stage = product + 1 == PRODUCTS;
+            const bool ends_tile = (product + 1) % TILE_PRODUCTS == 0;
+            const bool ends_stage = product + 1 == PRODUCTS || product + 1 == tiles * TILE_PRODUCTS;
             const int first_scale = scale_index(tile_key);
             const float2 tile_scales = ends_tile ? float2{scales[first_scale], scales[first_scale + 8]} : float2{};
             wgmma_wait<0>();
@@ -154,14 +156,17 @@ struct ConsumerWarpgroup {
             pin_registers<MMA_WIDTH / 2>(dots);
             query.reduce_heads(sums, dots, product % TILE_PRODUCTS);
             pin_registers<4>(sums);
-            if (ends_stage)
+            const int key = stage_key + lane_key + tile_key;
+            // Returning here shows ptxas that no wgmma is left pending.
+            if (ends_stage) {
                 ring.advance();
-            else
-                multiply(dots, product + 1);
-            if (ends_stage && BEGINS_NEXT)
-                begin_stage(dots);
+                if (BEGINS_NEXT)
+                    begin_stage(dots);
+                return query.finish(sums, key, tile_scales, l2_policy);
+            }
+            multiply(dots, product + 1);
             if (ends_tile)
-                query.finish(sums, stage_key + lane_key + tile_key, tile_scales, l2_policy);
+                query.finish(sums, key, tile_scales, l2_policy);
         }
     }
 
@@ -171,14 +176,18 @@ struct ConsumerWarpgroup {
         if constexpr (PRODUCTS == 1) {
             begin_stage(dots);
 #pragma unroll 1
-            for (int stage = 0; stage < segment.stages - 1; stage++)
+            for (int stage = 0; stage < segment.stages() - 1; stage++)
                 end_stage<true>(query, segment.first_key + stage * STAGE_KEYS, dots);
-            end_stage<false>(query, segment.first_key + (segment.stages - 1) * STAGE_KEYS, dots);
+            end_stage<false>(query, segment.first_key + (segment.stages() - 1) * STAGE_KEYS, dots);
         } else {
 #pragma unroll 1
-            for (int stage = 0; stage < segment.stages; stage++) {
+            for (int stage = 0; stage < segment.units / STAGE_UNITS; stage++) {
                 begin_stage(dots);
                 end_stage<false>(query, segment.first_key + stage * STAGE_KEYS, dots);
+            }
+            if (const int tiles = segment.units % STAGE_UNITS; tiles > 0) {
+                begin_stage(dots);
+                end_stage<false>(query, segment.first_key + (segment.units - tiles) * UNIT_KEYS, dots, tiles);
             }
         }
     }

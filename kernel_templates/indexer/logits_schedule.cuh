@@ -7,6 +7,11 @@ constexpr bool PAGED = PAGE_KEYS != 0;
 constexpr int ITEM_ROWS = QUERIES * QUERY_SETS, STAGE_KEYS = STAGE_TILES * LOGITS_TILE_KEYS;
 constexpr int WARPGROUPS = LOGITS_WARPGROUPS, CONSUMER_WARPS = 4 * WARPGROUPS, WARPS = LOGITS_THREADS / 32;
 
+// Work is shared out in units of keys. A ragged call's stage takes microseconds, so there the unit is a tile. Loading
+// an item's queries counts as QUERY_UNITS, which also spreads empty items over the blocks.
+constexpr int STAGE_UNITS = PAGED ? 1 : STAGE_TILES, UNIT_KEYS = STAGE_KEYS / STAGE_UNITS;
+constexpr int QUERY_UNITS = ceil_div(STAGE_UNITS, 2);
+
 struct Range {
     int start, end;
 };
@@ -29,12 +34,12 @@ __forceinline__ Range row_range(const LogitsParams &p, int item, int row_in_item
     }
 }
 
-// Stages of consecutive keys for one item. No row of it needs a key from `end_key` on.
+// Units of consecutive keys for one item. No row of it needs a key from `end_key` on.
 struct Segment {
-    int item, first_key, end_key, stages;
+    int item, first_key, end_key, units;
 
-    // The time it takes, in stages. Loading its queries counts as one, which also spreads empty items over the blocks.
-    __forceinline__ int cost() const { return 1 + stages; }
+    __forceinline__ int cost() const { return QUERY_UNITS + units; }
+    __forceinline__ int stages() const { return ceil_div(units, STAGE_UNITS); }
 };
 
 __forceinline__ Segment whole_item(const LogitsParams &p, int item) {
@@ -47,14 +52,14 @@ __forceinline__ Segment whole_item(const LogitsParams &p, int item) {
             first = min(first, range.start), end = max(end, range.end);
     }
     first &= -32; // Round down: TMA needs aligned scales, and stores are fastest in whole sectors.
-    // Round the stages up with an unsigned division, which is one shift, since a block's first load waits for it.
-    return {item, first, end, int((max(end - first, 0) + STAGE_KEYS - 1u) / STAGE_KEYS)};
+    // Round the units up with an unsigned division, which is one shift, since a block's first load waits for it.
+    return {item, first, end, int((max(end - first, 0) + UNIT_KEYS - 1u) / UNIT_KEYS)};
 }
 
 // Broadcasts one lane's segment. Like `uniform`, that also tells the compiler that the whole warp holds the result.
 __forceinline__ Segment segment_of_lane(const Segment &own, int lane) {
     const auto take = [&](int value) { return __shfl_sync(ALL_LANES, value, lane); };
-    return {take(own.item), PAGED ? 0 : take(own.first_key), take(own.end_key), take(own.stages)};
+    return {take(own.item), PAGED ? 0 : take(own.first_key), take(own.end_key), take(own.units)};
 }
 
 // With all items' costs laid end to end, a block takes `cost` of them, from `skip` into the item `first`.
@@ -66,10 +71,10 @@ struct Share {
     __forceinline__ void for_each_segment(const LogitsParams &p, Visit visit) const {
         Segment whole = first;
         for (int from = skip, left = cost; left > 0; from = 0) {
-            const int taken = min(whole.cost() - from, left), first_stage = max(from - 1, 0);
-            const int stages = from + taken - 1 - first_stage;
-            if (stages > 0)
-                visit(Segment{whole.item, whole.first_key + first_stage * STAGE_KEYS, whole.end_key, stages});
+            const int taken = min(whole.cost() - from, left), first_unit = max(from - QUERY_UNITS, 0);
+            const int units = from + taken - QUERY_UNITS - first_unit;
+            if (units > 0)
+                visit(Segment{whole.item, whole.first_key + first_unit * UNIT_KEYS, whole.end_key, units});
             left -= taken;
             if (left > 0)
                 whole = segment_of_lane(whole_item(p, whole.item + 1), 0);
