@@ -90,7 +90,7 @@ static void every_count_of_heads_and_page_size_has_a_launch(void **state) {
             assert_in_range(plan.steps[0].shared_bytes, 1, device.shared_bytes_per_block);
             LogitsParams params;
             memcpy(&params, plan.steps[0].params, sizeof params);
-            assert_true(params.stages >= 4);
+            assert_true(params.stages >= 3);
         }
 }
 

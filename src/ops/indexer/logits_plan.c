@@ -12,7 +12,7 @@ typedef struct {
 
 const char *const logits_config_names[] = {"stage_tiles", "mma_width", "blocks_per_sm", "stages", NULL};
 
-enum { MAX_QUERIES = 4, HEAD_MULTIPLE = 16, WIDEST_MMA = 256, USEFUL_STAGES = 5 };
+enum { MAX_QUERIES = 4, HEAD_MULTIPLE = 16, WIDEST_MMA = 256, USEFUL_STAGES = 5, STREAMING_STAGES = 3 };
 
 static bool is_paged(const logits_problem *logits) {
     return logits->page_size != 0;
@@ -62,7 +62,8 @@ static int32_t widest_mma(int32_t columns, int32_t most) {
 
 /* Offers one config: small stages and two blocks to an SM for one or two queries, where memory sets the pace, and
  * otherwise the widest wgmma, since the tensor cores do. A lane holds a weight for every four columns, so many heads
- * leave room for only one block, a narrower wgmma and one tile for each warpgroup. */
+ * leave room for only one block, a narrower wgmma and one tile for each warpgroup. Where memory sets the pace, deeper
+ * rings were measured to be slower. Two queries of over 32 heads are quickest with one product for each tile. */
 void logits_candidates(const op_problem *any, const device_info *device, config_sink *sink) {
     const logits_problem *logits = (const logits_problem *)any;
     const int32_t columns = queries_of(logits) * (int32_t)padded_heads(logits);
@@ -71,15 +72,18 @@ void logits_candidates(const op_problem *any, const device_info *device, config_
                             .blocks_per_sm = 1};
     if (queries_of(logits) < MAX_QUERIES && columns <= 128)
         config = (logits_config){.stage_tiles = 2, .mma_width = widest_mma(columns, 64), .blocks_per_sm = 2};
-    if (queries_of(logits) == MAX_QUERIES && columns <= WIDEST_MMA)
+    const bool is_wide_pair = queries_of(logits) == 2 && columns > 64 && columns <= 128;
+    if (is_wide_pair || (queries_of(logits) == MAX_QUERIES && columns <= WIDEST_MMA))
         config = (logits_config){.stage_tiles = 4, .mma_width = columns, .blocks_per_sm = 1};
     /* The scales of such boxes take twice the room: see scale_index in logits_keys.cuh. */
     if (box_keys(logits, &config) == 16)
         config.stage_tiles = (int32_t)min64(config.stage_tiles, 2);
     const int64_t room = min64(device->shared_bytes_per_block,
                                device->shared_bytes_per_sm / config.blocks_per_sm - RESERVED_SHARED_BYTES);
-    config.stages =
-        (int32_t)max64(min64(USEFUL_STAGES, (room - ring_offset(logits)) / stage_bytes(logits, &config)), 1);
+    const bool streams = is_wide_pair ? config.stage_tiles == 4 : queries_of(logits) < MAX_QUERIES && columns <= 64;
+    config.stages = (int32_t)max64(
+        min64(streams ? STREAMING_STAGES : USEFUL_STAGES, (room - ring_offset(logits)) / stage_bytes(logits, &config)),
+        1);
     op_config untyped = {0};
     memcpy(&untyped, &config, sizeof config);
     sink->add(sink, &untyped, 0);
