@@ -25,9 +25,9 @@ static const struct {
     {"paged_mqa_logits next_n=8 context=100 heads=64 dim=128 batch", 1, true},
     {"topk_logits columns=163840 k=2048 rows", 1, false},
     {"topk_logits columns=1048576 k=2048 ranges=1 rows", 1, false},
-    {"hc_prenorm n=24 k=28672 m", 4, true},
-    {"hc_prenorm n=24 k=16384 type=fp16 m", 4, true},
-    {"hc_prenorm n=32 k=8 splits=64 m", 4, true},
+    {"hc_prenorm n=24 k=28672 m", 6, true},
+    {"hc_prenorm n=24 k=16384 type=fp16 m", 6, true},
+    {"hc_prenorm n=32 k=8 splits=64 m", 6, true},
 };
 
 static op_plan plan;

@@ -47,8 +47,9 @@ typedef struct {
     unsigned page_size, table_rows, table_columns, sequence_rows;
 } TopkParams;
 
-/* A warp takes K in steps of 32. */
-enum { PRENORM_THREADS = 256, PRENORM_STEP = 32, PRENORM_MAX_CLUSTER = 8, PRENORM_MAX_PARTIALS = 16 };
+/* A warp takes K in steps of 32, and a stage holds two. */
+enum { PRENORM_WARPS = 4, PRENORM_STEP = 32, PRENORM_STAGE_K = 2 * PRENORM_STEP };
+enum { PRENORM_SUM_THREADS = 256, PRENORM_MAX_CLUSTER = 8, PRENORM_MAX_PARTIALS = 16 };
 
 typedef struct {
     float *d, *square_sums;
@@ -58,10 +59,16 @@ typedef struct {
 typedef struct {
     TensorMap a_map, b_map; /* Not set if K is 0. */
     PrenormOutput output;
+    const char *a, *b;
+    long long a_stride, b_stride;
+    unsigned long long splits_reciprocal; /* 2^63 / splits, rounded up. */
     int m, n, k;
-    int row_tiles, splits, cluster_shift;
-    int block_k;   /* How much of K one block of a cluster takes. */
-    int streams_a; /* A is too large to stay in L2. */
+    int row_tiles, tile_rows, splits, cluster_shift;
+    int stages; /* Of each team. */
+    int inbox_offset, barriers_offset;
+    int early_blocks, prefetched_k; /* So many blocks may start beside the previous kernel, and each prefetches this. */
+    int block_k;                    /* How much of K one block of a cluster takes. */
+    int streams_a;                  /* A is too large to stay in L2. */
 } PrenormParams;
 
 typedef struct {

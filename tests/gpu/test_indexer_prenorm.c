@@ -12,7 +12,7 @@ static void sizes_and_splits(void **state) {
     static const int sizes[][4] = {{0, 24, 64, 1},     {5, 24, 0, 1},       {5, 24, 0, 3},     {1, 1, 8, 1},
                                    {1, 24, 28672, 1},  {13, 24, 16384, 16}, {17, 7, 1000, 2},  {16, 32, 40, 64},
                                    {137, 24, 7176, 1}, {133, 24, 4104, 5},  {700, 32, 520, 1}, {2049, 24, 1000, 3},
-                                   {9001, 24, 72, 1}};
+                                   {9001, 24, 72, 1},  {4097, 23, 2056, 16}};
     for (int i = 0; i < COUNT_OF(sizes); i++)
         assert_right_in_both_layouts("hc_prenorm m=%d n=%d k=%d splits=%d", sizes[i][0], sizes[i][1], sizes[i][2],
                                      sizes[i][3]);
