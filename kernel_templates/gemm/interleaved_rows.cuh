@@ -41,10 +41,14 @@ struct TransposedScaleWords {
     __forceinline__ void load_next(const Stage &stage, u32 offset) {
         const u32 to = shared_address(stage.scales_offset() + offset) + 4 * lane_index();
         jitter();
+        // The warp has no registers for the addresses of more than 128 rows.
+#pragma unroll 1
+        for (int first = 0; first < min(rows, TILE_N); first += 128) {
+            const float *from = next + stored_row(first) * view.row_stride;
 #pragma unroll
-        for (int row = 0; row < TILE_N; row += 32)
-            if (row < rows)
-                copy_word(to + 4 * row, next + stored_row(row) * view.row_stride);
+            for (int row = 0; row < 128; row += 32)
+                copy_word(to + 4 * (first + row), from + stored_row(row) * view.row_stride);
+        }
         next += view.k_stride;
     }
 };

@@ -24,23 +24,24 @@ struct MathMxfp4 {
 
     // One pass's weights of a stage.
     struct LaneWeights {
-        u32 shifts[2];
-        LaneCodes codes[2][4];
+        LaneRow rows[2];
         u32 converted[4][4];
 
         __forceinline__ void convert(int group) {
 #pragma unroll
             for (int half = 0; half < 2; half++)
-                codes[half][group].convert(pick_bytes(shifts[half], 0, 0x4440 + group), converted[group][half],
-                                           converted[group][half + 2]);
+                LaneRow::codes(rows[half].words[group])
+                    .shifted(pick_bytes(rows[half].shifts, 0, 0x4440 + group), converted[group][half],
+                             converted[group][half + 2]);
             pin_registers<4>(converted[group]);
         }
     };
+    using StageWeights = LaneWeights[X_PASSES];
 
     // Multiplies a stage's weights by WIDTH tokens at a time, and adds the products to the sum. A warp stalls at a
     // wgmma until its registers are read, so the scales are requested after the first, and not the last.
     template <int WIDTH>
-    __forceinline__ void multiply_stage(const Stage &stage, LaneWeights (&held)[X_PASSES]) {
+    __forceinline__ void multiply_stage(const Stage &stage, StageWeights &held) {
         constexpr int FRAGMENTS = WIDTH / 8, PRODUCTS = X_PASSES * Y_PASSES;
         constexpr bool READ_EARLY =
             CONSUMER_REGISTERS == 0 || 4 * X_PASSES * Y_FRAGMENTS + 6 * FRAGMENTS + 56 <= CONSUMER_REGISTERS;
@@ -71,6 +72,8 @@ struct MathMxfp4 {
                 [&] {
                     if (!READ_EARLY)
                         read_scales();
+                    if (product == PRODUCTS - 1)
+                        read_ahead(stage, held);
                 },
                 [&] {
 #pragma unroll
@@ -84,7 +87,7 @@ struct MathMxfp4 {
 
     // Adds a stage's products to the run, and promotes that if it `ends`.
     template <int WIDTH>
-    __forceinline__ void extend_run(const Stage &stage, LaneWeights (&held)[X_PASSES], bool ends) {
+    __forceinline__ void extend_run(const Stage &stage, StageWeights &held, bool ends) {
 #pragma unroll
         for (int i = 0; i < 4 * X_PASSES; i++) {
             const int group = i / X_PASSES, pass = i % X_PASSES;
@@ -95,6 +98,7 @@ struct MathMxfp4 {
         }
         wgmma_commit();
         stages.look_ahead();
+        read_ahead(stage, held);
         wgmma_wait<0>();
 #pragma unroll
         for (int pass = 0; pass < X_PASSES; pass++)
@@ -118,61 +122,71 @@ struct MathMxfp4 {
             visit(row / 2, row % 2);
     }
 
-    // Whether only zeros lie outside the windows, as in pruned or padded weights. They then get shifts that fit.
-    __forceinline__ bool passes_over_zeros(LaneWeights (&held)[X_PASSES]) const {
-        u32 misfits = 0;
+    __forceinline__ void read(const Stage &stage, StageWeights &held) const {
         for_each_row([&](int pass, int half) {
-            const Windows &own = windows[pass];
-            u32 &shifts = held[pass].shifts[half];
-            const u32 used = Windows::used_groups(held[pass].codes[half]);
-            shifts = own.shifts(half, own.only_of(used, half, shifts + own.floors[half]));
-            misfits |= Windows::misfits(shifts);
+            held[pass].rows[half].shifts = windows[pass].shifts(half, weights.exponents(stage, pass, half));
         });
-        return !__any_sync(ALL_LANES, misfits);
+        for_each_row([&](int pass, int half) { weights.read(stage, pass, half, held[pass].rows[half].words); });
     }
 
-    // Consumes stages until one does not fit the windows, and returns how many are left.
+    // Requests the next stage's weights, so that their latency passes under the last wgmma. If it is not yet full, this
+    // stage's are read again, and never used.
+    __forceinline__ void read_ahead(const Stage &stage, StageWeights &held) const {
+        read(stages.next_or(stage), held);
+    }
+
+    static __forceinline__ u32 misfits(const StageWeights &held) {
+        u32 misfits = 0;
+        for_each_row([&](int pass, int half) { misfits |= Windows::misfits(held[pass].rows[half].shifts); });
+        return misfits;
+    }
+
+    // Whether at most zeros lie outside the windows, as in pruned or padded weights.
+    __forceinline__ bool only_zeros_misfit(const StageWeights &held) const {
+        u32 harmful = 0;
+        for_each_row(
+            [&](int pass, int half) { harmful |= windows[pass].harmful_misfits(half, held[pass].rows[half]); });
+        return !__any_sync(ALL_LANES, harmful);
+    }
+
+    // Consumes the stage that is `held`, then others until one does not fit the windows. Returns how many are left.
+    // A warp's own latencies bound this loop, so all that is unusual shares one vote and one branch.
     template <int WIDTH>
-    __forceinline__ int consume_fitting(int left) {
+    __forceinline__ int consume_fitting(StageWeights &held, int left) {
 #pragma unroll 1
-        for (; left > 0; left--) {
-            const Stage stage = stages.peek();
-            LaneWeights held[X_PASSES];
-            u32 misfits = 0;
-            for_each_row([&](int pass, int half) {
-                held[pass].shifts[half] = windows[pass].shifts(half, weights.exponents(stage, pass, half));
-                misfits |= Windows::misfits(held[pass].shifts[half]);
-            });
-            for_each_row([&](int pass, int half) { weights.read(stage, pass, half, held[pass].codes[half]); });
-            if (__builtin_expect(__any_sync(ALL_LANES, misfits), 0) && !passes_over_zeros(held))
-                break;
+        for (;;) {
             if constexpr (IN_RUNS)
                 extend_run<WIDTH>(stages.take_peeked(), held, u32(left) % RUN_STAGES == 1);
             else
                 multiply_stage<WIDTH>(stages.take_peeked(), held);
+            left--;
+            if (__builtin_expect(!__any_sync(ALL_LANES, (misfits(held) != 0) | !stages.next_is_full | (left == 0)), 1))
+                continue;
+            if (left == 0)
+                return 0;
+            if (!stages.next_is_full)
+                read(stages.peek(), held);
+            if (__any_sync(ALL_LANES, misfits(held)) && !only_zeros_misfit(held))
+                return left;
         }
-        return left;
-    }
-
-    template <int PASS>
-    __forceinline__ void refit(const Params &p, const Tile &tile, int left) {
-        Refit<PASS>{stages.peek(), {p, tile, left}, warp, weights, windows[PASS], sum}.run(
-            [&](int half, float factor) { (IN_RUNS ? unpromoted : sum).scale_row(PASS, half, factor); });
     }
 
     __forceinline__ void run(const Params &p, const Tile &tile, int left, int y_count) {
         const Stage first = stages.peek();
-        for_each_row([&](int pass, int half) { windows[pass].move_to(half, weights.exponents(first, pass, half)); });
+        for_each_row([&](int pass, int half) { windows[pass].start(half, weights.exponents(first, pass, half)); });
+        StageWeights held;
+        read(first, held);
 #pragma unroll 1
-        for (;;) {
+        do {
+            const Stage stage = stages.peek();
+            for_each_row([&](int pass, int half) {
+                LaneRow &row = held[pass].rows[half];
+                const Refit refit{stage, {p, tile, left}, warp, weights, y_count, pass, half, windows[pass], row, sum};
+                refit.run(IN_RUNS ? unpromoted : sum);
+            });
             with_width_for(ceil_div(y_count, Y_PASSES),
-                           [&](auto width) { left = consume_fitting<decltype(width)::value>(left); });
-            if (left == 0)
-                break;
-            refit<0>(p, tile, left);
-            if constexpr (X_PASSES > 1)
-                refit<X_PASSES - 1>(p, tile, left);
-        }
+                           [&](auto width) { left = consume_fitting<decltype(width)::value>(held, left); });
+        } while (left > 0);
         if constexpr (!IN_RUNS)
             for_each_row([&](int pass, int half) { sum.scale_row(pass, half, windows[pass].unit(half)); });
     }

@@ -6,8 +6,9 @@
 #pragma once
 #include "ptx/basics.cuh"
 
-// A table entry of 0.5 is the least normal E4M3 value at shift 0, and 6 still fits at shift 11.
-constexpr int MAX_SHIFT = 11, UNSHIFTED = 5;
+// A code of 0.5 is the least normal E4M3 value at shift 0, and 6 still fits at MAX_SHIFT. A shift is kept with a bias,
+// so that one below 0 borrows nothing from the next byte.
+constexpr int MAX_SHIFT = 11, UNSHIFTED = 5, SHIFT_BIAS = 128;
 
 __forceinline__ u32 pick_bytes(u32 low, u32 high, u32 selector) {
     u32 picked;
@@ -23,18 +24,28 @@ struct LaneCodes {
     static __forceinline__ LaneCodes from_packed(u32 word) { return {word & MAGNITUDES, word, word << 4}; }
 
     // From two pairs of bytes as a checkpoint has them.
-    static __forceinline__ LaneCodes from_halves(u32 low, u32 high) {
-        const u32 codes = low + (high << 16), even = codes << 4;
-        return {codes & MAGNITUDES, pick_bytes(even, codes, 0x5140), pick_bytes(even, codes, 0x7362)};
+    static __forceinline__ LaneCodes from_checkpoint(u32 word) {
+        const u32 even = word << 4;
+        return {word & MAGNITUDES, pick_bytes(even, word, 0x5140), pick_bytes(even, word, 0x7362)};
     }
+
+    static __forceinline__ LaneCodes from_halves(u32 low, u32 high) { return from_checkpoint(low + (high << 16)); }
 
     __forceinline__ u32 packed() const { return magnitudes | (low_signs & SIGNS) | (high_signs & SIGNS) >> 4; }
 
-    // The codes times 2^(shift - UNSHIFTED), exactly.
-    __forceinline__ void convert(u32 shift, u32 &low, u32 &high) const {
-        const u32 small = 0x14100800 + shift * 0x08080800, large = 0x24201c18 + shift * 0x08080808;
+    // From the bytes of the four small magnitudes and of the four large ones.
+    __forceinline__ void look_up(u32 small, u32 large, u32 &low, u32 &high) const {
         low = pick_bytes(small, large, magnitudes) | (low_signs & SIGNS);
         high = pick_bytes(small, large, magnitudes >> 16) | (high_signs & SIGNS);
+    }
+
+    __forceinline__ void to_e4m3(u32 &low, u32 &high) const { look_up(0x3c383000, 0x4c484440, low, high); }
+
+    // The codes times 2^(shift - UNSHIFTED), exactly. Zeros stay zeros under any shift.
+    __forceinline__ void shifted(u32 biased_shift, u32 &low, u32 &high) const {
+        constexpr u32 SMALL_STEP = 0x08080800, LARGE_STEP = 0x08080808;
+        look_up(biased_shift * SMALL_STEP + (0x14100800 - SHIFT_BIAS * SMALL_STEP),
+                biased_shift * LARGE_STEP + (0x24201c18 - SHIFT_BIAS * LARGE_STEP), low, high);
     }
 };
 

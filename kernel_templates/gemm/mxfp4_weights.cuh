@@ -2,8 +2,25 @@
 #pragma once
 #include "gemm/mxfp4_codes.cuh"
 #include "gemm/mxfp4_scales.cuh"
+#include "ptx/mma_e4m3.cuh"
 
 constexpr bool B_PACKED = B_TYPE == TYPE_E2M1X2_PACKED;
+
+// A lane's part of one row of a stage: a word of codes for each group, and the groups' biased shifts, a byte each.
+struct LaneRow {
+    u32 words[4], shifts;
+
+    static __forceinline__ LaneCodes codes(u32 word) {
+        return B_PACKED ? LaneCodes::from_packed(word) : LaneCodes::from_checkpoint(word);
+    }
+
+    // 0xff in the byte of each group in which the lane has a code other than zero. Such magnitudes carry into the top
+    // bit, which prmt spreads.
+    __forceinline__ u32 used_groups() const {
+        const auto carried = [&](int group) { return codes(words[group]).magnitudes + 0x7fffffff; };
+        return pick_bytes(pick_bytes(carried(0), carried(1), 0xfb), pick_bytes(carried(2), carried(3), 0xfb), 0x5410);
+    }
+};
 
 // In each pass a lane serves two rows, 8 apart: its halves. A stage has four groups of 32 in each row, and a word of
 // their exponents.
@@ -31,167 +48,170 @@ struct WarpWeights {
         return {pair.y, pair.x};
     }
 
-    __forceinline__ u32 &exponents(const Stage &stage, int pass, int half) const {
+    __forceinline__ u32 exponents(const Stage &stage, int pass, int half) const {
         return pointer_to_shared<u32>(exponents_address + stage.slot * SCALE_BYTES)[64 * pass + 8 * half];
     }
 
-    __forceinline__ void read(const Stage &stage, int pass, int half, LaneCodes (&groups)[4]) const {
+    __forceinline__ void read(const Stage &stage, int pass, int half, u32 (&words)[4]) const {
         const u32 first = stage.operands() + codes_offset + pass * 64 * B_ROW_BYTES;
-        u32 words[4];
-        if constexpr (B_PACKED)
+        if constexpr (B_PACKED) {
             load_matrices(words, first + half * HALF_BYTES);
+        } else {
 #pragma unroll
-        for (int group = 0; group < 4; group++) {
-            const u16 *pairs = pointer_to_shared<u16>((first ^ 16 * group) + half * HALF_BYTES);
-            groups[group] =
-                B_PACKED ? LaneCodes::from_packed(words[group]) : LaneCodes::from_halves(pairs[0], pairs[4]);
+            for (int group = 0; group < 4; group++) {
+                const u16 *pairs = pointer_to_shared<u16>((first ^ 16 * group) + half * HALF_BYTES);
+                words[group] = pairs[0] + (pairs[4] << 16);
+            }
         }
     }
 };
 
 // A row's sums count in a unit of its own, so that its groups with exponents from `floor` to `floor` + MAX_SHIFT
-// convert exactly and share one wgmma sum. The window follows the row's largest exponent so far, but for lone outliers,
-// which would leave all the others below it. A unit is a power of two and at most 1, so it changes no rounding, and
-// nothing underflows sooner than in FP32. These are the windows of a lane's two rows in one pass.
+// convert exactly and share one wgmma sum. The window stays until a group misses it. A unit is a power of two and at
+// most 1, so it changes no rounding, and nothing underflows sooner than in FP32. These are the windows of a lane's two
+// rows in one pass.
 struct Windows {
-    static constexpr int HEADROOM = 4, HIGHEST_FLOOR = 127 - UNSHIFTED;
-    static constexpr int FARTHEST_OUTLIER = 24; // The window follows a farther one, which might overflow in its unit.
-    static constexpr u32 EACH_BYTE = 0x01010101;
-    u32 floors[2] = {}; // In each byte.
-    u32 peaks = 0;      // A byte for each half: wide tiles have no register to spare.
+    static constexpr int HIGHEST_FLOOR = 127 - UNSHIFTED;
+    static constexpr int REACH = 50; // From the floor to the row's peak, at most, or the sums might overflow.
+    static constexpr u32 EACH_BYTE = 0x01010101, TOP_BITS = 0x80808080;
+    u32 offsets[2] = {SHIFT_BIAS * EACH_BYTE, SHIFT_BIAS *EACH_BYTE}; // From exponents to biased shifts.
+    u32 peaks = 0; // The highest exponent that each half may have had, a byte each: wide tiles have no spare register.
 
-    __forceinline__ int floor(int half) const { return floors[half] & 0xff; }
+    __forceinline__ int floor(int half) const { return SHIFT_BIAS - (offsets[half] & 0xff); }
     __forceinline__ float unit(int half) const { return __int_as_float((floor(half) + UNSHIFTED) << 23); }
     __forceinline__ float inverse_unit(int half) const {
         return __int_as_float((127 + HIGHEST_FLOOR - floor(half)) << 23);
     }
-    __forceinline__ u32 shifts(int half, u32 exponents) const { return exponents - floors[half]; }
+    __forceinline__ u32 shifts(int half, u32 exponents) const { return exponents + offsets[half]; }
+    __forceinline__ u32 exponents(int half, u32 shifts) const { return shifts - offsets[half]; }
 
-    // Nonzero if any of four packed shifts is outside 0..MAX_SHIFT. Borrows only follow a byte that already failed.
-    static __forceinline__ u32 misfits(u32 shifts) { return (shifts | (MAX_SHIFT * EACH_BYTE - shifts)) & 0xf0f0f0f0; }
-
-    // 0xff in the byte of each group in which the lane has a code other than zero.
-    static __forceinline__ u32 used_groups(const LaneCodes (&groups)[4]) {
-        u32 used = 0;
-#pragma unroll
-        for (int group = 0; group < 4; group++)
-            used |= groups[group].magnitudes != 0 ? 0xffU << 8 * group : 0;
-        return used;
+    // The top bit of each byte whose shift is outside 0..MAX_SHIFT. Carries only follow a byte that already failed.
+    static __forceinline__ u32 misfits(u32 shifts) {
+        return ~(shifts & (shifts + (255 - SHIFT_BIAS - MAX_SHIFT) * EACH_BYTE)) & TOP_BITS;
     }
 
-    // Zeros are the same under any scale, so the other groups get one that fits.
-    __forceinline__ u32 only_of(u32 used, int half, u32 exponents) const {
-        return (exponents & used) | (floors[half] & ~used);
+    // Those that matter. Zeros do only if their shift has carried into the next.
+    __forceinline__ u32 harmful_misfits(int half, const LaneRow &row) const {
+        return misfits(row.shifts) & (row.used_groups() | (exponents(half, row.shifts) & ~row.shifts));
     }
 
-    __forceinline__ void move_to(int half, u32 exponents) {
-        int lowest = 255, top = peaks >> 8 * half & 0xff, others = top;
+    // Gives all but the `kept` groups a shift that fits.
+    __forceinline__ u32 shifts_of(u32 kept, int half, u32 exponents) const {
+        return shifts(half, (exponents & kept) | (floor(half) * EACH_BYTE & ~kept));
+    }
+
+    // The exponents of some groups of a stage.
+    struct Span {
+        int lowest = 255, second = 0, top = 0;
+
+        __forceinline__ Span(u32 groups, u32 exponents) {
 #pragma unroll
-        for (int group = 0; group < 4; group++) {
-            const int exponent = exponents >> 8 * group & 0xff;
-            lowest = min(lowest, exponent), others = max(others, min(top, exponent)), top = max(top, exponent);
+            for (int group = 0; group < 4; group++) {
+                const int exponent = pick_bytes(exponents & groups, 0, 0x4440 + group);
+                lowest = min(lowest, int(pick_bytes(exponents | ~groups, 0, 0x4440 + group)));
+                second = max(second, min(top, exponent)), top = max(top, exponent);
+            }
         }
-        const int peak = top - others > MAX_SHIFT - HEADROOM && top - others <= FARTHEST_OUTLIER ? others : top;
+
+        // Of a window with all of them in its middle. If none holds all, the second highest is no lone outlier.
+        __forceinline__ int floor() const {
+            return (top - lowest <= MAX_SHIFT ? top + lowest - MAX_SHIFT : 2 * second - MAX_SHIFT) >> 1;
+        }
+    };
+
+    __forceinline__ void set_floor(int half, int floor) {
+        offsets[half] = (SHIFT_BIAS - clamp(floor, 0, HIGHEST_FLOOR)) * EACH_BYTE;
+    }
+
+    __forceinline__ void start(int half, u32 exponents) {
+        set_floor(half, Span(~0U, exponents).floor());
+    }
+
+    __forceinline__ void move_to(int half, const Span &span) {
+        const int peak = max(max(int(peaks >> 8 * half & 0xff), span.top), floor(half) + MAX_SHIFT);
         peaks = pick_bytes(peaks, peak, half == 0 ? 0x3214 : 0x3240);
-        floors[half] =
-            clamp(clamp(lowest, peak - MAX_SHIFT, peak - MAX_SHIFT + HEADROOM), 0, HIGHEST_FLOOR) * EACH_BYTE;
+        set_floor(half, max(span.floor(), peak - REACH));
     }
 };
 
-// The slow path, for a stage with exponents outside the windows. It moves the windows, adds each group that still does
-// not fit with an instruction that needs no other warp, and clears that group in the stage, which then takes the fast
-// path.
-template <int PASS>
+// The slow path, for a stage with exponents outside the windows, in one of the lane's rows. It moves the window, adds
+// each group that still does not fit with an instruction that needs no other warp, and clears that group in the
+// registers, which then take the fast path.
 struct Refit {
     const Stage stage;
     const GroupScales scales;
     const ConsumerWarp warp;
     const WarpWeights &weights;
+    const int token_count, pass, half;
     Windows &windows;
+    LaneRow &row;
     Accumulator &sum;
 
-    // Moves only the windows that this stage does not fit. A row's bits then depend on no other row, such as one past
-    // N, whose exponents are whatever the stage held before. Returns a bit for each group that still does not fit.
-    template <class Rescale>
-    __forceinline__ u32 move_windows(Rescale rescale) const {
-        u32 outside = 0;
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            LaneCodes groups[4];
-            weights.read(stage, PASS, half, groups);
-            u32 used = Windows::used_groups(groups);
-            used |= __shfl_xor_sync(ALL_LANES, used, 1);
-            used |= __shfl_xor_sync(ALL_LANES, used, 2);
-            const int old_floor = windows.floor(half);
-            const u32 exponents = windows.only_of(used, half, weights.exponents(stage, PASS, half));
-            if (Windows::misfits(windows.shifts(half, exponents)))
-                windows.move_to(half, exponents);
-            rescale(half, __int_as_float((127 + old_floor - windows.floor(half)) << 23));
-#pragma unroll
-            for (int group = 0; group < 4; group++)
-                if (used >> 8 * group & 1 && (exponents >> 8 * group & 0xff) - windows.floor(half) > MAX_SHIFT)
-                    outside |= 1 << group;
-        }
-        return __reduce_or_sync(ALL_LANES, outside);
+    // Moves only a window that this stage does not fit. A row's bits then depend on no other row, such as one past N,
+    // whose exponents are whatever the stage held before. Zeros add nothing, whatever their scale: those past K or N
+    // may have any.
+    __forceinline__ void move_window(Accumulator &in_units) const {
+        u32 used = row.used_groups();
+        used |= __shfl_xor_sync(ALL_LANES, used, 1);
+        used |= __shfl_xor_sync(ALL_LANES, used, 2);
+        const int old_floor = windows.floor(half);
+        const u32 exponents = windows.exponents(half, row.shifts);
+        if (Windows::misfits(windows.shifts_of(used, half, exponents)))
+            windows.move_to(half, {used, exponents});
+        row.shifts = windows.shifts_of(used, half, exponents);
+        in_units.scale_row(pass, half, __int_as_float((127 + old_floor - windows.floor(half)) << 23));
     }
 
-    __forceinline__ void add_product(int group, const u32 (&converted)[4], const float (&factors)[2]) const {
-        const u32 first =
-            stage.operands() + swizzle<A_ROW_BYTES>(lane_index() / 4 * A_ROW_BYTES + group * 32 + lane_index() % 4 * 4);
+    // The group's codes are the instruction's upper rows. The lower ones' results are not used, and they get values of
+    // their own only because ptxas would copy shared ones for every instruction.
+    __forceinline__ void add_product(int group, u32 word, float factor) const {
+        // Fragments between two branches. With more, ptxas loads so far ahead that it spills.
+        constexpr int BATCH = A_SCALE_K == 0 ? 2 : 8;
+        u32 low, high;
+        LaneRow::codes(word).to_e4m3(low, high);
+        const uint2 upper[] = {e4m3_to_fp16(low), e4m3_to_fp16(high)};
+        const uint2 lower[] = {e4m3_to_fp16(word), e4m3_to_fp16(row.shifts)};
+        const u32 lane = lane_index(), token = (Y_FRAGMENTS > 1 ? lane / 16 * 8 : 0) + lane % 8;
+        const u32 first = stage.operands() + swizzle<A_ROW_BYTES>(token * A_ROW_BYTES + group * 32 + (lane & 8) * 2);
+        u32 tokens[4];
 #pragma unroll
         for (int fragment = 0; fragment < Y_FRAGMENTS; fragment++) {
-            const float4 part = warp_multiply_e4m3(converted, pointer_to_shared<u32>(first)[fragment * 2 * A_ROW_BYTES],
-                                                   pointer_to_shared<u32>(first ^ 16)[fragment * 2 * A_ROW_BYTES]);
+            if (fragment > 0 && fragment % BATCH == 0 && 8 * fragment >= token_count)
+                break;
+            if (fragment % 2 == 0)
+                load_matrices(tokens, first + fragment * 8 * A_ROW_BYTES);
+            float part[4] = {};
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                mma_16_bit<TYPE_FP16>(part, upper[i], lower[i], e4m3_to_fp16(tokens[fragment % 2 * 2 + i]));
             const float2 y = weights.token_scales(stage, fragment);
-            sum.add_to_fragment(PASS, fragment,
-                                {part.x * y.x * factors[0], part.y * y.y * factors[0], part.z * y.x * factors[1],
-                                 part.w * y.y * factors[1]});
+            float *to = sum.values[pass] + 4 * fragment + 2 * half;
+            to[0] += part[0] * y.x * factor, to[1] += part[1] * y.y * factor;
         }
+        fence_proxy_async(); // TMA will overwrite the tokens: [proxy].
     }
 
     __forceinline__ void take_out(int group) const {
-        u32 converted[4] = {};
-        float factors[2] = {};
+        const u32 exponents = windows.exponents(half, row.shifts), exponent = exponents >> 8 * group & 0xff;
+        const u32 taken = exponent - windows.floor(half) > MAX_SHIFT ? 0xff << 8 * group : 0;
+        u32 word = 0;
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            u8 &exponent = ((u8 *)&weights.exponents(stage, PASS, half))[group];
-            u16 *pairs =
-                pointer_to_shared<u16>(stage.operands() + B_OFFSET +
-                                       swizzle<B_ROW_BYTES>((warp.lane_x(PASS) + 8 * half) * B_ROW_BYTES + 16 * group));
-            u16 &low = pairs[lane_index() % 4 * (B_PACKED ? 2 : 1)], &high = (&low)[B_PACKED ? 1 : 4];
-            const LaneCodes codes =
-                B_PACKED ? LaneCodes::from_packed(low | u32{high} << 16) : LaneCodes::from_halves(low, high);
-            const int shift = exponent - windows.floor(half);
-            const bool misfit = u32(shift) > MAX_SHIFT;
-            // A group of zeros adds nothing, whatever its scale: those past K or N may hold anything.
-            const u32 nonzero = __ballot_sync(ALL_LANES, codes.magnitudes != 0) >> (lane_index() & ~3) & 0xf;
-            __syncwarp();
-            if (misfit) {
-                low = high = 0;
-                if (lane_index() % 4 == 0)
-                    exponent = windows.floor(half);
-            }
-            if (misfit && nonzero) {
-                codes.convert(UNSHIFTED, converted[half], converted[half + 2]);
-                factors[half] = scales.value(shift + windows.floor(half), warp.lane_x(PASS) + 8 * half, group) *
-                                (A_SCALE_K == 0 ? 1 : windows.inverse_unit(half));
-            }
+        for (int i = 0; i < 4; i++) {
+            const u32 mask = pick_bytes(taken, 0, 0x1111 * i);
+            word |= row.words[i] & mask, row.words[i] &= ~mask;
         }
-        if (__any_sync(ALL_LANES, factors[0] != 0 || factors[1] != 0))
-            add_product(group, converted, factors);
+        row.shifts = windows.shifts_of(~taken, half, exponents);
+        const float unit = A_SCALE_K == 0 ? 1 : windows.inverse_unit(half);
+        add_product(group, word, taken ? scales.value(exponent, warp.lane_x(pass) + 8 * half, group) * unit : 0);
     }
 
-    // Calls rescale(half, factor) for the sums of each of the lane's rows, whose unit may have changed.
-    template <class Rescale>
-    __forceinline__ void run(Rescale rescale) const {
-        u32 groups = move_windows(rescale);
-        if (groups == 0)
+    // `in_units` are the sums that count in the window's unit.
+    __forceinline__ void run(Accumulator &in_units) const {
+        if (!__any_sync(ALL_LANES, Windows::misfits(row.shifts)))
             return;
+        move_window(in_units);
 #pragma unroll 1
-        for (; groups != 0; groups &= groups - 1)
-            take_out(__ffs(groups) - 1);
-        // The cleared groups are later overwritten by TMA, [proxy], and first read by other lanes, [barrier].
-        fence_proxy_async();
-        __syncwarp();
+        while (const u32 misfits = __reduce_or_sync(ALL_LANES, Windows::misfits(row.shifts)))
+            take_out((__ffs(misfits) - 1) / 8);
     }
 };

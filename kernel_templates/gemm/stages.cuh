@@ -85,6 +85,11 @@ struct StageReader {
     // Tests the next stage's barrier. Called while a wgmma runs, it takes that latency off the way to the next one.
     __forceinline__ void look_ahead() { next_is_full = ring.is_full(); }
 
+    // For reading ahead with no branch: the next stage if `look_ahead` found it full, or else one still held.
+    __forceinline__ Stage next_or(const Stage &held) const {
+        return addresses.of(next_is_full ? ring.at.slot : held.slot);
+    }
+
     // Waits for the next stage, which stays the next.
     __forceinline__ Stage peek() {
         if (!next_is_full)

@@ -95,7 +95,7 @@ struct RowWeights {
             return {codes[2 * index], codes[2 * index + 1]};
         u32 bytes[2] = {codes[index % 4]};
         if constexpr (FP4)
-            LaneCodes::from_packed(codes[index % 4]).convert(UNSHIFTED, bytes[0], bytes[1]);
+            LaneCodes::from_packed(codes[index % 4]).to_e4m3(bytes[0], bytes[1]);
         const uint2 pairs = e4m3_to_fp16(bytes[index / 4]);
         const float scale = scale_of(unit, piece, half);
         return {scale_pair(pairs.x, scale), scale_pair(pairs.y, scale)};

@@ -28,16 +28,6 @@ __forceinline__ void pin_registers(u32 *registers) {
         asm volatile("" : "+r"(registers[i])::"memory");
 }
 
-// One warp's 16 x 8 x 32 product, with wgmma's register layouts. It is much slower, but needs no other warp.
-__forceinline__ float4 warp_multiply_e4m3(const u32 (&a)[4], u32 b_low, u32 b_high) {
-    float4 d;
-    asm volatile("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-                 " {%10, %10, %10, %10};"
-                 : "=f"(d.x), "=f"(d.y), "=f"(d.z), "=f"(d.w)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high), "f"(0.0F));
-    return d;
-}
-
 __forceinline__ void wgmma_begin() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }

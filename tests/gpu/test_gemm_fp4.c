@@ -8,6 +8,7 @@
 #include <math.h>
 
 enum { GROUP = 32, E4M3_ONE = 0x38, FP4_ONE = 2, UE8M0_ONE = 127 };
+enum { WINDOW = 11 /* The widest spread of exponents that shares a wgmma. */ };
 
 static uint64_t random_state = 5;
 
@@ -20,18 +21,20 @@ static float weight_at(const host_tensor *inputs, int64_t row, int64_t k) {
                   *byte_at(&inputs[GEMM_B_SCALE], row, k / GROUP) - UE8M0_ONE);
 }
 
-/* Rows differ in their spread and in where it lies. Every other row also has groups of zeros with scale byte 0. */
+/* Rows differ in their spread and in where it lies, and in every third row only lone groups leave its middle. Every
+ * other row also has groups of zeros, with scale byte 0 or any other. */
 static void sample_weights(const host_tensor *inputs, int64_t n, int64_t k) {
     enum { LARGEST = 252 /* 6 times its scale is still finite. */ };
-    static const int spreads[] = {0, 11, 12, 20, 100, LARGEST};
+    static const int spreads[] = {0, WINDOW, WINDOW + 1, 40, 100, LARGEST};
     for (int64_t row = 0; row < n; row++) {
         /* A warp has 16 rows: some warps get one spread, and others a mix. */
-        const int spread = spreads[(row < 96 ? row / 16 : row) % COUNT_OF(spreads)];
+        const int spread = spreads[(row < 96 ? row / 16 : row + row / 6) % COUNT_OF(spreads)];
         const int least = row % 4 < 2 && spread <= 100 ? UE8M0_ONE - spread : below(LARGEST - spread + 1);
         for (int64_t group = 0; group < k / GROUP; group++) {
             const bool zeros = row % 2 == 1 && below(5) == 0;
-            const int above = below(2) ? spread * below(2) : below(spread + 1);
-            *byte_at(&inputs[GEMM_B_SCALE], row, group) = (uint8_t)(zeros ? 0 : least + above);
+            const bool usual = row % 3 == 2 && below(8) > 0;
+            const int above = usual ? spread / 2 : below(2) ? spread * below(2) : below(spread + 1);
+            *byte_at(&inputs[GEMM_B_SCALE], row, group) = (uint8_t)(zeros ? below(2) * below(255) : least + above);
             for (int i = 0; i < GROUP / 2; i++)
                 *byte_at(&inputs[GEMM_B], row, group * GROUP / 2 + i) = (uint8_t)(zeros ? 0 : below(256));
         }
@@ -110,7 +113,7 @@ static void rebased_activations_keep_their_bound(void **state) {
 
 static void sums_are_right_at_any_spread(void **state) {
     (void)state;
-    static const int spreads[] = {11, 12, 20, 100};
+    static const int spreads[] = {WINDOW, WINDOW + 1, 40, 100};
     for (int i = 0; i < COUNT_OF(spreads); i++)
         assert_gemms_right(FP4_CALLS "  fp4_masked groups=3 rows=150 n=264 k=1440 a_scale=token",
                            (gemm_test){.variation.b_scale_spread = spreads[i], .config_step = 3});
@@ -149,7 +152,7 @@ static void fp32_scales_need_not_be_powers_of_two(void **state) {
 static void junk_past_n_changes_no_bit(void **state) {
     (void)state;
     assert_gemms_right("fp4_dense m=8 n=200 k=4096 out=fp32  fp4_masked groups=3 rows=40 n=136 k=2048 out=fp32",
-                       (gemm_test){.variation.b_scale_spread = 14, .scenario = repeats_give_the_same_bits});
+                       (gemm_test){.variation.b_scale_spread = WINDOW + 3, .scenario = repeats_give_the_same_bits});
 }
 
 static void edges_and_options(void **state) {
