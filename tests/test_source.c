@@ -177,6 +177,7 @@ static void every_form_of_wgmma_compiles(void **state) {
         {{.width = 8, .dtype = DG_E4M3}, "m64n8k32.f32.e4m3.e4m3", "%4, %5, add, 1, 1; }"},
         {{.width = 256, .dtype = DG_E4M3}, "m64n256k32.f32.e4m3.e4m3", "%128, %129, add, 1, 1; }"},
         {{.width = 24, .dtype = DG_E4M3, .a_in_registers = true}, "m64n24k32", "%15}, %16, add, 1, 1; }"},
+        {{.width = 8, .dtype = DG_E4M3, .a_is_e5m2 = true}, "m64n8k32.f32.e5m2.e4m3", "%4, %5, add, 1, 1; }"},
         {{.width = 136, .dtype = DG_BF16}, "m64n136k16.f32.bf16.bf16", "add, 1, 1, 0, 0; }"},
         {{.width = 64, .dtype = DG_BF16, .a_transposed = true}, "m64n64k16", "add, 1, 1, 1, 0; }"},
         {{.width = 64, .dtype = DG_BF16, .b_transposed = true}, "m64n64k16", "add, 1, 1, 0, 1; }"},
@@ -205,6 +206,7 @@ static void forms_that_the_hardware_lacks_are_refused(void **state) {
         {.width = 12, .dtype = DG_E4M3},
         {.width = 264, .dtype = DG_BF16},
         {.width = 8, .dtype = DG_FP32},
+        {.width = 8, .dtype = DG_BF16, .a_is_e5m2 = true},
         {.width = 8, .dtype = DG_E4M3, .b_transposed = true},
         {.width = 8, .dtype = DG_BF16, .a_in_registers = true, .a_transposed = true},
     };

@@ -1,4 +1,4 @@
-// Math for MXFP4 weights and E4M3 activations. Weights are converted to E4M3 in registers, with their groups' exponents
+// Math for MXFP4 weights and E4M3 activations. Weights are converted to E5M2 in registers, with their groups' exponents
 // folded in, and feed wgmma from there. As in math_fp8.cuh, products start from zero and are promoted into FP32.
 //
 // Where A has a scale for each K block, every block is promoted. Otherwise every RUN_STAGES are. A product with a 4-bit
@@ -31,7 +31,7 @@ struct MathMxfp4 {
 #pragma unroll
             for (int half = 0; half < 2; half++)
                 LaneRow::codes(rows[half].words[group])
-                    .shifted(pick_bytes(rows[half].shifts, 0, 0x4440 + group), converted[group][half],
+                    .to_e5m2(pick_bytes(rows[half].shifts, 0, 0x4440 + group), converted[group][half],
                              converted[group][half + 2]);
             pin_registers<4>(converted[group]);
         }

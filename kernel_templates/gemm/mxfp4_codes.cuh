@@ -1,4 +1,4 @@
-// MXFP4 codes in the order of wgmma's first operand, and their conversion to E4M3.
+// MXFP4 codes in the order of wgmma's first operand, and their conversion to eight bits.
 //
 // Of a group of 32, lane t of a quad needs k = 4t..4t+3, its low four, and 16+4t..16+4t+3, its high four. Packed
 // weights keep those eight in word t of the group, with each sign already at the top or in the middle of the byte it
@@ -6,9 +6,9 @@
 #pragma once
 #include "ptx/basics.cuh"
 
-// A code of 0.5 is the least normal E4M3 value at shift 0, and 6 still fits at MAX_SHIFT. A shift is kept with a bias,
-// so that one below 0 borrows nothing from the next byte.
-constexpr int MAX_SHIFT = 11, UNSHIFTED = 5, SHIFT_BIAS = 128;
+// E5M2 holds the codes under over twice as many scales as E4M3. A code of 0.5 is its least normal value at shift 0, and
+// 6 is still finite at MAX_SHIFT. A shift is kept with a bias, so that one below 0 borrows nothing from the next byte.
+constexpr int MAX_SHIFT = 26, UNSHIFTED = 13, SHIFT_BIAS = 128;
 
 __forceinline__ u32 pick_bytes(u32 low, u32 high, u32 selector) {
     u32 picked;
@@ -42,10 +42,10 @@ struct LaneCodes {
     __forceinline__ void to_e4m3(u32 &low, u32 &high) const { look_up(0x3c383000, 0x4c484440, low, high); }
 
     // The codes times 2^(shift - UNSHIFTED), exactly. Zeros stay zeros under any shift.
-    __forceinline__ void shifted(u32 biased_shift, u32 &low, u32 &high) const {
-        constexpr u32 SMALL_STEP = 0x08080800, LARGE_STEP = 0x08080808;
-        look_up(biased_shift * SMALL_STEP + (0x14100800 - SHIFT_BIAS * SMALL_STEP),
-                biased_shift * LARGE_STEP + (0x24201c18 - SHIFT_BIAS * LARGE_STEP), low, high);
+    __forceinline__ void to_e5m2(u32 biased_shift, u32 &low, u32 &high) const {
+        constexpr u32 SMALL_STEP = 0x04040400, LARGE_STEP = 0x04040404;
+        look_up(biased_shift * SMALL_STEP + (0x0a080400 - SHIFT_BIAS * SMALL_STEP),
+                biased_shift * LARGE_STEP + (0x12100e0c - SHIFT_BIAS * LARGE_STEP), low, high);
     }
 };
 

@@ -12,6 +12,8 @@ static dg_status check_mma(const kernel_mma *mmas, int index) {
         return FAIL(DG_INVALID, "wgmma dtype %d: must be E4M3, BF16 or FP16", mma->dtype);
     if (mma->dtype == DG_E4M3 && (mma->a_transposed || mma->b_transposed))
         return FAIL(DG_INVALID, "wgmma width %d: E4M3 operands cannot be transposed", mma->width);
+    if (mma->a_is_e5m2 && mma->dtype != DG_E4M3)
+        return FAIL(DG_INVALID, "wgmma width %d: an E5M2 operand needs an E4M3 one", mma->width);
     if (mma->a_in_registers && mma->a_transposed)
         return FAIL(DG_INVALID, "wgmma width %d: an operand in registers cannot be transposed", mma->width);
     for (int earlier = 0; earlier < index; earlier++)
@@ -27,7 +29,8 @@ static void write_instruction(const kernel_mma *mma, text *source) {
                 "            \"{ .reg .pred add; setp.ne.b32 add, %%%d, 0;\\n\"\n"
                 "            \"wgmma.mma_async.sync.aligned.m64n%d%s {",
                 b + 1, mma->width,
-                mma->dtype == DG_E4M3   ? "k32.f32.e4m3.e4m3"
+                mma->a_is_e5m2          ? "k32.f32.e5m2.e4m3"
+                : mma->dtype == DG_E4M3 ? "k32.f32.e4m3.e4m3"
                 : mma->dtype == DG_BF16 ? "k16.f32.bf16.bf16"
                                         : "k16.f32.f16.f16");
     for (int i = 0; i < a; i++)

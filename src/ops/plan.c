@@ -98,7 +98,7 @@ dg_status plan_check(const op_plan *plan) {
 
 static bool mma_equal(const kernel_mma *a, const kernel_mma *b) {
     return a->width == b->width && a->dtype == b->dtype && a->a_in_registers == b->a_in_registers &&
-           a->a_transposed == b->a_transposed && a->b_transposed == b->b_transposed;
+           a->a_is_e5m2 == b->a_is_e5m2 && a->a_transposed == b->a_transposed && a->b_transposed == b->b_transposed;
 }
 
 bool kernel_spec_equal(const kernel_spec *a, const kernel_spec *b) {

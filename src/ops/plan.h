@@ -39,6 +39,7 @@ typedef struct {
     int16_t width; /* wgmma's N. */
     int16_t dtype; /* DG_E4M3, DG_BF16 or DG_FP16. */
     bool a_in_registers, a_transposed, b_transposed;
+    bool a_is_e5m2; /* With DG_E4M3, which is then B's type only. */
 } kernel_mma;
 
 /* All that decides a kernel's source. Its strings are literals. */

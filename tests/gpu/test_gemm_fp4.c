@@ -8,7 +8,7 @@
 #include <math.h>
 
 enum { GROUP = 32, E4M3_ONE = 0x38, FP4_ONE = 2, UE8M0_ONE = 127 };
-enum { WINDOW = 11 /* The widest spread of exponents that shares a wgmma. */ };
+enum { WINDOW = 26 /* The widest spread of exponents that shares a wgmma. */ };
 
 static uint64_t random_state = 5;
 

@@ -227,7 +227,7 @@ INVARIANCE_TEST(rows_with_dequantized_weights, "quant_masked weights=mxfp4 acts=
 INVARIANCE_TEST(rows_with_int4_and_e4m3, "quant_masked weights=int4 acts=e4m3 out=fp32", 0)
 INVARIANCE_TEST(rows_with_fine_scales, "quant_masked weights=mxfp8 acts=e4m3 out=fp32", 0)
 INVARIANCE_TEST(fp4_rows_to_fp32, "fp4_masked out=fp32", 0)
-INVARIANCE_TEST(fp4_rows_with_scales_far_apart, "fp4_masked out=fp32 a_scale=ue8m0", 20)
+INVARIANCE_TEST(fp4_rows_with_scales_far_apart, "fp4_masked out=fp32 a_scale=ue8m0", 40)
 
 static void without_the_flag_a_split_changes_bits(void **state) {
     (void)state;

@@ -11,6 +11,7 @@ static void add_mmas(plan_step *step, const gemm_problem *gemm, const gemm_tile 
     const bool a_transposed = gemm->a_major == MAJOR_MN, b_transposed = gemm->b_major == MAJOR_MN;
     kernel_mma mma = {.dtype = (int16_t)gemm->a_format.type,
                       .a_in_registers = gemm_math_of(gemm)->b_in_registers,
+                      .a_is_e5m2 = gemm_format_of(gemm)->math == MATH_MXFP4,
                       .a_transposed = tile->swapped ? b_transposed : a_transposed,
                       .b_transposed = tile->swapped ? a_transposed : b_transposed};
     for (int width = kernel->least_width; mma.width < kernel->mma_width; width += kernel->width_step) {
