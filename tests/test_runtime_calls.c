@@ -63,6 +63,13 @@ static void later_steps_always_overlap(void **state) {
     }
 }
 
+static void rings_and_brief_kernels_ask_for_most_shared_memory(void **state) {
+    (void)state;
+    assert_ok(toy_call(8, TOY_TWO_STEPS, NULL));
+    assert_int_equal(fake_recent_launch(1)->carveout, 100);
+    assert_int_equal(fake_recent_launch(0)->carveout, 100);
+}
+
 static void older_gpu_gets_no_attributes(void **state) {
     (void)state;
     fake_driver.capability[0] = 89;
@@ -361,6 +368,7 @@ int main(void) {
         toy_test(warm_call_only_rebinds_addresses),
         toy_test(empty_call_launches_nothing),
         toy_test(later_steps_always_overlap),
+        toy_test(rings_and_brief_kernels_ask_for_most_shared_memory),
         toy_test(older_gpu_gets_no_attributes),
         toy_test(budget_and_forced_config_are_in_the_key),
         toy_test(batch_invariance_reaches_the_planner_and_is_in_the_key),

@@ -7,6 +7,9 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+/* CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, which older headers lack, and the first driver to take it. */
+enum { CARVEOUT_ATTRIBUTE = 14, CARVEOUT_DRIVER = 12050 };
+
 /* X(name, version). The version fixes the signature: it is that of PFN_<name>_v<version> in cudaTypedefs.h. */
 #define DRIVER_FUNCTIONS(X)                                                                                            \
     X(cuInit, 2000)                                                                                                    \

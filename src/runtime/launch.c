@@ -39,7 +39,7 @@ dg_status queue_get_workspace(dg_queue *queue, uint64_t bytes) {
 
 dg_status launch_kernel(const gpu_state *gpu, const loaded_kernel *kernel, const launch_shape *shape, CUstream stream,
                         bool overlap, void **params) {
-    CUlaunchAttribute attributes[2];
+    CUlaunchAttribute attributes[3];
     unsigned count = 0;
     const uint32_t *grid = shape->grid;
     const uint32_t *block = shape->block;
@@ -57,6 +57,9 @@ dg_status launch_kernel(const gpu_state *gpu, const loaded_kernel *kernel, const
     if (overlap && is_recent && capture == CU_STREAM_CAPTURE_STATUS_NONE)
         attributes[count++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                                   .value.programmaticStreamSerializationAllowed = 1};
+    if (shape->wants_most_shared && is_recent && gpu->driver->version >= CARVEOUT_DRIVER)
+        attributes[count++] = (CUlaunchAttribute){.id = (CUlaunchAttributeID)CARVEOUT_ATTRIBUTE,
+                                                  .value.pad = {CU_SHAREDMEM_CARVEOUT_MAX_SHARED}};
     const CUlaunchConfig config = {grid[0], grid[1],    grid[2], block[0], block[1], block[2], shape->shared_bytes,
                                    stream,  attributes, count};
     const dg_status status = DRIVER_CALL(gpu->driver, cuLaunchKernelEx, &config, kernel->function, params, NULL);

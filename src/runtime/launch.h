@@ -6,6 +6,7 @@
 typedef struct {
     uint32_t grid[3], block[3], cluster[3]; /* Each at least 1. */
     uint32_t shared_bytes;
+    bool wants_most_shared; /* Of the memory that an SM divides between shared memory and L1. */
 } launch_shape;
 
 /* Checks the caller's queue, which may be null, and copies it. */

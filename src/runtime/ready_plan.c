@@ -7,6 +7,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+enum { RING_BYTES = 32 << 10, BRIEF_THREADS_PER_SM = 1024 };
+
 static int pool_used(const ready_plan *ready) {
     if (ready->step_count == 0)
         return 0;
@@ -22,6 +24,14 @@ static unsigned char *params_of(ready_plan *ready, const ready_step *step) {
     return (unsigned char *)&ready->pool[step->params_at];
 }
 
+/* An SM changes how it divides shared memory and L1 only when it is idle. Left to itself the driver picks a division
+ * for each kernel, and the next kernel's blocks then cannot start beside this one's, and crowd onto the idle SMs. So
+ * all ask for the same, but for those that stream much data through L1. */
+static bool wants_most_shared(const plan_step *step, const device_info *device) {
+    const double threads = (double)step->grid[0] * step->grid[1] * step->grid[2] * step->threads;
+    return step->shared_bytes >= RING_BYTES || threads <= BRIEF_THREADS_PER_SM * device->sm_count;
+}
+
 static dg_status add_step(gpu_state *gpu, const plan_step *step, ready_plan *ready) {
     const int64_t params_at = round_up(pool_used(ready), alignof(CUtensorMap) / sizeof(plan_address));
     const int64_t holes_at = params_at + ceil_div(step->param_bytes, sizeof(plan_address));
@@ -32,7 +42,8 @@ static dg_status add_step(gpu_state *gpu, const plan_step *step, ready_plan *rea
     *added = (ready_step){.shape = {.grid = {step->grid[0], step->grid[1], step->grid[2]},
                                     .block = {step->threads, 1, 1},
                                     .cluster = {step->cluster > 1 ? step->cluster : 1, 1, 1},
-                                    .shared_bytes = step->shared_bytes},
+                                    .shared_bytes = step->shared_bytes,
+                                    .wants_most_shared = wants_most_shared(step, &gpu->device)},
                           .map_count = (uint16_t)step->map_count,
                           .hole_count = (uint16_t)step->map_count,
                           .params_at = (uint16_t)params_at,

@@ -305,6 +305,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **ker
             memcpy(launch.cluster, &attribute->value.clusterDim, sizeof launch.cluster);
         else if (attribute->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
             launch.overlaps = attribute->value.programmaticStreamSerializationAllowed;
+        else if ((int)attribute->id == CARVEOUT_ATTRIBUTE && fake_driver.version >= CARVEOUT_DRIVER)
+            memcpy(&launch.carveout, &attribute->value, sizeof launch.carveout);
+        else
+            return CUDA_ERROR_INVALID_VALUE;
     if (!launch_is_legal(&launch, kernel))
         return CUDA_ERROR_INVALID_VALUE;
     if (is_green(config->hStream) && launch.cluster[0] > fake_driver.green.coscheduled_sms)

@@ -56,6 +56,7 @@ typedef struct {
     CUstream stream;
     unsigned grid[3], block[3], cluster[3] /* Zeros without the attribute. */, shared_bytes;
     bool overlaps;
+    int carveout;               /* In percent. 0 without the attribute. */
     unsigned char params[4096]; /* One after another, without padding. */
 } fake_launch;
 
