@@ -93,6 +93,28 @@ static void a_config_chooses_each_tile(void **state) {
     }
 }
 
+static void the_second_linear_fits_where_the_first_was(void **state) {
+    (void)state;
+    const device_info device = h100();
+    const op_call call = layer_call("weights=fp8 experts=256 topk=8 hidden=7168 inter=256", 16);
+    make_plan(&call, &device);
+    assert_true(((const activate_params *)plan.steps[2].params)->next_starts_early);
+}
+
+static void the_gather_prefetches_only_within_a_matrix(void **state) {
+    (void)state;
+    device_info device = h100();
+    device.batch_invariant = true; /* So that it is the chain. */
+    for (int i = 0; i < COUNT_OF(layers); i++)
+        for (int tokens = 1; tokens <= 128; tokens += tokens / 2 + 1) {
+            const op_call call = layer_call(layers[i], tokens);
+            make_plan(&call, &device);
+            const gather_params *params = (const gather_params *)plan.steps[0].params;
+            assert_in_range((uint64_t)params->parts * params->part_bytes, 1, params->expert_bytes);
+            assert_int_equal(params->part_bytes % 16, 0);
+        }
+}
+
 static void gemms_expect_the_rows_of_a_local_expert(void **state) {
     (void)state;
     const op_call call = layer_call(layers[1], 1024);
@@ -170,6 +192,8 @@ int main(void) {
                                        scratch_test(the_workspace_stays_under_1_gib),
                                        scratch_test(warm_up_finds_every_kernel),
                                        scratch_test(a_config_chooses_each_tile),
+                                       scratch_test(the_second_linear_fits_where_the_first_was),
+                                       scratch_test(the_gather_prefetches_only_within_a_matrix),
                                        scratch_test(gemms_expect_the_rows_of_a_local_expert),
                                        scratch_test(any_size_takes_five_launches),
                                        scratch_test(each_pass_launches_every_step)};

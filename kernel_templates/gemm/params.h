@@ -126,9 +126,12 @@ typedef struct {
     int k_blocks;
     int row_layout; /* A ROWS_ value. */
     int alignment;
-    int zero_padding; /* A ZERO_ value. */
-    int span;         /* So many tiles along N are found together, and count as one in `grid`. */
-    int claims_ahead; /* A tile is claimed as the one before starts, and not as its loads end. */
+    int zero_padding;  /* A ZERO_ value. */
+    int span;          /* So many tiles along N are found together, and count as one in `grid`. */
+    int claims_ahead;  /* A tile is claimed as the one before starts, and not as its loads end. */
+    int sweep_columns; /* All groups' tiles in so many columns come before any in the next. `grid` has one such sweep.
+                        */
+    int unused;
 } RowGroupsParams;
 
 typedef struct {
@@ -192,7 +195,8 @@ enum { PROGRESS_ROWS = 32 };
 typedef struct {
     TensorMap d_map;
     OutputParams out;
-    unsigned *progress; /* May be null. */
+    unsigned *progress;       /* May be null. */
+    Divisor progress_columns; /* That share a counter. 0: rows do. */
     int head_left, head_mid, head_width;
     int staging_offset, terms_offset; /* In shared memory. */
     int staged_subtiles;              /* How many subtiles a warpgroup can stage at once. 0: K is split. */

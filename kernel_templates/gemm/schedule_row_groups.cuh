@@ -13,7 +13,8 @@ struct RowGroupsSchedule {
     int padding = 0;   // Rows after this lane's run, to be set to zero.
     u32 tiles_end = 0; // Tiles up to and including this lane's run.
     int next_run = 0;
-    int span_left = 0; // Tiles.
+    int span_left = 0;   // Tiles.
+    int sweep_first = 0; // Its first column.
     Claims claims{p.claims, place};
 
     static __forceinline__ void set_up(const Params &p, int warp) { Claims::set_up(p.claims, warp); }
@@ -101,8 +102,11 @@ struct RowGroupsSchedule {
         Tile tile{};
         for (u32 passed; index >= (passed = __shfl_sync(ALL_LANES, tiles_end, 31)); next_run += 32) {
             const int runs = run_count();
-            if (next_run >= runs)
-                return tile;
+            if (next_run >= runs) {
+                next_run = 0, sweep_first += p.sweep_columns;
+                if (u32(sweep_first) >= u32(p.grid.n))
+                    return tile;
+            }
             const int own = next_run + lane_index();
             run = read_run(own, own < runs);
             padding = padding_after(own, own < runs);
@@ -131,7 +135,7 @@ struct RowGroupsSchedule {
         const int step = GRAIN == TILE_M || height * place.shape.cluster_m == 1
                              ? TILE_M
                              : ceil_div(end - start, GRAIN * height * place.shape.cluster_m) * GRAIN;
-        place_tile<true>(tile, p.grid, place, index - first, height, end - start, step, p.span);
+        place_tile<true>(tile, p.grid, place, index - first, height, end - start, step, p.span, sweep_first);
         span_left = p.span - 1;
         tile.row += start;
         if (only_zeroes) {

@@ -282,20 +282,18 @@ struct StoreTile {
         TermsRing::Producer ring;
         u32 parity = 0;
         bool is_first = true;
-        ProgressReport of_last_tile;
+        ProgressReport report;
         for (TileReader tiles; tiles.wait().exists; tiles.release()) {
             zero_padding_and_prefetch_c(p, tiles.tile());
             request_terms(p, ring, tiles, is_first);
             is_first = false;
-            if (reports_progress(p)) {
-                of_last_tile.send(p.progress);
-                of_last_tile = ProgressReport::of(tiles.tile());
-            }
+            if (reports_progress(p))
+                report.move_to(p, tiles.tile());
             if (STAGED && (!CAN_SPLIT || p.staged_subtiles > 0))
                 StagedStore{p, tiles.tile()}.drain(parity, !reports_progress(p) && !tiles.next().wait().exists);
         }
         if (reports_progress(p))
-            of_last_tile.send(p.progress);
+            report.send(p.progress);
         // The warp outlives its copies.
         if constexpr (AFFINE)
             wait_for_words();

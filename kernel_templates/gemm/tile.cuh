@@ -66,7 +66,7 @@ __forceinline__ u32 operator/(u32 dividend, const Divisor &divisor) {
 // matrix has `rows` rows, of which each block takes `step`.
 template <bool RAGGED = false>
 __forceinline__ void place_tile(Tile &tile, const TileGrid &grid, const ClusterPlace &place, u32 index, u32 m_tiles,
-                                int rows, int step, int span = 1) {
+                                int rows, int step, int span = 1, int first_column = 0) {
     const u32 top = index / grid.raster_tiles * grid.raster_height.value, in_group = index - top * grid.n_tiles;
     const u32 height = min(grid.raster_height.value, m_tiles - top);
     const u32 across = height == grid.raster_height.value ? in_group / grid.raster_height
@@ -78,7 +78,7 @@ __forceinline__ void place_tile(Tile &tile, const TileGrid &grid, const ClusterP
         down = (down + across) % height;
     tile.row = ((top + down) * place.shape.cluster_m + place.m) * step;
     tile.rows = clamp(rows - tile.row, 0, step);
-    tile.column = (across * span * place.shape.cluster_n + place.n) * TILE_N;
+    tile.column = first_column + (across * span * place.shape.cluster_n + place.n) * TILE_N;
     tile.columns = clamp(grid.n - tile.column, 0, TILE_N);
     tile.exists = true;
 }

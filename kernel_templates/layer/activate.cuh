@@ -1,9 +1,9 @@
 // Turns a linear's sums into the next one's input, or with EXPERT_IDENTITY only converts rows. A block has a few
 // adjacent rows, and a team takes one at a time. Unless a row has one scale, the blocks along y may share its pieces.
 // Constants: EXPERT_ACTIVATION, GATING, SCALE_K, TO_CALLER.
+#include "layer/follow.cuh"
 #include "layer/linear_input.cuh"
 #include "layer/sums_run.cuh"
-#include "ptx/ordering.cuh"
 
 static_assert(sizeof(activate_params) == PARAM_BYTES);
 
@@ -65,16 +65,9 @@ inline void activate_row(const activate_params &p, Team &team, u32 row, u32 colu
     }
 }
 
-// The kernel may run beside the GEMM before it, on SMs which that leaves free, and take rows as gemm/progress.cuh
-// reports them. Its blocks start only once all the GEMM's have, and so hold nothing that it waits for. One thread
-// acquires the rows, [flag], and passes them on, [barrier].
 inline void await_rows(const activate_params &p, u32 first, u32 rows) {
     const u32 counter = first / PROGRESS_ROWS, columns = p.inter * (GATING == GATING_NONE ? 1 : 2);
-    if (threadIdx.x == 0) {
-        while (load_acquire(p.progress + counter) != min(rows - counter * PROGRESS_ROWS, u32{PROGRESS_ROWS}) * columns)
-            __nanosleep(200);
-    }
-    sync_block();
+    await_progress(p.progress + counter, min(rows - counter * PROGRESS_ROWS, u32{PROGRESS_ROWS}) * columns);
 }
 
 extern "C" __global__ void __launch_bounds__(ROW_MAX_THREADS, 3)
@@ -93,7 +86,5 @@ extern "C" __global__ void __launch_bounds__(ROW_MAX_THREADS, 3)
     // A warp that leaves the loop ends, so no barrier awaits it. The first leaves last.
     for (u32 row = first + team.index; __any_sync(ALL_LANES, row < end); row += blockDim.x / p.team_size)
         activate_row(p, team, row, row < end ? p.inter : 0);
-    // One block still waits for the GEMM to end, so that [grid] carries down the chain.
-    if (threadIdx.x == 0 && blockIdx.x + 1 == gridDim.x)
-        wait_for_earlier_kernels();
+    end_following();
 }

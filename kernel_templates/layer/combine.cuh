@@ -1,19 +1,21 @@
 // Adds up each token's results in FP32, in the order of its slots and then the shared experts'. A block has a few
-// tokens along x, and along y a piece of their columns, of which a thread takes a run. Constants: TYPE,
-// WEIGHTS_ON_INPUT, HAS_SHARED, HAS_SHARED_GATE.
+// tokens along x, and along y a piece of their columns. A team takes one token at a time, a run in each thread.
+// Constants: TYPE, WEIGHTS_ON_INPUT, HAS_SHARED, HAS_SHARED_GATE.
+#include "layer/follow.cuh"
 #include "layer/slots.cuh"
-#include "ptx/ordering.cuh"
+#include "ptx/shared.cuh"
 #include "token/run.cuh"
 
 static_assert(sizeof(combine_params) == PARAM_BYTES);
 
 constexpr int RUN = LAYER_RUN_VALUES, TERMS = TOPK + HAS_SHARED, LINE_LANES = LINE_BYTES / (RUN * type_bytes(TYPE));
-constexpr int BATCH = ceil_div(TERMS, ceil_div(TERMS, 10)); // Terms whose loads are in flight at once.
+constexpr int BATCH = ceil_div(TERMS, ceil_div(TERMS, 9)); // Terms whose loads are in flight at once.
 
 struct alignas(8) Term {
     int row;
     float weight;
 };
+static_assert(sizeof(Term) == COMBINE_TERM_BYTES);
 
 // All that it reads is [settled]. A skipped slot's weight may be anything.
 inline Term find_term(const combine_params &p, const Slots &slots, u32 token, u32 slot) {
@@ -52,22 +54,33 @@ inline void discard_terms(const combine_params &p, const Term *terms, u32 line_o
             discard_line(result_of(p, slot, terms[slot].row, line_offset));
 }
 
+inline void await_results(const combine_params &p, u32 column) {
+    const u32 sweep = column / p.sweep_columns, rows = load_settled(p.routing.offsets + p.routing.experts);
+    await_progress(p.progress + sweep, rows * min(p.hidden - sweep * p.sweep_columns, p.sweep_columns));
+}
+
 extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 6) KERNEL_NAME(const __grid_constant__ combine_params p) {
-    __shared__ Term terms[COMBINE_MAX_TOKENS * TERMS];
+    Term *const terms = shared_pointer<Term>(0);
     const Slots slots(p.routing);
     const u32 first_token = blockIdx.x * p.block_tokens;
     const u32 tokens = first_token < slots.tokens ? min(slots.tokens - first_token, p.block_tokens) : 0;
-    const u32 column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * RUN;
+    const u32 team = threadIdx.x >> p.team_log2, first_column = (blockIdx.y << p.team_log2) * RUN;
+    const u32 column = first_column + (threadIdx.x - (team << p.team_log2)) * RUN;
     const u32 offset = column * type_bytes(TYPE), line_offset = offset / LINE_BYTES * LINE_BYTES;
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < tokens * TERMS; i += COMBINE_THREADS)
         terms[i] = find_term(p, slots, first_token + i / TERMS, i % TERMS);
-    sync_block(); // [barrier]
-    begin_kernel();
+    // Either way the terms pass a [barrier].
+    if (p.progress) {
+        await_results(p, first_column);
+    } else {
+        sync_block();
+        begin_kernel();
+    }
 
 #pragma unroll 1
-    for (u32 token = 0; token < tokens; token++) {
-        if (column < p.hidden) {
+    for (u32 token = team; token - team < tokens; token += COMBINE_THREADS >> p.team_log2) {
+        if (token < tokens && column < p.hidden) {
             float sums[RUN] = {};
 #pragma unroll 1
             for (int first = 0; first < TERMS; first += BATCH)
@@ -76,7 +89,8 @@ extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 6) KERNEL_NAME(con
                                              int(p.hidden - column));
         }
         __syncwarp(); // [barrier] Each line has been read.
-        if (p.discards && line_offset < p.results_stride)
+        if (p.discards && token < tokens && line_offset < p.results_stride)
             discard_terms(p, terms + token * TERMS, line_offset);
     }
+    end_following();
 }

@@ -158,6 +158,9 @@ struct WeightStream {
 #pragma unroll 1
         for (u32 unit = warp % p.team, slot = 0; unit < end;
              unit += p.team, slot = slot + 1 == p.depth ? 0 : slot + 1) {
+            // Any sooner, and the second linear's weights would delay these.
+            if (!IS_SECOND && unit + p.lead_units >= end)
+                let_next_kernel_start();
             wait_for_copies<DIRECT_MAX_DEPTH - 1>(p.depth - 1);
             __syncwarp();
             const float2 product = Weights::multiply(Weights::read(ring + slot * Weights::SLOT_BYTES), vector, unit);
@@ -174,7 +177,7 @@ struct WeightStream {
 
 // A thread's next runs of the block's inputs, on their way to the vector.
 struct InputBatch {
-    static constexpr int COUNT = IS_SECOND ? 4 : 2;
+    static constexpr int COUNT = 4;
     const Block &block;
     const u32 run_count;
     InputRun<TYPE, RUN> runs[COUNT];
@@ -290,6 +293,20 @@ struct OutputRow {
     }
 };
 
+// Memory is idle while the router runs, and the shared experts' weights do not depend on its result.
+inline void prefetch_and_wait(const Block &block) {
+    const direct_params &p = block.p;
+    const u32 first_byte = threadIdx.x * LINE_BYTES, among_all = blockIdx.y * gridDim.x + blockIdx.x;
+    if (threadIdx.x == 0)
+        prefetch_line(block.slots.id_address(block.token * TOPK));
+    if (blockIdx.x == 0 && first_byte < 2 * block.own().k)
+        prefetch_line(p.x + block.token * p.x_stride + first_byte);
+    if (HAS_SHARED && threadIdx.x == 32 && p.shared_part_bytes > 0)
+        prefetch_bytes_to_l2(p.linears[1].weights + among_all * p.shared_part_bytes, p.shared_part_bytes,
+                             L2_EVICT_NORMAL);
+    wait_for_earlier_kernels();
+}
+
 extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 2) KERNEL_NAME(const __grid_constant__ direct_params p) {
     __shared__ Terms terms;
     __shared__ float warp_sums[MAX_WARPS][DIRECT_SLAB_ROWS];
@@ -298,7 +315,7 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 2) KERNEL_NAME(cons
     if constexpr (IS_SECOND)
         read_settled_memory();
     else
-        wait_for_earlier_kernels();
+        prefetch_and_wait(block);
     // The first linear needs no id to find its input, so the two loads overlap.
     InputBatch first_inputs{block, IS_SECOND ? 0 : block.unit_count() * UNIT_RUNS};
     first_inputs.load(0);
@@ -329,9 +346,6 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 2) KERNEL_NAME(cons
     finish_vector(block, vector);
     sync_block(); // [barrier]
 
-    // Any sooner, and the second linear's weights would delay these inputs.
-    if constexpr (!IS_SECOND)
-        let_next_kernel_start();
     float2 sums = weights.multiply(vector);
     sums = {Team::over_lanes<true>(sums.x, 4), Team::over_lanes<true>(sums.y, 4)};
     if (lane_index() % 4 == 0)

@@ -6,6 +6,7 @@
 #include "common/activation.cuh"
 #include "layer/linear_input.cuh"
 #include "layer/slots.cuh"
+#include "ptx/copy.cuh"
 
 static_assert(sizeof(gather_params) == PARAM_BYTES);
 
@@ -56,6 +57,16 @@ struct TokenSlots {
     int rows[TOPK];
     float weights[TOPK];
 };
+
+// Memory would be idle until the first linear has found its tiles. Whichever tiles it is that later find their weights
+// in L2, they leave memory to the others.
+inline void prefetch_weights(const gather_params &p, const Slots &slots) {
+    int expert[1];
+    slots.find_experts(blockIdx.x * TOPK + blockIdx.y % TOPK, 0, expert);
+    if (expert[0] != NO_EXPERT)
+        prefetch_bytes_to_l2(p.weights + expert[0] * p.expert_bytes + u64{blockIdx.x % p.parts} * p.part_bytes,
+                             p.part_bytes, L2_EVICT_NORMAL);
+}
 
 inline int route_own_slot(const Slots &slots, ExpertCounts &counts) {
     constexpr int AT_ONCE = 8;
@@ -181,6 +192,8 @@ extern "C" __global__ void __launch_bounds__(ROW_MAX_THREADS, 2) KERNEL_NAME(con
         return;
 
     const Piece held(p, token, 0);
+    if (ROUTES && p.parts > 0 && threadIdx.x == blockDim.x - 1)
+        prefetch_weights(p, slots);
     find_rows(p, slots, counts, own);
     if (blockIdx.y == 0) {
 #pragma unroll 1

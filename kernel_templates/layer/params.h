@@ -35,7 +35,7 @@ enum {
     GATHER_VALUES = 16, /* What a thread takes at a time. */
     LAYER_RUN_VALUES = 8,
     COMBINE_THREADS = 128,
-    COMBINE_MAX_TOKENS = 4 /* Of a block. */
+    COMBINE_TERM_BYTES = 8 /* In shared memory. */
 };
 
 /* The tokens of one pass through the workspace. Only the last pass may have fewer than `size`. */
@@ -66,10 +66,12 @@ typedef struct {
     const char *x, *shared_gate;
     float *gates;    /* [chunk.size] */
     int *row_tokens; /* Not null: routed values go to their token's row, and each slot's row gets that number here. */
-    unsigned *progress; /* The first linear's counters, to be cleared. */
+    unsigned *progress; /* The linears' counters, to be cleared. */
     linear_input routed, shared;
-    long long x_stride;
+    const char *weights; /* Of the first routed linear. */
+    long long x_stride, expert_bytes;
     unsigned hidden, progress_count;
+    unsigned part_bytes, parts; /* A matrix has so many such parts, of which a block prefetches one. */
 } gather_params;
 
 typedef struct {
@@ -93,10 +95,13 @@ typedef struct {
     routing_params routing;
     const char *results, *shared_results;
     const float *gates;
+    const unsigned *progress; /* Null: it waits for the GEMM to end. */
     char *y;
     long long results_stride, y_stride;
     unsigned hidden, block_tokens;
-    int discards; /* As in activate_params. The rows of results must be whole lines. */
+    unsigned team_log2;     /* So many threads take a token's piece. */
+    unsigned sweep_columns; /* Whole pieces, which share a counter of `progress`. */
+    int discards;           /* As in activate_params. The rows of results must be whole lines. */
 } combine_params;
 
 /* For load_converted.cuh. */
@@ -144,4 +149,6 @@ typedef struct {
     unsigned inverse_k_blocks;           /* 2^DIRECT_INVERSE_BITS over the routed linear's, rounded up. */
     unsigned depth;                      /* The slots in each warp's ring. */
     unsigned scales_offset, ring_offset; /* In shared memory, after the vector. */
+    unsigned lead_units;                 /* The second linear starts when a slab of the first has so many left. */
+    unsigned shared_part_bytes;          /* Of the shared experts' first matrix, for each block to prefetch. */
 } direct_params;

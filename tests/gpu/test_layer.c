@@ -28,6 +28,17 @@ static void assert_all_right(const char *const *calls, int count, layer_variatio
     assert_int_equal(wrong, 0);
 }
 
+static bool is_right_with(op_trial *trial, const op_config *config) {
+    trial_verdict verdict;
+    text name = {0};
+    assert_ok(trial_check(trial, config, &verdict));
+    op_format_config(trial->call.op, config, &name);
+    const bool right =
+        is_ok(verdict.wrong ? FAIL(DG_CUDA_FAILED, "%s: %s", text_string(&name), verdict.reason) : DG_OK);
+    text_free(&name);
+    return right;
+}
+
 /* Runs the `most` cheapest configs that have the values, or all if that is 0, and returns how many were wrong. */
 static int count_wrong(op_trial *trial, const char *values, int most) {
     config_list list;
@@ -35,11 +46,8 @@ static int count_wrong(op_trial *trial, const char *values, int most) {
     assert_ok(configs_select(&trial->call, gpu_device(trial->gpu),
                              (config_request){.sweep = true, .values = values, .most = most}, &list));
     assert_true(list.count > 0);
-    for (int i = 0; i < list.count; i++) {
-        trial_verdict verdict;
-        assert_ok(trial_check(trial, &list.choices[i].config, &verdict));
-        wrong += !is_ok(verdict.wrong ? FAIL(DG_CUDA_FAILED, "config %d: %s", i, verdict.reason) : DG_OK);
-    }
+    for (int i = 0; i < list.count; i++)
+        wrong += !is_right_with(trial, &list.choices[i].config);
     configs_free(&list);
     return wrong;
 }
@@ -88,6 +96,34 @@ static void the_first_linear_gathers_or_not_at_any_routing(void **state) {
             layer_reroute(&trial, (layer_ids)ids);
             wrong += count_wrong(&trial, "l1_gathers=1", 3);
         }
+    }
+    assert_int_equal(wrong, 0);
+}
+
+/* H ends inside the last sweep, and in the second call inside a line. The last has sweeps of several tiles. */
+static void slots_are_summed_beside_the_second_linear(void **state) {
+    (void)state;
+    static const char *const calls[] = {
+        "weights=fp8 tokens=1500 experts=40 topk=4 hidden=1216 inter=128 skew=1 shared_inter=128 shared_gate=1",
+        "weights=mxfp4 tokens=450 experts=9 mapped_experts=12 topk=4 hidden=1160 inter=96",
+        "weights=16_bit tokens=300 experts=7 topk=3 hidden=1500 inter=520 bias=bf16"};
+    int wrong = 0;
+    for (int i = 0; i < COUNT_OF(calls); i++) {
+        op_trial trial;
+        config_list list;
+        int tried = 0;
+        create(&trial, calls[i], (layer_variation){.strided = i == 1, .in_place = i != 1});
+        assert_ok(configs_select(&trial.call, gpu_device(trial.gpu), (config_request){.sweep = true}, &list));
+        for (const config_choice *choice = list.choices; choice < list.choices + list.count; choice++) {
+            if (((const layer_choices *)&choice->config)->combine_sms == 0)
+                continue;
+            for (int ids = LAYER_IDS_USUAL; ids <= LAYER_IDS_ALL_NONE; ids++, tried++) {
+                layer_reroute(&trial, (layer_ids)ids);
+                wrong += !is_right_with(&trial, &choice->config);
+            }
+        }
+        assert_true(tried > 0);
+        configs_free(&list);
     }
     assert_int_equal(wrong, 0);
 }
@@ -248,6 +284,7 @@ static void a_token_has_the_same_bits_in_any_batch_and_config(void **state) {
 
 static const struct CMUnitTest tests[] = {cmocka_unit_test(the_direct_design_takes_every_format_and_option),
                                           cmocka_unit_test(the_first_linear_gathers_or_not_at_any_routing),
+                                          cmocka_unit_test(slots_are_summed_beside_the_second_linear),
                                           cmocka_unit_test(a_dense_linear_converts_its_input_either_way),
                                           cmocka_unit_test(every_format_and_precision),
                                           cmocka_unit_test(every_activation),

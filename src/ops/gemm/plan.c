@@ -111,7 +111,9 @@ static void append_epilogue(plan_step *step, const main_launch *launch) {
     const bool gaps_between_strips =
         gemm->head_mid == 0 || (gemm->head_left | gemm->head_right) % kernel->strip_columns == 0;
     const bool unaligned = gemm_has_unaligned_output(gemm);
+    const int64_t sweep = launch->links->sweep_columns;
     const StoreParams params = {.out = gemm_output_params(gemm),
+                                .progress_columns = sweep > 0 ? gemm_divisor(sweep) : (Divisor){0},
                                 .head_left = (int)gemm->head_left,
                                 .head_mid = (int)gemm->head_mid,
                                 .head_width = (int)(gemm->head_left + gemm->head_right),
@@ -139,8 +141,9 @@ static void append_epilogue(plan_step *step, const main_launch *launch) {
     step_bind_map(step, at + offsetof(StoreParams, d_map), to.slot, to.offset, &d);
 }
 
-static TileGrid tile_grid(const gemm_problem *gemm, const gemm_config *config, int span) {
-    const int64_t m_tiles = gemm_m_tiles(gemm, config), n_tiles = gemm_n_tiles(gemm, config) / span;
+/* It has one in `share` of the tiles along N. */
+static TileGrid tile_grid(const gemm_problem *gemm, const gemm_config *config, int64_t share) {
+    const int64_t m_tiles = gemm_m_tiles(gemm, config), n_tiles = gemm_n_tiles(gemm, config) / share;
     const int64_t raster_height = min64(config->raster_height, m_tiles);
     return (TileGrid){.m = (int)gemm->m,
                       .n = (int)gemm->n,
@@ -176,9 +179,11 @@ static int span_of(const gemm_problem *gemm, const gemm_config *config) {
 static RowGroupsParams row_groups_params(const main_launch *launch) {
     const gemm_problem *gemm = &launch->source.gemm;
     const gemm_config *config = launch->config;
+    const int64_t sweep = launch->links->sweep_columns > 0 ? launch->links->sweep_columns : gemm->n;
     const int span = span_of(gemm, config);
     const int alignment = gemm_row_alignment(gemm);
-    return (RowGroupsParams){.grid = tile_grid(gemm, config, span),
+    return (RowGroupsParams){.grid = tile_grid(gemm, config, span * ceil_div(gemm->n, sweep)),
+                             .sweep_columns = (int)sweep,
                              .span = span,
                              .claims.mailbox_offset = gemm_lay_out_shared(&launch->kernel, config).mailbox_offset,
                              .claims_ahead = span * gemm_k_blocks(gemm) <= config->stages,

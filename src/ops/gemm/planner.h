@@ -25,6 +25,7 @@ typedef struct {
     uint64_t a_rows, claims; /* If A is gathered, and if tiles are claimed. */
     bool reports_progress;   /* See gemm/progress.cuh. The tile must be staged. */
     uint64_t counters;
+    int64_t sweep_columns; /* Not 0: as in RowGroupsParams, and reported so. Its tiles divide those of a row. */
 } gemm_links;
 
 void gemm_plan_linked(const gemm_problem *gemm, const device_info *device, const gemm_config *config,

@@ -95,7 +95,7 @@ static const tile_option dequantize_uniform_tiles[] = {
 
 static const tile_option dequantize_row_groups_tiles[] = {
     {AHEAD(8, 64, 1), 0, 4}, {AHEAD(8, 128, 2), 0, 4}, {AHEAD(16, 128, 2), 2, 16}, {B_IN_REGISTERS(32, 128), 8, 32}, {B_IN_REGISTERS(64, 128), 16, 64},
-    {B_IN_REGISTERS(32, 256), 8, 32}, {B_IN_REGISTERS(64, 256), 16, 64},
+    {B_IN_REGISTERS(16, 256), 1, 16}, {B_IN_REGISTERS(32, 256), 8, 32}, {B_IN_REGISTERS(64, 256), 16, 64},
     {B_IN_REGISTERS(96, 128), 32, 0}, {B_IN_REGISTERS(96, 256), 32, 128}, {B_IN_REGISTERS(128, 256), 64, 0}};
 
 static const tile_option int4_fp8_uniform_tiles[] = {
@@ -112,7 +112,16 @@ static const tile_option int4_fp8_row_groups_tiles[] = {
 
 _Static_assert(sizeof uniform_tiles / sizeof uniform_tiles[0] <= GEMM_MAX_TILES, "one shape needs few kernels");
 
+static bool widens_4_bits(const gemm_problem *gemm, math_kind math) {
+    return math == MATH_DEQUANTIZE && gemm_format_of(gemm)->in_panels;
+}
+
 static bool suits(const gemm_problem *gemm, math_kind math, const gemm_tile *tile) {
+    /* A layer's popular experts outgrow a narrow tile, and are decoded again for each. One that is 16 x 256 is up to a
+     * tenth faster for that, and as fast with even routing. The cost model knows neither. */
+    const bool has_uneven_groups = gemm->claims_tiles && gemm->group_rows > 1 && widens_4_bits(gemm, math);
+    if (tile->m <= 16 && (tile->n == 256) != has_uneven_groups)
+        return false;
     /* An MN-major operand comes in blocks of 64. A batch-reduced product fills the SMs by splitting K. */
     if ((gemm->b_major == MAJOR_MN || gemm->kind == GEMM_BATCH_REDUCE) && tile->n % 64 != 0)
         return false;
@@ -160,8 +169,7 @@ static tile_list tiles_of(const gemm_problem *gemm, math_kind math) {
 static int64_t rows_to_allow_for(const gemm_problem *gemm, math_kind math) {
     const int64_t tiles = gemm->batches * ceil_div(gemm->n, math == MATH_MXFP4 ? 256 : 128);
     const bool is_long = tiles >= LEAST_ROOMY_TILES && gemm->k >= LEAST_ROOMY_K;
-    const bool decodes =
-        gemm->b_format.type == DG_E2M1X2_PACKED || (math == MATH_DEQUANTIZE && gemm_format_of(gemm)->in_panels);
+    const bool decodes = gemm->b_format.type == DG_E2M1X2_PACKED || widens_4_bits(gemm, math);
     const bool keeps_up = math == MATH_16_BIT || math == MATH_FP8 || (decodes && gemm->group_rows > 8);
     return is_long && keeps_up && !gemm->trusts_rows ? max64(gemm->group_rows, ROOMY_ROWS) : gemm->group_rows;
 }

@@ -6,6 +6,7 @@
 #include "ops/layer/linears.h"
 #include "ops/layer/steps.h"
 #include "ops/tensor.h"
+#include "ops/weights/layout.h"
 
 _Static_assert((int)LAYER_MAX_EXPERTS == DG_LAYER_MAX_EXPERTS && (int)LAYER_MAX_TOPK == DG_LAYER_MAX_TOPK &&
                    (int)EXPERT_SILU == DG_EXPERT_SILU && (int)EXPERT_GELU == DG_EXPERT_GELU &&
@@ -16,7 +17,10 @@ _Static_assert((int)LAYER_MAX_EXPERTS == DG_LAYER_MAX_EXPERTS && (int)LAYER_MAX_
 
 enum {
     FEW_SLOTS = 3072, /* Each block of the gather counts so many sooner than two more launches would. */
-    LEAST_GATHER_THREADS = 128
+    LEAST_GATHER_THREADS = 128,
+    PREFETCHED_BYTES = 12 << 20,
+    LEAST_SHORTENED_STAGES = 5,
+    COMBINE_TURNS = 4 /* Of many tokens, a team takes so many. */
 };
 
 _Static_assert((int)LEAST_GATHER_THREADS >= (int)LAYER_MAX_TOPK, "a thread for each slot");
@@ -75,18 +79,26 @@ static void add_gather_step(const chain *in) {
     const layer_problem *layer = in->layer;
     const bool has_shared = layer_mlp_count(layer) > 1;
     const layer_links links = in->config->links;
+    const int64_t threads = max64(layer_threads_for(ceil_div(layer->hidden, GATHER_VALUES)), LEAST_GATHER_THREADS);
+    const int64_t copies = (links.gathers ? 1 : layer->topk) + has_shared;
+    const int64_t sharers = min64(max64(in->device->sm_count / in->chunks.tokens, 1), copies);
+    const dg_weights_format format = layer_format_of(layer, LINEAR_1);
+    const int64_t matrix_bytes = weights_layout_of(&format).bytes;
+    const int64_t part_bytes = min64(round_up(PREFETCHED_BYTES / (in->chunks.tokens * sharers), 128), matrix_bytes);
     const gather_params params = {
         .routing = layer_routing_params(in->layer, in->chunks.tokens),
         .routed = layer_input_of(layer, LINEAR_1, in->chunks.tokens),
         .shared = has_shared ? layer_input_of(layer, LINEAR_SHARED_1, in->chunks.tokens) : (linear_input){0},
         .x_stride = layer->x_stride * dtype_bytes(layer->type),
+        .expert_bytes = matrix_bytes + layer->linears[LINEAR_1].expert_gap,
         .hidden = (unsigned)layer->hidden,
-        .progress_count = links.spare_sms ? (unsigned)ceil_div(in->chunks.tokens * layer->topk, PROGRESS_ROWS) : 0};
-    const int64_t copies = (links.gathers ? 1 : layer->topk) + has_shared;
-    plan_step *step = add_step(in, "gather", "layer/gather.cuh",
-                               max64(layer_threads_for(ceil_div(layer->hidden, GATHER_VALUES)), LEAST_GATHER_THREADS));
+        .progress_count =
+            links.spare_sms || in->config->combine_sms ? (unsigned)layer_progress_count(layer, in->chunks.tokens) : 0,
+        .part_bytes = (unsigned)part_bytes,
+        .parts = (unsigned)(part_bytes > 0 ? matrix_bytes / part_bytes : 0)};
+    plan_step *step = add_step(in, "gather", "layer/gather.cuh", threads);
     step->grid[0] = (uint32_t)in->chunks.tokens;
-    step->grid[1] = (uint32_t)min64(max64(in->device->sm_count / in->chunks.tokens, 1), copies);
+    step->grid[1] = (uint32_t)sharers;
     step_add_constant(step, "ROUTES", has_few_slots(in));
     step_add_constant(step, "SHARED_SCALE_K", has_shared ? layer_scale_k(layer, LINEAR_SHARED_1) : NO_SCALES);
     layer_add_input_constants(step, layer, layer_scale_k(layer, LINEAR_1));
@@ -94,6 +106,7 @@ static void add_gather_step(const chain *in) {
     step_set_params(step, &params, sizeof params);
     bind_routing(in, step);
     step_bind_address(step, offsetof(gather_params, x), LAYER_X, 0);
+    step_bind_address(step, offsetof(gather_params, weights), LAYER_WEIGHTS + LINEAR_1, 0);
     step_bind_address(step, offsetof(gather_params, shared_gate), LAYER_SHARED_GATE, 0);
     bind_workspace(step, offsetof(gather_params, gates), in->at.gates);
     bind_workspace(step, offsetof(gather_params, progress), in->at.progress);
@@ -103,9 +116,24 @@ static void add_gather_step(const chain *in) {
     bind_input(in, step, offsetof(gather_params, shared), LINEAR_SHARED_1);
 }
 
+static layer_links links_of(const chain *in, int linear) {
+    return linear == LINEAR_1 ? in->config->links
+                              : (layer_links){.spare_sms = linear == LINEAR_2 ? in->config->combine_sms : 0};
+}
+
 /* Whether the kernel after a linear runs beside it. */
 static bool follows(const chain *in, int linear) {
-    return linear == LINEAR_1 && in->config->links.spare_sms > 0;
+    return links_of(in, linear).spare_sms > 0;
+}
+
+/* Narrow sweeps stay in L2 until they are summed, but each reads all of the input again. */
+static int64_t sweep_columns(const linked_gemm *gemm) {
+    const int64_t width = (int64_t)gemm->config.tile.n * gemm->config.cluster_n;
+    const int64_t tiles = gemm_n_tiles(&gemm->problem, &gemm->config);
+    int64_t count = min64(ceil_div(gemm->problem.k, width), tiles);
+    while (tiles % count != 0)
+        count--;
+    return count * width;
 }
 
 /* Whether that kernel finds the results in L2. It then drops them, which spares memory the writing. */
@@ -114,17 +142,22 @@ static bool finds_in_l2(const chain *in, int linear) {
     return follows(in, linear) || bytes <= in->device->l2_bytes / 2;
 }
 
-static void add_combine_step(const chain *in) {
+static void add_combine_step(const chain *in, const gemm_links *second) {
     const layer_problem *layer = in->layer;
+    const int64_t sweep = second->sweep_columns, widest = (int64_t)COMBINE_THREADS * LAYER_RUN_VALUES;
+    const int64_t piece = sweep > 0 ? min64(sweep & -sweep, widest) : widest;
     const combine_params params = {.routing = layer_routing_params(in->layer, in->chunks.tokens),
                                    .results_stride = layer_output_stride(layer, LINEAR_2),
                                    .y_stride = layer->y_stride * dtype_bytes(layer->type),
                                    .hidden = (unsigned)layer->hidden,
-                                   .block_tokens = has_few_slots(in) ? 1 : COMBINE_MAX_TOKENS,
+                                   .block_tokens = (unsigned)(widest / piece * (has_few_slots(in) ? 1 : COMBINE_TURNS)),
+                                   .team_log2 = (unsigned)__builtin_ctzll((uint64_t)piece / LAYER_RUN_VALUES),
+                                   .sweep_columns = (unsigned)sweep,
                                    .discards = finds_in_l2(in, LINEAR_2) && layer->hidden >= LAYER_LINE_VALUES};
     plan_step *step = add_step(in, "combine", "layer/combine.cuh", COMBINE_THREADS);
     step->grid[0] = (uint32_t)ceil_div(in->chunks.tokens, params.block_tokens);
-    step->grid[1] = (uint32_t)ceil_div(layer->hidden, (int64_t)COMBINE_THREADS * LAYER_RUN_VALUES);
+    step->grid[1] = (uint32_t)ceil_div(layer->hidden, piece);
+    step->shared_bytes = params.block_tokens * (uint32_t)(layer->topk + 1) * COMBINE_TERM_BYTES;
     step_add_constant(step, "TYPE", layer->type);
     layer_add_slot_constants(step, layer);
     step_set_params(step, &params, sizeof params);
@@ -133,6 +166,8 @@ static void add_combine_step(const chain *in) {
     bind_workspace(step, offsetof(combine_params, shared_results), in->at.linears[LINEAR_SHARED_2].output);
     bind_workspace(step, offsetof(combine_params, gates), in->at.gates);
     step_bind_address(step, offsetof(combine_params, y), LAYER_Y, 0);
+    if (second->reports_progress)
+        bind_workspace(step, offsetof(combine_params, progress), second->counters);
 }
 
 /* Only the offsets of few slots come from the kernel just before a linear. After a first linear, the second's blocks
@@ -140,16 +175,19 @@ static void add_combine_step(const chain *in) {
 static linked_gemm link_gemm(const chain *in, int linear) {
     const layer_problem *layer = in->layer;
     const linear_places *at = &in->at.linears[linear];
-    const layer_links own = linear == LINEAR_1 ? in->config->links : (layer_links){0};
-    linked_gemm gemm = layer_gemm_with(layer, linear, in->device, in->config->tiles[linear], own);
+    linked_gemm gemm = layer_gemm_with(layer, linear, in->device, in->config->tiles[linear], links_of(in, linear));
     gemm.a = (tensor_place){SLOT_WORKSPACE, at->input};
     gemm.config.d_streams &= !follows(in, linear);
     gemm.links = (gemm_links){.b_is_settled = linear % 2 || layer_mlp_count(layer) > 1 || !has_few_slots(in),
-                              .next_starts_early = linear % 2 == 0,
+                              .next_starts_early = linear % 2 == 0 || follows(in, linear),
                               .a_rows = in->at.row_tokens,
                               .claims = at->offsets + (uint64_t)(layer->experts + 1 + linear) * sizeof(int32_t),
                               .reports_progress = follows(in, linear),
                               .counters = in->at.progress};
+    if (linear == LINEAR_2 && follows(in, linear)) {
+        gemm.links.counters += (uint64_t)layer_first_sweep_counter(layer, in->chunks.tokens) * sizeof(uint32_t);
+        gemm.links.sweep_columns = sweep_columns(&gemm);
+    }
     return gemm;
 }
 
@@ -170,13 +208,25 @@ static bool fits_in_place_of(const linked_gemm *gemm, const linked_gemm *earlier
     return true;
 }
 
+/* Makes it so if a somewhat shorter ring will do, which costs less than a late start. Returns whether it is so. */
+static bool fit_in_place_of(linked_gemm *gemm, const linked_gemm *earlier, const device_info *device) {
+    linked_gemm shorter = *gemm;
+    while (!fits_in_place_of(&shorter, earlier, device)) {
+        shorter.config.stages -= gemm_k_warpgroups(&gemm->config.tile);
+        if (shorter.config.stages < LEAST_SHORTENED_STAGES)
+            return false;
+    }
+    gemm->config = shorter.config;
+    return true;
+}
+
 static void add_mlp_steps(const chain *in, int mlp) {
     const layer_problem *layer = in->layer;
     const int first = 2 * mlp, second = first + 1;
-    const linked_gemm gemms[] = {link_gemm(in, first), link_gemm(in, second)};
+    linked_gemm gemms[] = {link_gemm(in, first), link_gemm(in, second)};
     activate_job job = layer_job_between(layer, second, in->chunks.tokens, &in->at.linears[second]);
     job.discards = finds_in_l2(in, first);
-    job.next_starts_early = fits_in_place_of(&gemms[1], &gemms[0], in->device);
+    job.next_starts_early = fit_in_place_of(&gemms[1], &gemms[0], in->device);
     job.has_many_rows = !has_few_slots(in);
     job.follows_gemm = follows(in, first);
 
@@ -188,6 +238,8 @@ static void add_mlp_steps(const chain *in, int mlp) {
         bind_workspace(activate, offsetof(activate_params, rows_in_use),
                        in->at.offsets + (uint64_t)layer->experts * sizeof(int32_t));
     layer_add_gemm_steps(in->plan, layer, second, in->device, &gemms[1], &in->at.linears[second]);
+    if (mlp == MLP_ROUTED)
+        add_combine_step(in, &gemms[1].links);
 }
 
 void layer_chain_plan(const layer_problem *layer, const device_info *device, const layer_choices *config,
@@ -203,5 +255,4 @@ void layer_chain_plan(const layer_problem *layer, const device_info *device, con
     /* The shared experts come first, as their weights do not wait for the routing. */
     for (int mlp = layer_mlp_count(layer) - 1; mlp >= 0; mlp--)
         add_mlp_steps(&in, mlp);
-    add_combine_step(&in);
 }

@@ -9,10 +9,12 @@
 #define LAUNCH_TIME 2.5
 #define SHARE_OF_BANDWIDTH 0.85
 #define GATHER_START 1.0       /* A tile's first stage waits for its rows' numbers. */
-#define FOLLOWER_RATE 40e3     /* At which one SM activates. */
+#define FOLLOWER_RATE 40e3     /* At which one SM activates or sums. */
 #define LEAST_FOLLOWED_TIME 20 /* Of the activation alone. */
 #define FOLLOWER_SAVING 0.2    /* Of that. The rest comes back as the GEMM's, on fewer SMs. */
-#define NEAR_TIE 1e-9          /* Costs this close may be equal in a sum. */
+#define SWEEP_SLOWDOWN 1.1
+#define LEAST_SWEEP_SAVING 10
+#define NEAR_TIE 1e-9 /* Costs this close may be equal in a sum. */
 
 enum { MOST_WAYS = 4 * GEMM_MAX_TILES, LEAST_FOLLOWED_TILE_M = 96, LEAST_SHARED_SMS = 64 };
 
@@ -49,17 +51,28 @@ static void add_way(way_list *list, linear_way way) {
     list->count++;
 }
 
-/* The small kernels write a linear's input and read its output. The activation may get the SMs with which it would end
- * together with the GEMM. */
+/* What is saved if the kernel after the GEMM runs beside it. That takes `after` alone, and `work` on one SM. The sum
+ * over slots starts once a sweep of columns has ended, and sweeps slow the GEMM. */
+static double follower_saving(const linear_search *in, double gemm, double after, double work) {
+    if (in->linear == LINEAR_1)
+        return FOLLOWER_SAVING * (after - LEAST_FOLLOWED_TIME);
+    const gemm_problem *second = &in->gemm->costed;
+    const double last_sweep = after * fmin((double)second->k / (double)second->n, 1);
+    return gemm + after - SWEEP_SLOWDOWN * (gemm + work / in->device->sm_budget) - last_sweep - LEAST_SWEEP_SAVING;
+}
+
+/* The small kernels write a linear's input and read its output. The one after it may get the SMs with which it would
+ * end together with the GEMM. */
 static void add_ways(const linear_search *in, int at, bool gathers) {
     const layer_tile tile = layer_tile_name(&in->gemm->tiles[at]);
     const int64_t sms = in->device->sm_budget;
     const double before = memory_time(in, gathers ? in->tokens : in->rows, in->input_bytes) + gathers * GATHER_START;
     const double after = memory_time(in, in->rows, in->output_bytes);
-    const bool may_follow = in->linear == LINEAR_1 && tile.m >= LEAST_FOLLOWED_TILE_M && sms >= LEAST_SHARED_SMS;
-    const double saving = may_follow ? FOLLOWER_SAVING * (after - LEAST_FOLLOWED_TIME) : 0;
+    const double work = (double)in->rows * (double)in->output_bytes / FOLLOWER_RATE;
+    const bool may_follow = in->linear <= LINEAR_2 && tile.m >= LEAST_FOLLOWED_TILE_M && sms >= LEAST_SHARED_SMS;
+    const double most_saved = may_follow ? fmax(follower_saving(in, 0, after, work), 0) : 0;
     const double best = in->only_best && in->list->count > 0 ? in->list->ways[in->list->best].cost : INFINITY;
-    const double bound = best * (1 + NEAR_TIE) - before - after + fmax(saving, 0);
+    const double bound = best * (1 + NEAR_TIE) - before - after + most_saved;
     const double gemm = layer_cheapest_with(in->gemm, at, (layer_links){gathers}, bound).cost;
     const double cost = before + gemm + after;
     if (isinf(cost))
@@ -67,9 +80,9 @@ static void add_ways(const linear_search *in, int at, bool gathers) {
     add_way(in->list, (linear_way){tile, {gathers}, cost});
     if (!may_follow)
         return;
-    const double work = (double)in->rows * (double)in->output_bytes / FOLLOWER_RATE;
-    const int spare = (int)min64(2 * (int64_t)ceil(work / (gemm + work / (double)sms) / 2), sms / 8 / 2 * 2);
-    add_way(in->list, (linear_way){tile, {gathers, spare}, cost - saving});
+    const int64_t most_spare = sms / (in->linear == LINEAR_1 ? 8 : 4) / 2 * 2;
+    const int spare = (int)min64(2 * (int64_t)ceil(work / (gemm + work / (double)sms) / 2), most_spare);
+    add_way(in->list, (linear_way){tile, {gathers, spare}, cost - follower_saving(in, gemm, after, work)});
 }
 
 static bool can_gather(const layer_problem *layer) {
@@ -114,6 +127,8 @@ static void offer(const chain_search *search, const int picks[LAYER_LINEARS]) {
         config->tiles[linear] = way->tile;
         if (linear == LINEAR_1)
             config->links = way->links;
+        else if (linear == LINEAR_2)
+            config->combine_sms = way->links.spare_sms;
         cost += way->cost;
     }
     search->sink->add(search->sink, &untyped, search->passes * cost);

@@ -15,16 +15,21 @@ enum {
     MAX_VECTOR_BYTES = 48 << 10,
     STATIC_BYTES = 4 << 10, /* Of shared memory: the kernel's own, and what the driver keeps. */
     MOST_WARPS = 16,
-    LEAST_WARPS = 6
+    LEAST_WARPS = 6,
+    MOST_SHAPES = 4 * MOST_WARPS, /* Over the sum of MOST_WARPS / slabs. */
+    SHARED_PREFETCH_BYTES = 4 << 20
 };
 
 /* In microseconds, and bytes a microsecond. */
 #define FIXED_TIME 2.5
-#define ROUND_TRIP 0.7
+#define START_TIME 1.3
+#define ROUND_TRIP 0.5
 #define SM_RATE 40e3
 #define SHARE_OF_BANDWIDTH 0.75
+#define DECODE_TIME 0.04 /* Of a unit, on a full SM. */
+#define LEAD_TIME 4.2    /* In which the second linear starts and fills its rings. */
 #define BLOCK_TIME 0.3
-#define UNIT_TIME 0.2 /* For a warp alone. */
+#define UNIT_TIME 0.27 /* For a warp alone. */
 
 static int64_t terms_of(const layer_problem *layer) {
     return layer->topk + layer_mlp_count(layer) - 1;
@@ -90,18 +95,18 @@ static int64_t slot_bytes(const layer_problem *layer, int linear) {
     return DIRECT_SLAB_ROWS * row_bytes_of(&(operand_format){format.codes}, DIRECT_UNIT_K) + scale_bytes;
 }
 
-/* Two such blocks share an SM's registers, of which a unit of wider weights takes more. */
-static int max_warps(const layer_problem *layer, int linear) {
-    const int64_t weight_bytes = slot_bytes(layer, linear) / ((int64_t)DIRECT_SLAB_ROWS * DIRECT_UNIT_K);
-    return weight_bytes == 0 ? MOST_WARPS : weight_bytes == 1 ? 12 : 8;
-}
-
+/* What a linear's shapes have in common. */
 typedef struct {
-    int64_t scales_offset, ring_offset, depth, total;
-} shared_layout;
+    int linear;
+    int64_t grid_rows, slabs, units, slot_bytes;
+    int64_t scale_terms; /* Those whose channel scales a block holds. */
+    int64_t share;       /* Of shared memory, for a block. */
+    int max_warps;
+    double bytes; /* Expected, of all weights. */
+} direct_work;
 
-/* Of shared memory. Half an SM leaves room for a block of the other linear. A third is up to 10% faster where it
- * holds a whole slab of the second linear. */
+/* Half an SM leaves room for a block of the other linear. A third is up to 10% faster where it holds a whole slab of
+ * the second linear. */
 static int64_t block_share(const layer_problem *layer, const device_info *device) {
     const int64_t third = device->shared_bytes_per_sm / 3 - STATIC_BYTES - RESERVED_SHARED_BYTES;
     return units_of(layer, LINEAR_2) * slot_bytes(layer, LINEAR_2) <= third
@@ -109,14 +114,36 @@ static int64_t block_share(const layer_problem *layer, const device_info *device
                : device->shared_bytes_per_sm / 2 - STATIC_BYTES;
 }
 
+static direct_work work_of(const layer_problem *layer, int linear, const device_info *device) {
+    const int64_t slot = slot_bytes(layer, linear), weight_bytes = slot / ((int64_t)DIRECT_SLAB_ROWS * DIRECT_UNIT_K);
+    /* Two blocks share an SM's registers, of which a unit of wider weights takes more. */
+    const int max_warps = weight_bytes == 0 ? MOST_WARPS : weight_bytes == 1 ? 12 : 8;
+    return (direct_work){.linear = linear,
+                         .grid_rows = layer->tokens * (linear == LINEAR_1 ? terms_of(layer) : 1),
+                         .slabs = slabs_of(layer, linear),
+                         .units = units_of(layer, linear),
+                         .slot_bytes = slot,
+                         .scale_terms = linear == LINEAR_2 ? terms_of(layer) : 0,
+                         .share = block_share(layer, device),
+                         .max_warps = max_warps,
+                         .bytes = expected_bytes(layer, linear)};
+}
+
+static int64_t blocks_of(const direct_work *work, layer_block shape) {
+    return work->grid_rows * ceil_div(work->slabs, shape.slabs);
+}
+
+typedef struct {
+    int64_t scales_offset, ring_offset, depth, total;
+} shared_layout;
+
 /* The rings are as deep as fits. A depth of 0: they do not. */
-static shared_layout lay_out_shared(const layer_problem *layer, int linear, const device_info *device,
-                                    layer_block shape) {
-    const int64_t units = units_of(layer, linear), level_bytes = slot_bytes(layer, linear) * shape.slabs * shape.team;
-    const int64_t scales = linear == LINEAR_2 ? terms_of(layer) * shape.slabs * DIRECT_SLAB_ROWS : 0;
-    shared_layout layout = {vector_bytes(units), round_up(vector_bytes(units) + scales * (int64_t)sizeof(float), 128)};
-    const int64_t room = block_share(layer, device) - layout.ring_offset;
-    layout.depth = min64(min64(max64(room, 0) / level_bytes, DIRECT_MAX_DEPTH), ceil_div(units, shape.team));
+static shared_layout lay_out_shared(const direct_work *work, layer_block shape) {
+    const int64_t level_bytes = work->slot_bytes * shape.slabs * shape.team, vector = vector_bytes(work->units);
+    const int64_t scales = work->scale_terms * shape.slabs * DIRECT_SLAB_ROWS;
+    shared_layout layout = {vector, round_up(vector + scales * (int64_t)sizeof(float), 128)};
+    const int64_t room = work->share - layout.ring_offset;
+    layout.depth = min64(min64(max64(room, 0) / level_bytes, DIRECT_MAX_DEPTH), ceil_div(work->units, shape.team));
     layout.total = layout.ring_offset + layout.depth * level_bytes;
     return layout;
 }
@@ -124,39 +151,41 @@ static shared_layout lay_out_shared(const layer_problem *layer, int linear, cons
 /* ---- Configs ---- */
 
 /* Memory, the busiest SM, or a warp's chain of units is the limit. Each wave of blocks also starts anew. */
-static double cost_of(const layer_problem *layer, int linear, const device_info *device, layer_block shape) {
-    const shared_layout shared = lay_out_shared(layer, linear, device, shape);
+static double cost_of(const direct_work *work, const device_info *device, layer_block shape) {
+    const shared_layout shared = lay_out_shared(work, shape);
     if (shared.depth == 0)
         return INFINITY;
-    const double bytes = expected_bytes(layer, linear),
-                 rows = (double)layer->tokens * (double)(linear == LINEAR_1 ? terms_of(layer) : 1);
-    const double per_sm = ceil(rows * (double)ceil_div(slabs_of(layer, linear), shape.slabs) / device->sm_count);
-    const int64_t resident = min64(2 * max_warps(layer, linear) / (shape.slabs * shape.team),
+    const int64_t per_sm = ceil_div(blocks_of(work, shape), device->sm_count);
+    const int64_t resident = min64(2 * work->max_warps / (shape.slabs * shape.team),
                                    device->shared_bytes_per_sm / (shared.total + STATIC_BYTES));
-    const double warp_units = (double)ceil_div(units_of(layer, linear), shape.team);
-    const double limits[] = {bytes / (SHARE_OF_BANDWIDTH * 1e3 * fmax(device->memory_gb_per_s, 1)),
-                             per_sm * bytes / rows * shape.slabs / (double)slabs_of(layer, linear) / SM_RATE,
-                             ceil(per_sm / (double)resident) *
-                                 (2 * ROUND_TRIP + warp_units * fmax(UNIT_TIME, ROUND_TRIP / (double)shared.depth))};
-    double sum = 0;
-    for (int i = 0; i < COUNT_OF(limits); i++)
-        sum += pow(limits[i], 6);
-    return pow(sum, 1.0 / 6) + BLOCK_TIME * per_sm;
+    const double sm_bytes = (double)(per_sm * shape.slabs) * work->bytes / (double)(work->grid_rows * work->slabs);
+    const double warp_units = (double)ceil_div(work->units, shape.team);
+    const double limits[] = {work->bytes / (SHARE_OF_BANDWIDTH * 1e3 * (double)max64(device->memory_gb_per_s, 1)),
+                             sm_bytes * fmax(1 / SM_RATE, DECODE_TIME / (double)work->slot_bytes),
+                             (double)ceil_div(per_sm, resident) *
+                                 (START_TIME + warp_units * (UNIT_TIME + ROUND_TRIP / (double)shared.depth))};
+    double sixth_powers = 0;
+    for (int i = 0; i < COUNT_OF(limits); i++) {
+        const double cube = limits[i] * limits[i] * limits[i];
+        sixth_powers += cube * cube;
+    }
+    return cbrt(sqrt(sixth_powers)) + BLOCK_TIME * (double)per_sm;
 }
 
 typedef struct {
-    layer_block shapes[MOST_WARPS * MOST_WARPS];
-    double costs[MOST_WARPS * MOST_WARPS];
+    layer_block shapes[MOST_SHAPES];
+    double costs[MOST_SHAPES];
     int count, best;
 } shape_list;
 
 static void list_shapes(const layer_problem *layer, int linear, const device_info *device, shape_list *list) {
+    const direct_work work = work_of(layer, linear, device);
     const int step = linear == LINEAR_1 && layer->gating == GATING_HALVES ? 2 : 1;
     for (int slabs = step; slabs <= MOST_WARPS; slabs += step)
-        for (int team = (int)ceil_div(LEAST_WARPS, slabs); slabs * team <= max_warps(layer, linear); team++) {
+        for (int team = (int)ceil_div(LEAST_WARPS, slabs); slabs * team <= work.max_warps; team++) {
             const int at = list->count;
             list->shapes[at] = (layer_block){slabs, team};
-            list->costs[at] = cost_of(layer, linear, device, list->shapes[at]);
+            list->costs[at] = cost_of(&work, device, list->shapes[at]);
             list->count += !isinf(list->costs[at]);
             list->best = list->costs[at] < list->costs[list->best] ? at : list->best;
         }
@@ -220,6 +249,18 @@ static void add_weights_policy(plan_step *step, const layer_problem *layer, int 
     }
 }
 
+/* At least one for each warp, so that every block passes that point. */
+static int64_t lead_units(const direct_work *work, const device_info *device, layer_block shape) {
+    const int64_t running = min64(blocks_of(work, shape), 2 * (int64_t)device->sm_count);
+    const double bytes = LEAD_TIME * 1e3 * device->memory_gb_per_s / (double)running;
+    return max64((int64_t)bytes / (shape.slabs * work->slot_bytes), shape.team);
+}
+
+static int64_t shared_part_bytes(const layer_problem *layer, int64_t blocks) {
+    const int64_t bytes = layer_mlp_count(layer) > 1 ? (int64_t)matrix_bytes(layer, LINEAR_SHARED_1) : 0;
+    return min64(bytes, SHARED_PREFETCH_BYTES) / blocks / 16 * 16;
+}
+
 typedef struct {
     uint64_t h, gates;
     int64_t h_stride;
@@ -228,7 +269,8 @@ typedef struct {
 static void add_linear_step(op_plan *plan, const layer_problem *layer, int linear, const device_info *device,
                             layer_block shape, const direct_places *at) {
     const bool is_second = linear == LINEAR_2;
-    const shared_layout shared = lay_out_shared(layer, linear, device, shape);
+    const direct_work work = work_of(layer, linear, device);
+    const shared_layout shared = lay_out_shared(&work, shape);
     direct_params params = {.routing = layer_routing_params(layer, layer->tokens),
                             .activation = layer_activation_params(layer),
                             .x_stride = layer->x_stride * dtype_bytes(layer->type),
@@ -240,18 +282,20 @@ static void add_linear_step(op_plan *plan, const layer_problem *layer, int linea
                                 (unsigned)ceil_div(1 << DIRECT_INVERSE_BITS, k_blocks_of(layer, linear)),
                             .depth = (unsigned)shared.depth,
                             .scales_offset = (unsigned)shared.scales_offset,
-                            .ring_offset = (unsigned)shared.ring_offset};
+                            .ring_offset = (unsigned)shared.ring_offset,
+                            .lead_units = (unsigned)lead_units(&work, device, shape),
+                            .shared_part_bytes = (unsigned)shared_part_bytes(layer, blocks_of(&work, shape))};
     for (int mlp = 0; mlp < layer_mlp_count(layer); mlp++)
         params.linears[mlp] = linear_params(layer, linear + 2 * mlp);
 
     plan_step *step = plan_add_step(plan, "dg_layer_direct_%d", 1 + is_second);
     step->threads = 32 * params.slabs * params.team;
-    step->grid[0] = (uint32_t)ceil_div(slabs_of(layer, linear), shape.slabs);
-    step->grid[1] = (uint32_t)(layer->tokens * (is_second ? 1 : terms_of(layer)));
+    step->grid[0] = (uint32_t)ceil_div(work.slabs, shape.slabs);
+    step->grid[1] = (uint32_t)work.grid_rows;
     step->shared_bytes = (uint32_t)shared.total;
     step_add_template(step, "layer/direct.cuh");
-    step_add_constant(step, "SLOT_BYTES", slot_bytes(layer, linear));
-    step_add_constant(step, "MAX_WARPS", max_warps(layer, linear));
+    step_add_constant(step, "SLOT_BYTES", work.slot_bytes);
+    step_add_constant(step, "MAX_WARPS", work.max_warps);
     step_add_constant(step, "IS_SECOND", is_second);
     step_add_constant(step, "EXPERT_ACTIVATION", is_second ? 0 : layer->activation);
     step_add_constant(step, "GATING", is_second ? 0 : layer->gating);

@@ -33,7 +33,7 @@ static const op_field fields[] = {
 
 static const char *const config_names[] = {
     "design", TILE_NAMES("l1_"), TILE_NAMES("l2_"), TILE_NAMES("shared_l1_"), TILE_NAMES("shared_l2_"),
-    "l1_gathers", "l1_spare_sms", "l1_slabs", "l1_team", "l2_slabs", "l2_team", NULL};
+    "l1_gathers", "l1_spare_sms", "l2_spare_sms", "l1_slabs", "l1_team", "l2_slabs", "l2_team", NULL};
 // clang-format on
 
 static void derive(op_problem *untyped) {

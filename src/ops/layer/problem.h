@@ -84,6 +84,7 @@ typedef struct {
     int32_t design;                  /* layer_design */
     layer_tile tiles[LAYER_LINEARS]; /* Of the chain. */
     layer_links links;
+    int32_t combine_sms;   /* Not 0: the second routed linear leaves them to the sum over slots, in the same way. */
     layer_block blocks[2]; /* Of the direct design. */
 } layer_choices;
 

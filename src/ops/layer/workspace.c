@@ -2,6 +2,7 @@
 
 #include "base/arith.h"
 #include "gemm/params.h"
+#include "ops/layer/steps.h"
 
 enum {
     CHUNK_BYTES = 960 << 20,
@@ -35,6 +36,14 @@ layer_chunks layer_chunks_of(const layer_problem *layer) {
     return (layer_chunks){passes, ceil_div(tokens, passes), min64(power_of_two_from(tokens), most)};
 }
 
+int64_t layer_first_sweep_counter(const layer_problem *layer, int64_t tokens) {
+    return ceil_div(tokens * layer->topk, PROGRESS_ROWS);
+}
+
+int64_t layer_progress_count(const layer_problem *layer, int64_t tokens) {
+    return layer_first_sweep_counter(layer, tokens) + ceil_div(layer->hidden, LAYER_LINE_VALUES);
+}
+
 static uint64_t reserve(op_plan *plan, int64_t count, int64_t bytes_of_each) {
     return plan_reserve_workspace(plan, (uint64_t)(count * bytes_of_each));
 }
@@ -47,7 +56,7 @@ layer_places layer_reserve_workspace(op_plan *plan, const layer_problem *layer, 
     at.counts = reserve(plan, ceil_div(slots, SEGMENT_SLOTS) * layer->experts, sizeof(int32_t));
     at.gates = reserve(plan, layer->has_shared_gate ? tokens : 0, sizeof(float));
     at.row_tokens = reserve(plan, slots, sizeof(int32_t));
-    at.progress = reserve(plan, ceil_div(slots, PROGRESS_ROWS), sizeof(uint32_t));
+    at.progress = reserve(plan, layer_progress_count(layer, tokens), sizeof(uint32_t));
     for (int linear = 0; linear < layer_linear_count(layer); linear++) {
         const int64_t rows = layer_rows(layer, linear, tokens);
         linear_places *own = &at.linears[linear];

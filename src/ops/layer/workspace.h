@@ -21,4 +21,8 @@ typedef struct {
     linear_places linears[LAYER_LINEARS];
 } layer_places;
 
+/* The counters of progress are the first linear's, then the second's. */
+int64_t layer_first_sweep_counter(const layer_problem *layer, int64_t tokens);
+int64_t layer_progress_count(const layer_problem *layer, int64_t tokens);
+
 layer_places layer_reserve_workspace(op_plan *plan, const layer_problem *layer, int64_t tokens);
