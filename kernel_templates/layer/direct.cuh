@@ -158,9 +158,6 @@ struct WeightStream {
 #pragma unroll 1
         for (u32 unit = warp % p.team, slot = 0; unit < end;
              unit += p.team, slot = slot + 1 == p.depth ? 0 : slot + 1) {
-            // Any sooner, and the second linear's weights would delay these.
-            if (!IS_SECOND && unit + p.lead_units >= end)
-                let_next_kernel_start();
             wait_for_copies<DIRECT_MAX_DEPTH - 1>(p.depth - 1);
             __syncwarp();
             const float2 product = Weights::multiply(Weights::read(ring + slot * Weights::SLOT_BYTES), vector, unit);
@@ -346,6 +343,10 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 2) KERNEL_NAME(cons
     finish_vector(block, vector);
     sync_block(); // [barrier]
 
+    // Any sooner, and the second linear's weights would delay these inputs. Much later, and its blocks would crowd onto
+    // the SMs that finish first.
+    if constexpr (!IS_SECOND)
+        let_next_kernel_start();
     float2 sums = weights.multiply(vector);
     sums = {Team::over_lanes<true>(sums.x, 4), Team::over_lanes<true>(sums.y, 4)};
     if (lane_index() % 4 == 0)

@@ -149,6 +149,6 @@ typedef struct {
     unsigned inverse_k_blocks;           /* 2^DIRECT_INVERSE_BITS over the routed linear's, rounded up. */
     unsigned depth;                      /* The slots in each warp's ring. */
     unsigned scales_offset, ring_offset; /* In shared memory, after the vector. */
-    unsigned lead_units;                 /* The second linear starts when a slab of the first has so many left. */
     unsigned shared_part_bytes;          /* Of the shared experts' first matrix, for each block to prefetch. */
+    unsigned unused;
 } direct_params;

@@ -18,7 +18,7 @@ _Static_assert((int)LAYER_MAX_EXPERTS == DG_LAYER_MAX_EXPERTS && (int)LAYER_MAX_
 enum {
     FEW_SLOTS = 3072, /* Each block of the gather counts so many sooner than two more launches would. */
     LEAST_GATHER_THREADS = 128,
-    PREFETCHED_BYTES = 12 << 20,
+    PREFETCHED_BYTES = 16 << 20,
     LEAST_SHORTENED_STAGES = 5,
     COMBINE_TURNS = 4 /* Of many tokens, a team takes so many. */
 };
@@ -186,6 +186,7 @@ static linked_gemm link_gemm(const chain *in, int linear) {
                               .counters = in->at.progress};
     if (linear == LINEAR_2 && follows(in, linear)) {
         gemm.links.counters += (uint64_t)layer_first_sweep_counter(layer, in->chunks.tokens) * sizeof(uint32_t);
+        gemm.config.b_streams = true; /* Or they would push the results out of L2. */
         gemm.links.sweep_columns = sweep_columns(&gemm);
     }
     return gemm;

@@ -12,9 +12,8 @@
 #define FOLLOWER_RATE 40e3     /* At which one SM activates or sums. */
 #define LEAST_FOLLOWED_TIME 20 /* Of the activation alone. */
 #define FOLLOWER_SAVING 0.2    /* Of that. The rest comes back as the GEMM's, on fewer SMs. */
-#define SWEEP_SLOWDOWN 1.1
-#define LEAST_SWEEP_SAVING 10
-#define NEAR_TIE 1e-9 /* Costs this close may be equal in a sum. */
+#define SWEEP_TIME 28          /* Sweeps slow the GEMM, and the last is summed after it. */
+#define NEAR_TIE 1e-9          /* Costs this close may be equal in a sum. */
 
 enum { MOST_WAYS = 4 * GEMM_MAX_TILES, LEAST_FOLLOWED_TILE_M = 96, LEAST_SHARED_SMS = 64 };
 
@@ -51,14 +50,20 @@ static void add_way(way_list *list, linear_way way) {
     list->count++;
 }
 
-/* What is saved if the kernel after the GEMM runs beside it. That takes `after` alone, and `work` on one SM. The sum
- * over slots starts once a sweep of columns has ended, and sweeps slow the GEMM. */
-static double follower_saving(const linear_search *in, double gemm, double after, double work) {
+/* Whether a sweep of columns stays in L2 until it is summed. The weights then have to leave first, so each may serve
+ * only one tile. */
+static bool sweeps_stay_in_l2(const linear_search *in, layer_tile tile) {
+    const gemm_problem *second = &in->gemm->costed;
+    return in->rows * in->output_bytes / second->n * max64(second->k, tile.n) <= in->device->l2_bytes / 3 &&
+           second->group_rows * 5 / 4 <= tile.m;
+}
+
+/* What is saved if the kernel after the GEMM runs beside it. That takes `after` alone, and `work` on one SM. */
+static double follower_saving(const linear_search *in, layer_tile tile, double after, double work) {
     if (in->linear == LINEAR_1)
         return FOLLOWER_SAVING * (after - LEAST_FOLLOWED_TIME);
-    const gemm_problem *second = &in->gemm->costed;
-    const double last_sweep = after * fmin((double)second->k / (double)second->n, 1);
-    return gemm + after - SWEEP_SLOWDOWN * (gemm + work / in->device->sm_budget) - last_sweep - LEAST_SWEEP_SAVING;
+    const double on_all_sms = work / in->device->sm_budget;
+    return sweeps_stay_in_l2(in, tile) ? after - on_all_sms - SWEEP_TIME : -on_all_sms;
 }
 
 /* The small kernels write a linear's input and read its output. The one after it may get the SMs with which it would
@@ -70,9 +75,9 @@ static void add_ways(const linear_search *in, int at, bool gathers) {
     const double after = memory_time(in, in->rows, in->output_bytes);
     const double work = (double)in->rows * (double)in->output_bytes / FOLLOWER_RATE;
     const bool may_follow = in->linear <= LINEAR_2 && tile.m >= LEAST_FOLLOWED_TILE_M && sms >= LEAST_SHARED_SMS;
-    const double most_saved = may_follow ? fmax(follower_saving(in, 0, after, work), 0) : 0;
+    const double saving = may_follow ? follower_saving(in, tile, after, work) : 0;
     const double best = in->only_best && in->list->count > 0 ? in->list->ways[in->list->best].cost : INFINITY;
-    const double bound = best * (1 + NEAR_TIE) - before - after + most_saved;
+    const double bound = best * (1 + NEAR_TIE) - before - after + fmax(saving, 0);
     const double gemm = layer_cheapest_with(in->gemm, at, (layer_links){gathers}, bound).cost;
     const double cost = before + gemm + after;
     if (isinf(cost))
@@ -80,9 +85,11 @@ static void add_ways(const linear_search *in, int at, bool gathers) {
     add_way(in->list, (linear_way){tile, {gathers}, cost});
     if (!may_follow)
         return;
-    const int64_t most_spare = sms / (in->linear == LINEAR_1 ? 8 : 4) / 2 * 2;
-    const int spare = (int)min64(2 * (int64_t)ceil(work / (gemm + work / (double)sms) / 2), most_spare);
-    add_way(in->list, (linear_way){tile, {gathers, spare}, cost - follower_saving(in, gemm, after, work)});
+    /* A sum that falls behind finds nothing in L2, so it gets ample SMs. */
+    const int64_t pairs =
+        in->linear == LINEAR_1 ? min64((int64_t)ceil(work / (gemm + work / (double)sms) / 2), sms / 16) : sms / 8;
+    const int spare = 2 * (int)pairs;
+    add_way(in->list, (linear_way){tile, {gathers, spare}, cost - saving});
 }
 
 static bool can_gather(const layer_problem *layer) {

@@ -21,15 +21,13 @@ enum {
 };
 
 /* In microseconds, and bytes a microsecond. */
-#define FIXED_TIME 2.5
-#define START_TIME 1.3
-#define ROUND_TRIP 0.5
-#define SM_RATE 40e3
+#define FIXED_TIME 4.0
+#define START_TIME 0.33
+#define ROUND_TRIP 0.41
 #define SHARE_OF_BANDWIDTH 0.75
-#define DECODE_TIME 0.04 /* Of a unit, on a full SM. */
-#define LEAD_TIME 4.2    /* In which the second linear starts and fills its rings. */
-#define BLOCK_TIME 0.3
-#define UNIT_TIME 0.27 /* For a warp alone. */
+#define DECODE_TIME 0.034 /* Of a unit, on a full SM. */
+#define BLOCK_TIME 0.79
+#define UNIT_TIME 0.25 /* For a warp alone. */
 
 static int64_t terms_of(const layer_problem *layer) {
     return layer->topk + layer_mlp_count(layer) - 1;
@@ -105,11 +103,12 @@ typedef struct {
     double bytes; /* Expected, of all weights. */
 } direct_work;
 
-/* Half an SM leaves room for a block of the other linear. A third is up to 10% faster where it holds a whole slab of
- * the second linear. */
+/* Half an SM leaves room for a block of the other linear. For 4-bit weights a third is a little faster, where it holds
+ * a whole slab of the second linear. */
 static int64_t block_share(const layer_problem *layer, const device_info *device) {
     const int64_t third = device->shared_bytes_per_sm / 3 - STATIC_BYTES - RESERVED_SHARED_BYTES;
-    return units_of(layer, LINEAR_2) * slot_bytes(layer, LINEAR_2) <= third
+    const int64_t slot = slot_bytes(layer, LINEAR_2);
+    return slot < (int64_t)DIRECT_SLAB_ROWS * DIRECT_UNIT_K && units_of(layer, LINEAR_2) * slot <= third
                ? third
                : device->shared_bytes_per_sm / 2 - STATIC_BYTES;
 }
@@ -150,7 +149,7 @@ static shared_layout lay_out_shared(const direct_work *work, layer_block shape) 
 
 /* ---- Configs ---- */
 
-/* Memory, the busiest SM, or a warp's chain of units is the limit. Each wave of blocks also starts anew. */
+/* Memory, the busiest SM's decoding, or a warp's chain of units is the limit. Each wave of blocks also starts anew. */
 static double cost_of(const direct_work *work, const device_info *device, layer_block shape) {
     const shared_layout shared = lay_out_shared(work, shape);
     if (shared.depth == 0)
@@ -161,7 +160,7 @@ static double cost_of(const direct_work *work, const device_info *device, layer_
     const double sm_bytes = (double)(per_sm * shape.slabs) * work->bytes / (double)(work->grid_rows * work->slabs);
     const double warp_units = (double)ceil_div(work->units, shape.team);
     const double limits[] = {work->bytes / (SHARE_OF_BANDWIDTH * 1e3 * (double)max64(device->memory_gb_per_s, 1)),
-                             sm_bytes * fmax(1 / SM_RATE, DECODE_TIME / (double)work->slot_bytes),
+                             sm_bytes / (double)work->slot_bytes * DECODE_TIME,
                              (double)ceil_div(per_sm, resident) *
                                  (START_TIME + warp_units * (UNIT_TIME + ROUND_TRIP / (double)shared.depth))};
     double sixth_powers = 0;
@@ -249,13 +248,6 @@ static void add_weights_policy(plan_step *step, const layer_problem *layer, int 
     }
 }
 
-/* At least one for each warp, so that every block passes that point. */
-static int64_t lead_units(const direct_work *work, const device_info *device, layer_block shape) {
-    const int64_t running = min64(blocks_of(work, shape), 2 * (int64_t)device->sm_count);
-    const double bytes = LEAD_TIME * 1e3 * device->memory_gb_per_s / (double)running;
-    return max64((int64_t)bytes / (shape.slabs * work->slot_bytes), shape.team);
-}
-
 static int64_t shared_part_bytes(const layer_problem *layer, int64_t blocks) {
     const int64_t bytes = layer_mlp_count(layer) > 1 ? (int64_t)matrix_bytes(layer, LINEAR_SHARED_1) : 0;
     return min64(bytes, SHARED_PREFETCH_BYTES) / blocks / 16 * 16;
@@ -283,7 +275,6 @@ static void add_linear_step(op_plan *plan, const layer_problem *layer, int linea
                             .depth = (unsigned)shared.depth,
                             .scales_offset = (unsigned)shared.scales_offset,
                             .ring_offset = (unsigned)shared.ring_offset,
-                            .lead_units = (unsigned)lead_units(&work, device, shape),
                             .shared_part_bytes = (unsigned)shared_part_bytes(layer, blocks_of(&work, shape))};
     for (int mlp = 0; mlp < layer_mlp_count(layer); mlp++)
         params.linears[mlp] = linear_params(layer, linear + 2 * mlp);
