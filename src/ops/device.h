@@ -27,5 +27,10 @@ static inline int device_max_cluster(const device_info *device, int wanted) {
     return device->coscheduled_sms > 0 ? (int)min64(room, device->coscheduled_sms) : room;
 }
 
+/* The most shared memory for each of so many blocks on an SM. */
+static inline int64_t device_shared_room(const device_info *device, int resident) {
+    return min64(device->shared_bytes_per_block, device->shared_bytes_per_sm / resident - RESERVED_SHARED_BYTES);
+}
+
 /* DG_UNSUPPORTED, with a text that gives the GPU's compute capability and then `rule`. */
 dg_status refuse_capability(const device_info *device, const char *rule);

@@ -122,8 +122,7 @@ int gemm_resident_blocks(const gemm_kernel *kernel, const gemm_config *config, c
 
 int gemm_fit_stages(const gemm_kernel *kernel, const gemm_config *config, const device_info *device, int resident,
                     int64_t wanted) {
-    const int64_t room =
-        min64(device->shared_bytes_per_block, device->shared_bytes_per_sm / resident - RESERVED_SHARED_BYTES);
+    const int64_t room = device_shared_room(device, resident);
     gemm_config trial = *config;
     const int turns = gemm_k_warpgroups(&config->tile); /* Each has as many slots. */
     trial.stages =

@@ -78,8 +78,7 @@ void logits_candidates(const op_problem *any, const device_info *device, config_
     /* The scales of such boxes take twice the room: see scale_index in logits_keys.cuh. */
     if (box_keys(logits, &config) == 16)
         config.stage_tiles = (int32_t)min64(config.stage_tiles, 2);
-    const int64_t room = min64(device->shared_bytes_per_block,
-                               device->shared_bytes_per_sm / config.blocks_per_sm - RESERVED_SHARED_BYTES);
+    const int64_t room = device_shared_room(device, config.blocks_per_sm);
     const bool streams = is_wide_pair ? config.stage_tiles == 4 : queries_of(logits) < MAX_QUERIES && columns <= 64;
     config.stages = (int32_t)max64(
         min64(streams ? STREAMING_STAGES : USEFUL_STAGES, (room - ring_offset(logits)) / stage_bytes(logits, &config)),

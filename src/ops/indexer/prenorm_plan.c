@@ -68,8 +68,7 @@ static int64_t rounds_of(const prenorm_problem *gemm, const prenorm_config *conf
 /* The deepest rings with which so many blocks fit an SM. */
 static int64_t stages_that_fit(const prenorm_problem *gemm, const device_info *device, const prenorm_config *config,
                                int blocks_per_sm) {
-    const int64_t room =
-        min64(device->shared_bytes_per_block, device->shared_bytes_per_sm / blocks_per_sm - RESERVED_SHARED_BYTES);
+    const int64_t room = device_shared_room(device, blocks_per_sm);
     return (room - inbox_bytes(gemm, config) - BARRIERS_BYTES) /
            (teams(&config->tile) * stage_bytes(gemm, &config->tile));
 }
