@@ -86,14 +86,19 @@ static hint_values prefetch_depths(const search *in, const gemm_load *load) {
     return (hint_values){load->waves == 1 ? 3 : 2, {2, in->model->deepest_prefetch, config->cluster_m > 1}};
 }
 
+/* Copies member by member, as a copy of the whole would wait for the stores that have just set it. */
+static gemm_load with_resident(const gemm_load *load, int resident) {
+    return (gemm_load){load->cluster_tiles, load->waves, load->tile_blocks, resident, load->fills_sms};
+}
+
 /* Offers the config with each setting of its hints to L2. */
 static void offer_hints(search *in, const gemm_load *load) {
     const gemm_problem *gemm = in->gemm;
     gemm_config *config = &in->config;
     /* A ring that need not be long may leave room for more blocks than were asked for. */
-    gemm_load actual = *load;
-    if (load->resident < kernel_of(in)->blocks_per_sm)
-        actual.resident = gemm_resident_blocks(kernel_of(in), config, in->device);
+    const bool may_fit_more = load->resident < kernel_of(in)->blocks_per_sm;
+    const gemm_load actual =
+        with_resident(load, may_fit_more ? gemm_resident_blocks(kernel_of(in), config, in->device) : load->resident);
     const gemm_estimate estimate = gemm_estimate_for(&in->tiling, config, &actual);
     const hint_values heights = raster_heights(in, load), streams = streaming_choices(gemm, config),
                       depths = prefetch_depths(in, load);
@@ -153,10 +158,10 @@ static void offer_scratch(search *in, const gemm_kernel *kernel, const gemm_load
         offer_hints(in, load);
 }
 
-static bool is_worth_offering(const search *in, gemm_load load) {
-    load.resident = kernel_of(in)->blocks_per_sm;
+static bool is_worth_offering(const search *in, const gemm_load *load) {
+    const gemm_load roomiest = with_resident(load, kernel_of(in)->blocks_per_sm);
     return !in->sink->filter || isinf(in->sink->bound) ||
-           gemm_may_cost_less(&in->tiling, &in->config, &load, in->sink->bound);
+           gemm_may_cost_less(&in->tiling, &in->config, &roomiest, in->sink->bound);
 }
 
 /* In one batch or a typical group. */
@@ -164,9 +169,14 @@ static double cluster_tiles(const search *in) {
     return in->tiling.m_tiles * in->tiling.n_tiles;
 }
 
-/* Offers the config, of which the tile, the cluster and `partials` are set, for each count of resident blocks. Returns
- * false if its split does not suit the problem, and then no larger one does. */
-static bool offer(search *in) {
+typedef enum {
+    UNSUITED_SPLIT, /* And so is every larger one. */
+    TOO_SLOW,       /* For the sink, on every grid. */
+    OFFERED
+} outcome;
+
+/* Offers the config, of which the tile, the cluster and `partials` are set, for each count of resident blocks. */
+static outcome offer(search *in) {
     const gemm_problem *gemm = in->gemm;
     gemm_config *config = &in->config;
     const gemm_kernel *kernel = kernel_of(in);
@@ -180,16 +190,17 @@ static bool offer(search *in) {
     /* Tiles of every shape add a row's K blocks in the same order, but a split does not. */
     const bool splits = gemm_tile_parts(config) > 1;
     if (splits && (!kernel->can_split || in->device->batch_invariant || load.tile_blocks < MIN_SPLIT_BLOCKS))
-        return false;
+        return UNSUITED_SPLIT;
 
     const int usable = gemm_usable_sms(in->device, size);
+    outcome result = TOO_SLOW;
     int slow_blocks = 0; /* A grid that is too slow, and so also with fewer resident blocks. */
     for (load.resident = kernel->blocks_per_sm; load.resident >= 1; load.resident--) {
         /* Blocks spread over the SMs before they share one, so only with the whole GPU can several count on one. */
         const int at_once = budget == in->device->sm_count ? usable * load.resident : (int)min64(budget, usable);
         const bool one_wave = !groups && load.cluster_tiles * size <= at_once;
         if (!one_wave && splits)
-            return load.resident < kernel->blocks_per_sm;
+            return load.resident < kernel->blocks_per_sm ? result : UNSUITED_SPLIT;
         /* Narrow tiles wait for latencies, which more blocks on each SM hide. */
         const bool may_fill = !one_wave && !reduces && config->tile.m <= 32 && size == 1 && load.resident > 1 &&
                               budget == in->device->sm_count;
@@ -203,20 +214,22 @@ static bool offer(search *in) {
                 continue;
             load.fills_sms = fills;
             load.waves = one_wave ? 1 : (int64_t)ceil(load.cluster_tiles / clusters);
-            if (is_worth_offering(in, load))
+            if (is_worth_offering(in, &load)) {
                 offer_scratch(in, kernel, &load);
-            else if (!fills)
+                result = OFFERED;
+            } else if (!fills) {
                 slow_blocks = config->blocks;
+            }
         }
     }
-    return true;
+    return result;
 }
 
-static int32_t partials_for(const search *in) {
+/* For so many K blocks in each part of the split. */
+static int32_t partials_for(const search *in, int64_t blocks) {
     const int size = gemm_cluster_size(&in->config);
     const int64_t sms = min64(in->device->sm_budget, gemm_usable_sms(in->device, size));
     const int64_t to_fill = sms / ((int64_t)cluster_tiles(in) * size);
-    const int64_t blocks = gemm_reduced_blocks(in->gemm) / in->config.split;
     const int64_t needed = max64(ceil_div(blocks + 1, MAX_SUMMED_BLOCKS), 2);
     const int64_t worthwhile = min64(to_fill, blocks / MIN_SPLIT_BLOCKS);
     return (int32_t)(needed <= worthwhile ? worthwhile : needed <= 2 ? 2 : round_up(needed, max64(to_fill, 1)));
@@ -224,14 +237,16 @@ static int32_t partials_for(const search *in) {
 
 /* Operands that leave L2 first keep the partial sums there, but may be gone before another tile has read them. */
 static void offer_reductions(search *in) {
-    const int32_t partials = partials_for(in);
-    for (int streams = 1; streams >= 0; streams--) {
-        in->config.b_streams = streams;
-        in->config.partials = 1;
-        offer(in);
-        in->config.partials = partials;
-        offer(in);
-    }
+    const int64_t blocks = gemm_reduced_blocks(in->gemm) / in->config.split;
+    const int32_t partials[] = {1, partials_for(in, blocks)};
+    /* A long sum is far too slow without partials. What is too slow with `b_streams` is so without. */
+    bool has_chance[] = {config_sink_may_take(in->sink, gemm_least_steps_time(&in->tiling, blocks)), true};
+    for (int streams = 1; streams >= 0; streams--)
+        for (int i = 0; i < COUNT_OF(partials); i++) {
+            in->config.b_streams = streams;
+            in->config.partials = partials[i];
+            has_chance[i] = has_chance[i] && offer(in) == OFFERED;
+        }
 }
 
 static bool can_multicast(const gemm_problem *gemm, const gemm_config *config) {
@@ -261,7 +276,7 @@ static void offer_clusters(search *in) {
                 continue;
             if (in->gemm->kind == GEMM_BATCH_REDUCE)
                 offer_reductions(in);
-            else if (!offer(in))
+            else if (offer(in) == UNSUITED_SPLIT)
                 break;
         }
     }

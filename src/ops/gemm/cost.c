@@ -220,7 +220,8 @@ static double powering_of(const gemm_model *model, double products) {
     return products * 2 * model->a_row * (1 / POWER_LIMITED_RATE);
 }
 
-gemm_tiling gemm_tiling_for(const gemm_model *model, const gemm_kernel *kernel, const gemm_config *config) {
+__attribute__((flatten)) gemm_tiling gemm_tiling_for(const gemm_model *model, const gemm_kernel *kernel,
+                                                     const gemm_config *config) {
     const gemm_problem *gemm = model->gemm;
     const bool groups = gemm_groups_rows(gemm);
     const double written = written_bytes(model);
@@ -465,7 +466,7 @@ static void estimate_hints(const launch *run, double per_byte, gemm_estimate *es
         estimate->prefetch_window = EARLY_PREFETCH_WINDOW / (1 + b_time / EARLY_PREFETCH_HALVING);
 }
 
-/* Flattened, as are the lower bounds: a new call's planning spends most of its time in them. */
+/* Flattened, as are the tiling and the lower bounds: a new call's planning spends most of its time in them. */
 __attribute__((flatten)) gemm_estimate gemm_estimate_for(const gemm_tiling *tiling, const gemm_config *config,
                                                          const gemm_load *load) {
     launch run = launch_of(tiling, config, load);
@@ -527,7 +528,7 @@ __attribute__((flatten)) bool gemm_may_cost_less(const gemm_tiling *tiling, cons
     const double prologue = run.leaves_room || config->partials > 1 ? 0 : exposed_prologue(&run);
     const double slowdown = loop_slowdown(&run);
     double room = bound * (1 + ROUNDING) - launching(&run) - prologue - results(&run, false) - sum_of_partials(&run);
-    if (room + (prefetches ? widest_window() : 0) < slowdown * (double)load->tile_blocks * tiling->step.least)
+    if (room + (prefetches ? widest_window() : 0) < slowdown * gemm_least_steps_time(tiling, load->tile_blocks))
         return false;
     const double others = other_limits(&run, GEMM_MAX_STAGES);
     const double memory = lesser(tiling->from_memory[0], tiling->from_memory[1]) * time_per_memory_byte(&run, 0);

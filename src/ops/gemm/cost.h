@@ -89,7 +89,12 @@ static inline double gemm_least_floor(gemm_floors floors) {
     return floors.whole < floors.split ? floors.whole : floors.split;
 }
 
+/* The least time that a block takes for so many K blocks. */
+static inline double gemm_least_steps_time(const gemm_tiling *tiling, int64_t tile_blocks) {
+    return (double)tile_blocks * tiling->step.least;
+}
+
 /* Whether a config may cost less than `bound`, whatever its stages, scratch and hints, with at most the load's
- * `resident`. It takes the quick parts of the estimate, and the best case
- * of the others. */
+ * `resident`. It takes the quick parts of the estimate, and the best case of the others. Only the sum of partials
+ * counts the config's own `b_streams`, and is quicker with it. */
 bool gemm_may_cost_less(const gemm_tiling *tiling, const gemm_config *config, const gemm_load *load, double bound);
