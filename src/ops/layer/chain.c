@@ -175,7 +175,8 @@ static void add_combine_step(const chain *in, const gemm_links *second) {
 static linked_gemm link_gemm(const chain *in, int linear) {
     const layer_problem *layer = in->layer;
     const linear_places *at = &in->at.linears[linear];
-    linked_gemm gemm = layer_gemm_with(layer, linear, in->device, in->config->tiles[linear], links_of(in, linear));
+    linked_gemm gemm =
+        layer_gemm_with(layer, linear, in->chunks, in->device, in->config->tiles[linear], links_of(in, linear));
     gemm.a = (tensor_place){SLOT_WORKSPACE, at->input};
     gemm.config.d_streams &= !follows(in, linear);
     gemm.links = (gemm_links){.b_is_settled = linear % 2 || layer_mlp_count(layer) > 1 || !has_few_slots(in),

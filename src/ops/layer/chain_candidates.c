@@ -97,9 +97,8 @@ static bool can_gather(const layer_problem *layer) {
            !(layer->weights_on_input && layer_scale_k(layer, LINEAR_1) == NO_SCALES);
 }
 
-static void list_ways(const layer_problem *layer, int linear, const device_info *device, bool only_best,
-                      way_list *list) {
-    const layer_chunks chunks = layer_chunks_of(layer);
+static void list_ways(const layer_problem *layer, int linear, layer_chunks chunks, const device_info *device,
+                      bool only_best, way_list *list) {
     layer_gemm_search gemm;
     layer_begin_search(layer, linear, chunks, device, &gemm);
     const linear_search in = {device,
@@ -142,11 +141,11 @@ static void offer(const chain_search *search, const int picks[LAYER_LINEARS]) {
 }
 
 void layer_chain_candidates(const layer_problem *layer, const device_info *device, config_sink *sink) {
-    chain_search search = {
-        .sink = sink, .linear_count = layer_linear_count(layer), .passes = (double)layer_chunks_of(layer).passes};
+    const layer_chunks chunks = layer_chunks_of(layer);
+    chain_search search = {.sink = sink, .linear_count = layer_linear_count(layer), .passes = (double)chunks.passes};
     const way_list *lists = search.linears;
     for (int linear = 0; linear < search.linear_count; linear++) {
-        list_ways(layer, linear, device, config_sink_takes_cheapest(sink), &search.linears[linear]);
+        list_ways(layer, linear, chunks, device, config_sink_takes_cheapest(sink), &search.linears[linear]);
         if (lists[linear].count == 0)
             return;
     }

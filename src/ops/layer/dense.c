@@ -174,7 +174,7 @@ static void add_linear(op_plan *plan, const layer_problem *layer, int linear, co
     if (has_launch)
         layer_add_activate_step(plan, layer, device, &own.job);
 
-    linked_gemm gemm = layer_gemm_with(layer, linear, device, way.tile, (layer_links){0});
+    linked_gemm gemm = layer_gemm_with(layer, linear, layer_chunks_of(layer), device, way.tile, (layer_links){0});
     gemm.links = (gemm_links){.b_is_settled = was_settled && !(way.converts && linear == LINEAR_1),
                               .next_starts_early = layer->has_constant_weights && layer_reads_x(layer, linear),
                               .a_loader = "ConvertingALoader",

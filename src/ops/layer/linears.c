@@ -161,9 +161,8 @@ config_candidate layer_cheapest_with(const layer_gemm_search *search, int tile, 
     return cheapest;
 }
 
-linked_gemm layer_gemm_with(const layer_problem *layer, int linear, const device_info *device, layer_tile name,
-                            layer_links links) {
-    const layer_chunks chunks = layer_chunks_of(layer);
+linked_gemm layer_gemm_with(const layer_problem *layer, int linear, layer_chunks chunks, const device_info *device,
+                            layer_tile name, layer_links links) {
     layer_gemm_search search;
     begin_usual_search(layer, linear, chunks.tokens, device, &search);
     if (find_tile(search.tiles, search.count, name) == search.count)

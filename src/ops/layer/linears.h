@@ -37,7 +37,7 @@ typedef struct {
 } linked_gemm;
 
 /* With that config, and no links or A yet. */
-linked_gemm layer_gemm_with(const layer_problem *layer, int linear, const device_info *device, layer_tile name,
-                            layer_links links);
+linked_gemm layer_gemm_with(const layer_problem *layer, int linear, layer_chunks chunks, const device_info *device,
+                            layer_tile name, layer_links links);
 void layer_add_gemm_steps(op_plan *plan, const layer_problem *layer, int linear, const device_info *device,
                           const linked_gemm *gemm, const linear_places *at);

@@ -53,7 +53,7 @@ static dg_status check_activation(const layer_problem *layer) {
     return DG_OK;
 }
 
-static dg_status check_linear(const layer_problem *layer, int linear, const device_info *device) {
+static dg_status check_linear(const layer_problem *layer, int linear, int64_t tokens, const device_info *device) {
     const dg_weights_format format = layer_format_of(layer, linear);
     const int64_t precision = layer_precision_of(layer, linear / 2);
     if (weights_check_format("format", &format) != DG_OK)
@@ -64,7 +64,7 @@ static dg_status check_linear(const layer_problem *layer, int linear, const devi
         return FAIL(DG_UNSUPPORTED, "%s weights take no %s inputs", dtype_name(format.codes),
                     layer_precision_choices[precision].name);
     op_call call;
-    TRY(layer_gemm(layer, linear, layer_chunks_of(layer).tokens, &call));
+    TRY(layer_gemm(layer, linear, tokens, &call));
     return op_check(&call, device);
 }
 
@@ -75,8 +75,9 @@ dg_status layer_check(const op_problem *untyped, const device_info *device) {
         return FAIL(DG_INVALID, "shared_gate is given: needs shared experts");
     if (device->capability != 90)
         return refuse_capability(device, layer_is_dense(layer) ? "linear layers need 9.0" : "expert layers need 9.0");
+    const int64_t tokens = layer_chunks_of(layer).tokens;
     for (int linear = 0; linear < layer_linear_count(layer); linear++) {
-        const dg_status status = check_linear(layer, linear, device);
+        const dg_status status = check_linear(layer, linear, tokens, device);
         if (status != DG_OK)
             return FAIL(status, "%s: %s", layer_linear_name(layer, linear), error_text());
     }
