@@ -27,6 +27,7 @@ extern const int WIDTH_STEP;  // A tile with few rows takes a wgmma that is narr
 extern const int LEAST_WIDTH; // Of those.
 extern const int MATH_LOOP;   // How the main loop overlaps its wgmmas: a LOOP_ value.
 extern const int CAN_SPLIT;   // The blocks of a cluster may share a tile's K.
+extern const int SPLIT_RUN;   // Their sums travel in runs of 1, 2 or 4 fragments.
 
 // A stage.
 extern const int STAGE_K;                  // Its depth, in elements.
@@ -40,6 +41,7 @@ extern const int HAS_C;         // C is added last.
 extern const int HAS_PADDING;   // Tiles may have padding rows, to be set to zero.
 extern const int HEAD_GAPS;     // D has columns that are left out.
 extern const int SUBTILE_BYTES; // Of the parts in which results are staged in shared memory. 0: they are not.
+extern const int MAY_LEND;      // Each warpgroup has two, and a stage has room for one of each.
 extern const int STRIP_COLUMNS; // Of one TMA box of D.
 
 // The launch.

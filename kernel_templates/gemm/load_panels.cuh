@@ -21,8 +21,8 @@ struct PanelLoad {
 
     __forceinline__ PanelLoad(const Params &p, const ClusterPlace &place, const Tile &tile)
         : p(p), panels(uniform(ceil_div(tile.columns, PANEL_ROWS))), k_count(uniform(tile.k_count)),
-          sharers(place.shape.cluster_m), part_bytes(UNIT_BYTES >> (sharers - 1)), part_offset(place.m * part_bytes),
-          ranks(p.sharers << (place.group_first + place.n)),
+          sharers(1 + place.shares_b(tile)), part_bytes(UNIT_BYTES >> (sharers - 1)),
+          part_offset(place.m * (UNIT_BYTES - part_bytes)), ranks(p.sharers << (place.group_first + place.n)),
           next(p.data + uniform(tile.b_batch) * p.batch_bytes + uniform(tile.column / PANEL_ROWS) * p.panel_bytes +
                i64{uniform(tile.k_first)} * UNIT_BYTES) {}
 

@@ -42,8 +42,9 @@ struct TmaLoad {
     static __forceinline__ void set_up(const Params &p) { prefetch_tensor_maps(p); }
 
     __forceinline__ TmaLoad(const TmaParams &p, const ClusterPlace &place, const Tile &tile)
-        : p(p), map(map_for(p, tile)), sharers(IS_A ? place.shape.cluster_n : place.shape.cluster_m),
-          first_row(uniform(IS_A ? tile.row : tile.column)), own_row((IS_A ? place.n : place.m) * box_rows),
+        : p(p), map(map_for(p, tile)), sharers(IS_A ? place.shape.cluster_n : 1 + place.shares_b(tile)),
+          first_row(uniform(IS_A ? tile.row : tile.column)),
+          own_row((IS_A ? place.n : place.m & (sharers - 1)) * box_rows),
           rows(uniform(IS_A ? tile.rows : tile.columns)), batch(uniform(IS_A ? tile.a_batch : tile.b_batch)),
           k(uniform(tile.k_first) * DEPTH - (IS_A && B_IN_PANELS ? p.k_lead : 0)), k_count(uniform(tile.k_count)),
           bytes(uniform((rows + box_rows - 1u) / p.box_rows * box_rows * ROW_BYTES)),
@@ -82,7 +83,7 @@ struct TmaLoad {
     __forceinline__ void advance() {
         k += DEPTH;
         if (BOTH_16_BIT && k == p.k_blocks * DEPTH)
-            k = 0, batch++;
+            k = 0, batch += 1 + p.skipped_batches;
     }
 
     // Calls visit(offset in the operand's part of a stage, coordinates) for each strip of a box of rows.

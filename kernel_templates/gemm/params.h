@@ -59,6 +59,8 @@ typedef struct {
     int next_starts_late;
     /* B and the schedule's memory are [settled], so B is loaded while the kernel before still runs. */
     int b_is_settled;
+    int lends_stage; /* Each tile is followed by an empty stage, in which the epilogue stages half of its results. */
+    int unused;
 } PipelineParams;
 
 /* One operand, for load_tma.cuh. */
@@ -75,6 +77,7 @@ typedef struct {
     int sharers;         /* The ranks that load the same rows as rank 0, as a mask. */
     int streams;         /* It is read once, so it should leave L2 first. */
     int prefetch_blocks; /* Stages to fetch into L2 while earlier kernels still run. */
+    int skipped_batches; /* After each batch of a batch-reduced product. */
     int k_lead;          /* B_IN_PANELS: so many zeros come before A's first column. */
 } TmaParams;
 
@@ -107,7 +110,9 @@ typedef struct {
     TileGrid grid;
     int k_blocks;
     int part_blocks, longer_parts; /* K blocks for each part of a split, and how many of the first take one more. */
-    int reduces;   /* The parts run over the K blocks of all batches, and `batches` counts partial sums. */
+    int reduces;       /* The parts run over the K blocks of all batches, and `batches` counts partial sums. */
+    int deals_batches; /* They take whole batches in turn, and the two counts above are of those. */
+    int unused;
     int tile_rows; /* TILE_M, unless the kernel has narrower wgmmas. */
 } UniformParams;
 
@@ -117,6 +122,8 @@ typedef struct {
     int mailbox_offset; /* In shared memory. */
     int unused;
 } ClaimParams;
+
+enum { GEMM_SPANNED_ROWS = 32 }; /* Taller tiles have no spans. */
 
 typedef struct {
     ClaimParams claims; /* With a counter, a cluster claims each tile after its first. Every tile must have stages. */
@@ -147,6 +154,7 @@ typedef struct {
 typedef struct {
     ScaleView a, b;
     int b_gap; /* As in TmaParams. */
+    int unused;
 } Fp8ScaleParams;
 
 typedef struct {

@@ -19,8 +19,8 @@ struct KGroupsSchedule {
         const KSlice slice = p.slices ? p.slices[tile.d_batch] : KSlice{};
         // With no rows, a tile leaves alone what gemm/unaligned_slices.cuh has written.
         const bool is_ours = slice.route == SLICE_BY_TMA;
-        place_tile(tile, grid, place, index - tile.d_batch * grid.batch_tiles.value, grid.m_tiles, is_ours ? grid.m : 0,
-                   TILE_M);
+        place_tile(tile, grid, place, index - tile.d_batch * grid.batch_tiles.value, TILE_M);
+        tile.rows = is_ours ? tile.rows : 0;
         tile.k_count = is_ours ? ceil_div(slice.length, STAGE_K) : 0;
         tile.k_first = slice.first_block;
         return tile;

@@ -6,7 +6,7 @@
 // The warp holds 32 groups at a time, one in each lane, and moves on as tile indices grow.
 struct RowGroupsSchedule {
     using Params = RowGroupsParams;
-    static constexpr bool READS_MEMORY = true;
+    static constexpr bool READS_MEMORY = true, HAS_SPANS = TILE_M <= GEMM_SPANNED_ROWS;
     const Params &p;
     const ClusterPlace &place;
     RowRun run = {};
@@ -41,9 +41,9 @@ struct RowGroupsSchedule {
     __forceinline__ int aligned(int row) const {
         return p.alignment == 1 ? row : min(ceil_div(row, p.alignment) * p.alignment, p.grid.m);
     }
-    __forceinline__ u32 m_tiles(int rows) const {
+    __forceinline__ u32 cluster_tiles(int rows) const {
         const int sharers_log2 = place.shape.cluster_m - 1; // There are one or two.
-        return u32(ceil_div(rows, TILE_M) + sharers_log2) >> sharers_log2;
+        return (u32(ceil_div(rows, TILE_M)) * p.grid.n_tiles + sharers_log2) >> sharers_log2;
     }
 
     // Ends never fall, so groups cannot overlap whatever the memory holds.
@@ -74,7 +74,7 @@ struct RowGroupsSchedule {
 
     // Moves to the span's next tile, if it has one. Finding a tile takes longer than loading one of few stages.
     __forceinline__ bool follow(const Tile &last, Tile &tile) {
-        if (span_left == 0)
+        if (!HAS_SPANS || span_left == 0)
             return false;
         __syncwarp(); // [barrier] One lane wrote `last`.
         span_left--;
@@ -96,6 +96,31 @@ struct RowGroupsSchedule {
         return index;
     }
 
+    // As place_tile, in a group of `m_tiles`. Two blocks that share B go down two columns of tiles at a time. If the
+    // count is odd, the last tiles of both columns make a pair, so that no block idles.
+    __forceinline__ void place_in_group(Tile &tile, u32 index, u32 m_tiles, int rows, int step) const {
+        const TileGrid &grid = p.grid;
+        const u32 paired = place.shape.cluster_m - 1;
+        const u32 top = index / grid.raster_tiles * grid.raster_height.value, in_group = index - top * grid.n_tiles;
+        const u32 height = min(grid.raster_height.value << paired, m_tiles - (top << paired));
+        // The first column has the odd pair, as there may be no second.
+        const u32 in_first = (height + paired) >> paired;
+        u32 across = in_group, down = 0;
+        if (height > 1) {
+            // Each column starts further down. Otherwise some blocks would get a group's short last tile every time.
+            across = in_group / height;
+            down = (in_group - across * height + across) % ((across + 1) << paired > grid.n_tiles ? in_first : height);
+        }
+        const bool is_odd = paired && 2 * down + 1 == height, in_second = down >= in_first;
+        const u32 column = (across << paired) + (is_odd ? place.m : in_second);
+        tile.has_own_b = is_odd;
+        tile.row = (((top + down - in_second * in_first) << paired) + (is_odd ? 0 : place.m)) * step;
+        tile.rows = clamp(rows - tile.row, 0, step);
+        tile.column = sweep_first + (column * (HAS_SPANS ? p.span : 1) * place.shape.cluster_n + place.n) * TILE_N;
+        tile.columns = column < grid.n_tiles ? clamp(grid.n - tile.column, 0, TILE_N) : 0;
+        tile.exists = true;
+    }
+
     __forceinline__ Tile tile(u32 index) {
         if (p.claims.counter)
             index = claim(index);
@@ -111,8 +136,8 @@ struct RowGroupsSchedule {
             run = read_run(own, own < runs);
             padding = padding_after(own, own < runs);
             const int rows = run.end - run.start;
-            const u32 blank_height = is_blank(rows, padding) ? m_tiles(padding) : 0;
-            tiles_end = passed + running_sum((m_tiles(rows) + blank_height) * p.grid.n_tiles);
+            tiles_end =
+                passed + running_sum(cluster_tiles(rows) + (is_blank(rows, padding) ? cluster_tiles(padding) : 0));
         }
         const int lane = __popc(__ballot_sync(ALL_LANES, tiles_end <= index));
         int start = __shfl_sync(ALL_LANES, run.start, lane), end = __shfl_sync(ALL_LANES, run.end, lane);
@@ -120,7 +145,7 @@ struct RowGroupsSchedule {
         u32 last = __shfl_sync(ALL_LANES, tiles_end, lane);
         bool only_zeroes = false;
         if (is_blank(end - start, padding_rows)) {
-            const u32 first_blank = last - m_tiles(padding_rows) * p.grid.n_tiles;
+            const u32 first_blank = last - cluster_tiles(padding_rows);
             only_zeroes = index >= first_blank;
             if (only_zeroes)
                 start = end, end += padding_rows;
@@ -128,14 +153,12 @@ struct RowGroupsSchedule {
                 last = first_blank;
             padding_rows = 0;
         }
-        const u32 height = m_tiles(end - start), first = last - height * p.grid.n_tiles;
+        const u32 height = ceil_div(end - start, TILE_M), first = last - cluster_tiles(end - start);
 
         // Where narrower tiles cost less, a group's rows are spread evenly and not left as a short tail.
         constexpr int GRAIN = SWAPPED ? WIDTH_STEP * Y_PASSES : TILE_M;
-        const int step = GRAIN == TILE_M || height * place.shape.cluster_m == 1
-                             ? TILE_M
-                             : ceil_div(end - start, GRAIN * height * place.shape.cluster_m) * GRAIN;
-        place_tile<true>(tile, p.grid, place, index - first, height, end - start, step, p.span, sweep_first);
+        const int step = GRAIN == TILE_M || height == 1 ? TILE_M : ceil_div(end - start, GRAIN * height) * GRAIN;
+        place_in_group(tile, index - first, height, end - start, step);
         span_left = p.span - 1;
         tile.row += start;
         if (only_zeroes) {

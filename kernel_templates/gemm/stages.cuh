@@ -58,18 +58,33 @@ struct StageAddresses {
     __forceinline__ Stage of(u32 slot) const { return {slot, ring_address, ring_descriptor}; }
 };
 
+__forceinline__ bool lends_stage(const PipelineParams &p) {
+    return MAY_LEND && p.lends_stage;
+}
+
 struct StageWriter {
     StageRing::Producer ring;
     const StageAddresses addresses;
 
     __forceinline__ explicit StageWriter(const PipelineParams &p) : ring{u32(p.stages)}, addresses(p) {}
     __forceinline__ Stage acquire() { return addresses.of(ring.acquire()); }
+
+    // After each tile: passes the next stage on as it is, if one is lent, in place of the warp's so many commits.
+    __forceinline__ void lend(const PipelineParams &p, u32 commits) {
+        if (!lends_stage(p))
+            return;
+        const u32 slot = ring.acquire();
+        __syncwarp(); // Every lane has seen this phase before the next can end.
+        if (elect_one())
+            barrier_arrive(StageRing::full(slot), commits);
+    }
 };
 
 // Peers multicast into this block's stages, so a warp releases a stage in every block of its multicast group, one from
 // each lane. Only operands come that way, and by then their reads are [done].
 struct StageReader {
     StageRing::Consumer ring;
+    const PipelineParams &shape;
     const StageAddresses addresses;
     const bool lane_releases;
     const u32 peer_empty;
@@ -77,7 +92,7 @@ struct StageReader {
 
     // Warpgroups that take turns each keep to their own slots, and so miss no phase of those.
     __forceinline__ StageReader(const ClusterPlace &place, u32 turn)
-        : ring{u32(place.shape.stages), {turn}}, addresses(place.shape),
+        : ring{u32(place.shape.stages), {turn}}, shape(place.shape), addresses(place.shape),
           lane_releases(computed_once(lane_index() < place.group_size)),
           peer_empty(computed_once(
               peer_address(StageRing::empty(0), place.group_first + (lane_releases ? lane_index() : 0)))) {}
@@ -120,6 +135,14 @@ struct StageReader {
             barrier_arrive_at_peer(peer_empty + stage.slot * BARRIER_BYTES);
     }
 };
+
+// For a whole warp, in place of all the consumers. Every access to the stage must be [done].
+__forceinline__ void release_for_consumers(const ClusterPlace &place, u32 slot) {
+    barrier_arrive(StageRing::empty(slot), TILE_WARPS);
+    __syncwarp();
+    if (lane_index() < place.group_size)
+        barrier_arrive_at_peer(peer_address(StageRing::empty(slot), place.group_first + lane_index()), TILE_WARPS);
+}
 
 // A tile stays in shared memory, so its members take no registers until they are needed.
 struct TileReader {

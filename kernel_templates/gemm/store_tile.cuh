@@ -17,6 +17,7 @@ constexpr bool CLIPS_ROWS = HAS_PADDING || WIDTH_STEP < MMA_WIDTH;
 constexpr int CHUNK_COLUMNS = CHUNK_BYTES / OUTPUT_BYTES;
 static_assert(!STAGED || (SUBTILE_BYTES == Subtile::BYTES && (OUTPUT_BYTES == 2 || !SWAPPED)));
 static_assert(!(UNALIGNED_OUTPUT && HEAD_GAPS));
+static_assert(SPLIT_RUN == 1 || (OUTPUT_BYTES == 2 && !SWAPPED && !UNALIGNED_OUTPUT));
 
 enum : u32 { STAGING_FREE = TermsRing::END, STAGING_FULL = STAGING_FREE + BARRIER_BYTES /* For each warpgroup. */ };
 static_assert(STAGING_FULL + WARPGROUPS * BARRIER_BYTES <= TILES);
@@ -89,18 +90,44 @@ struct TileOutput {
         store_along_y(x, y, {values.x, values.y});
         store_along_y(x + 8, y, {values.z, values.w});
     }
+
+    // Pieces of fragments that are neighbours along Y, with one store for each row.
+    __forceinline__ void store_run(int x, int y, const float4 (&values)[SPLIT_RUN]) const {
+        if constexpr (SPLIT_RUN == 1) {
+            store_fragment(x, y, values[0]);
+        } else {
+            struct alignas(4 * SPLIT_RUN) Words {
+                u32 pairs[SPLIT_RUN];
+            } upper, lower;
+#pragma unroll
+            for (int i = 0; i < SPLIT_RUN; i++) {
+                upper.pairs[i] = pack_pair<OUTPUT_TYPE>(values[i].x, values[i].y);
+                lower.pairs[i] = pack_pair<OUTPUT_TYPE>(values[i].z, values[i].w);
+            }
+            if (holds(x, y))
+                *(Words *)at(x, y) = upper;
+            if (holds(x + 8, y))
+                *(Words *)at(x + 8, y) = lower;
+        }
+    }
 };
 
-// There is room for all of a warpgroup's subtiles, or for one at a time. They go to the warp that stores them by
-// [barrier], and on to TMA by [proxy]. The room comes back once TMA's reads are [done], or by [barrier] where lanes
-// copy.
+// There is room for all of a warpgroup's subtiles, or for one at a time, or for the second while the ring lends a stage
+// for the first. They go to the warp that stores them by [barrier], and on to TMA by [proxy]. The room comes back once
+// TMA's reads are [done], or by [barrier] where lanes copy.
 struct Staging {
     const StoreParams &p;
+    const PipelineParams &pipeline;
+    u32 lent_slot;
 
-    __forceinline__ bool holds_all() const { return Subtile::COUNT == 1 || p.staged_subtiles > 1; }
+    __forceinline__ bool holds_all() const { return Subtile::COUNT == 1 || at_once() > 1; }
+    __forceinline__ int at_once() const { return p.staged_subtiles + lends_stage(pipeline); }
 
     __forceinline__ u32 offset_of(int warpgroup, int index) const {
-        return p.staging_offset + (warpgroup * p.staged_subtiles + (holds_all() ? index : 0)) * Subtile::BYTES;
+        if (lends_stage(pipeline) && index == 0)
+            return pipeline.ring_offset + lent_slot * OPERAND_BYTES + warpgroup * Subtile::BYTES;
+        const bool has_several = Subtile::COUNT > 1 && p.staged_subtiles > 1;
+        return p.staging_offset + (warpgroup * p.staged_subtiles + (has_several ? index : 0)) * Subtile::BYTES;
     }
 
     // What a block stages last is not handed over: nothing hides its stores, and four warps are quicker than one.
@@ -123,8 +150,9 @@ struct Staging {
 // Takes a tile's staged subtiles to D.
 struct StagedStore {
     static constexpr int ROW_CHUNKS = Subtile::COLUMNS / CHUNK_COLUMNS;
-    const StoreParams &p;
+    const Staging staging;
     const Tile &tile;
+    const StoreParams &p = staging.p;
 
     // TMA can add to an FP32 D that is also C. Each element gets one sum, so the order cannot vary.
     static __forceinline__ bool adds_in_place(const StoreParams &p) {
@@ -174,39 +202,46 @@ struct StagedStore {
         }
     }
 
-    // Starts storing what a warpgroup has staged, from subtile `first` on. The caller is `warp` of STORING_WARPS.
+    // Starts storing `count` of a warpgroup's subtiles, from `first` on. The caller is `warp` of STORING_WARPS.
     template <int STORING_WARPS>
-    __forceinline__ void start(int warp, int warpgroup, int first, bool paced) const {
+    __forceinline__ void start(int warp, int warpgroup, int first, int count, bool paced) const {
         fence_proxy_async();
 #pragma unroll 1
-        for (int index = first; index < first + p.staged_subtiles; index++) {
+        for (int index = first; index < first + count; index++) {
             const int x = ConsumerWarp{warpgroup, 0}.warpgroup_x(index / Subtile::IN_A_PASS);
             const int y = index % Subtile::IN_A_PASS * Subtile::Y;
-            store_subtile<STORING_WARPS>(warp, Staging{p}.offset_of(warpgroup, index), SWAPPED ? y : x, SWAPPED ? x : y,
+            store_subtile<STORING_WARPS>(warp, staging.offset_of(warpgroup, index), SWAPPED ? y : x, SWAPPED ? x : y,
                                          paced);
         }
     }
 
     // For the store warp. The next tile's loads would queue behind a burst of stores until the ring ran dry, so boxes
     // go one at a time, unless the consumers are waiting for the room, or soon will be.
-    __forceinline__ void drain(u32 &parity, bool is_last) const {
+    __forceinline__ void drain(const ClusterPlace &place, u32 &parity, bool is_last) const {
 #pragma unroll 1
-        for (int first = 0; first < Subtile::COUNT - (is_last ? p.staged_subtiles : 0); first += p.staged_subtiles) {
+        for (int first = 0; first < Subtile::COUNT - (is_last ? staging.at_once() : 0); first += p.staged_subtiles) {
+            const bool is_lent = lends_stage(staging.pipeline) && first == 0;
 #pragma unroll 1
             for (int warpgroup = 0; warpgroup < WARPGROUPS; warpgroup++) {
                 barrier_wait(barrier_at(STAGING_FULL, warpgroup), parity);
-                start<1>(0, warpgroup, first, p.paces_stores && first + p.staged_subtiles == Subtile::COUNT);
+                start<1>(0, warpgroup, first, p.staged_subtiles,
+                         p.paces_stores && first + p.staged_subtiles == Subtile::COUNT);
             }
             wait_for_box_stores();
-            barrier_arrive(barrier_at(STAGING_FREE));
-            parity ^= 1;
+            if (is_lent) {
+                fence_proxy_async(); // Lanes may have read it: [proxy].
+                release_for_consumers(place, staging.lent_slot);
+            } else {
+                barrier_arrive(barrier_at(STAGING_FREE));
+                parity ^= 1;
+            }
         }
     }
 
     // For the consumers, with what they have kept. Shared memory must outlive the stores that read it.
     __forceinline__ void store_last(ConsumerWarp warp) const {
         sync_warpgroup(warp.warpgroup);
-        start<4>(warp.quarter, warp.warpgroup, Subtile::COUNT - p.staged_subtiles, false);
+        start<4>(warp.quarter, warp.warpgroup, Subtile::COUNT - staging.at_once(), staging.at_once(), false);
         wait_for_box_stores();
     }
 };
@@ -215,7 +250,7 @@ struct StoreTile {
     using Params = StoreParams;
     static constexpr bool USES_STORE_WARP = STAGED || AFFINE || HAS_C || HAS_PADDING;
     TermsRing::Consumer terms_ring;
-    u32 staging_parity = 0;
+    u32 staging_parity = 0, lent_slot = 0;
 
     static __forceinline__ TileTerms &terms(const Params &p, u32 slot) {
         return shared_pointer<TileTerms>(p.terms_offset)[slot];
@@ -274,13 +309,13 @@ struct StoreTile {
         }
     }
 
-    static __forceinline__ void run_in_store_warp(const Params &p) {
+    static __forceinline__ void run_in_store_warp(const Params &p, const ClusterPlace &place) {
 #pragma unroll 1
         for (int slot = 0; slot < AFFINE * GEMM_TERMS_SLOTS; slot++)
             terms(p, slot).set_defaults(p.out);
         wait_for_earlier_kernels();
         TermsRing::Producer ring;
-        u32 parity = 0;
+        u32 parity = 0, lent_slot = place.shape.stages - 1;
         bool is_first = true;
         ProgressReport report;
         for (TileReader tiles; tiles.wait().exists; tiles.release()) {
@@ -289,8 +324,11 @@ struct StoreTile {
             is_first = false;
             if (reports_progress(p))
                 report.move_to(p, tiles.tile());
+            if (lends_stage(place.shape))
+                lent_slot = (lent_slot + 1 + uniform(tiles.tile().k_count)) % place.shape.stages;
             if (STAGED && (!CAN_SPLIT || p.staged_subtiles > 0))
-                StagedStore{p, tiles.tile()}.drain(parity, !reports_progress(p) && !tiles.next().wait().exists);
+                StagedStore{{p, place.shape, lent_slot}, tiles.tile()}.drain(
+                    place, parity, !reports_progress(p) && !tiles.next().wait().exists);
         }
         if (reports_progress(p))
             report.send(p.progress);
@@ -309,9 +347,13 @@ struct StoreTile {
                 TermsRing::Consumer{}.wait();
         }
 
-        __forceinline__ void operator()(int x, int y, float4 sums) const {
-            const float4 values = terms(p, 0).finish(p.out, x, y, sums);
-            d.store_fragment(x, y, HAS_C ? add_rounded(values, c.load_fragment(x, y)) : values);
+        __forceinline__ void operator()(int x, int y, float4 (&sums)[SPLIT_RUN]) const {
+#pragma unroll
+            for (int i = 0; i < SPLIT_RUN; i++) {
+                const float4 values = terms(p, 0).finish(p.out, x, y + 2 * i, sums[i]);
+                sums[i] = HAS_C ? add_rounded(values, c.load_fragment(x, y + 2 * i)) : values;
+            }
+            d.store_run(x, y, sums);
         }
     };
 
@@ -339,7 +381,7 @@ struct StoreTile {
 
     // All of C is read before any of D is written: they may be the same memory, so mixing would serialize the loads.
     __forceinline__ void write_tile(const Params &p, const Tile &tile, bool is_last, ConsumerWarp warp,
-                                    Accumulator &sum) {
+                                    Accumulator &sum, StageReader &stages) {
         if constexpr (AFFINE)
             terms_ring.wait();
         // Dead code costs compile time, as it is unrolled and inlined before it is dropped.
@@ -362,7 +404,8 @@ struct StoreTile {
                 });
             }
         if constexpr (STAGED) {
-            Staging{p}.write(staging_parity, is_last && !reports_progress(p), warp, sum);
+            lent_slot = lends_stage(stages.shape) ? stages.take().slot : 0;
+            Staging{p, stages.shape, lent_slot}.write(staging_parity, is_last && !reports_progress(p), warp, sum);
         } else {
             const TileOutput d(p, p.out.d, tile);
             for_each_fragment(
@@ -370,10 +413,14 @@ struct StoreTile {
         }
     }
 
-    static __forceinline__ void finish_last_tile(const Params &p, const Tile &tile, ConsumerWarp warp) {
+    __forceinline__ void finish_last_tile(const Params &p, const Tile &tile, ConsumerWarp warp,
+                                          StageReader &stages) const {
         if constexpr (STAGED) {
-            if (!reports_progress(p))
-                StagedStore{p, tile}.store_last(warp);
+            if (reports_progress(p))
+                return;
+            StagedStore{{p, stages.shape, lent_slot}, tile}.store_last(warp);
+            if (lends_stage(stages.shape))
+                stages.release(stages.addresses.of(lent_slot));
         }
     }
 };

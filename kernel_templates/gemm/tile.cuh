@@ -35,10 +35,11 @@ struct Tile : TileSize {
     int a_batch, b_batch, d_batch;
     int padding_rows; // After `rows`, to be set to zero.
     int k_first;      // In stages.
-    int linear;       // Which pair of A and B, if there are several.
+    short linear;     // Which pair of A and B, if there are several.
+    short has_own_b;  // Its partner along M has other columns this time, so B is not multicast.
 
     // The whole warp calls it.
-    __forceinline__ int operands() const { return LINEARS > 1 ? uniform(linear) : 0; }
+    __forceinline__ int operands() const { return LINEARS > 1 ? uniform(int{linear}) : 0; }
 };
 
 // Where this block stands in its cluster.
@@ -56,29 +57,25 @@ struct ClusterPlace {
         m = (rank - group_first) >> (__ffs(p.cluster_n) - 1);
         k = rank >> (__ffs(group_size) - 1);
     }
+
+    // The whole warp calls it.
+    __forceinline__ bool shares_b(const Tile &tile) const { return uniform(shape.cluster_m > 1 && !tile.has_own_b); }
 };
 
 __forceinline__ u32 operator/(u32 dividend, const Divisor &divisor) {
     return u64{dividend} * divisor.multiplier >> divisor.shift;
 }
 
-// Sets the rows and columns of this block's part of cluster tile `index`, in the order that TileGrid describes. The
-// matrix has `rows` rows, of which each block takes `step`.
-template <bool RAGGED = false>
-__forceinline__ void place_tile(Tile &tile, const TileGrid &grid, const ClusterPlace &place, u32 index, u32 m_tiles,
-                                int rows, int step, int span = 1, int first_column = 0) {
+// Sets the rows and columns of this block's part of cluster tile `index`, in the order that TileGrid describes. Each
+// block takes `step` rows.
+__forceinline__ void place_tile(Tile &tile, const TileGrid &grid, const ClusterPlace &place, u32 index, int step) {
     const u32 top = index / grid.raster_tiles * grid.raster_height.value, in_group = index - top * grid.n_tiles;
-    const u32 height = min(grid.raster_height.value, m_tiles - top);
-    const u32 across = height == grid.raster_height.value ? in_group / grid.raster_height
-                       : RAGGED && height == 1            ? in_group
-                                                          : in_group / height;
-    u32 down = in_group - across * height;
-    // Each column starts one row further down. Otherwise some blocks would get a group's short last tile every time.
-    if (RAGGED && height > 1)
-        down = (down + across) % height;
+    const u32 height = min(grid.raster_height.value, grid.m_tiles - top);
+    const u32 across = height == grid.raster_height.value ? in_group / grid.raster_height : in_group / height;
+    const u32 down = in_group - across * height;
     tile.row = ((top + down) * place.shape.cluster_m + place.m) * step;
-    tile.rows = clamp(rows - tile.row, 0, step);
-    tile.column = first_column + (across * span * place.shape.cluster_n + place.n) * TILE_N;
+    tile.rows = clamp(grid.m - tile.row, 0, step);
+    tile.column = (across * place.shape.cluster_n + place.n) * TILE_N;
     tile.columns = clamp(grid.n - tile.column, 0, TILE_N);
     tile.exists = true;
 }
@@ -89,8 +86,10 @@ struct ConsumerWarp {
 
     __forceinline__ int index() const { return 4 * warpgroup + quarter; }
     __forceinline__ int warpgroup_x(int pass) const { return (warpgroup * X_PASSES + pass) * 64; }
-    __forceinline__ int lane_x(int pass) const { return warpgroup_x(pass) + quarter * 16 + lane_index() / 4; }
-    __forceinline__ int lane_y(int fragment) const { return fragment * 8 + lane_index() % 4 * 2; }
+    __forceinline__ int lane_x(int pass, int lane = lane_index()) const {
+        return warpgroup_x(pass) + quarter * 16 + lane / 4;
+    }
+    __forceinline__ int lane_y(int fragment, int lane = lane_index()) const { return fragment * 8 + lane % 4 * 2; }
 };
 
 // A lane's FP32 sums.

@@ -243,7 +243,7 @@ struct ExpertsEpilogue {
     static constexpr bool USES_STORE_WARP = false;
 
     static __forceinline__ void set_up(const Params &) {}
-    static __forceinline__ void run_in_store_warp(const Params &) {}
+    static __forceinline__ void run_in_store_warp(const Params &, const ClusterPlace &) {}
 
     // K is never split, so a row's bits do not depend on the tile.
     static_assert(!CAN_SPLIT && STRIP_COLUMNS == 64);
@@ -286,8 +286,8 @@ struct ExpertsEpilogue {
             return tile.columns / (TILE_N / PAIR_CHANNELS);
     }
 
-    static __forceinline__ void write_tile(const Params &p, const Tile &tile, bool, ConsumerWarp warp,
-                                           Accumulator &sum) {
+    static __forceinline__ void write_tile(const Params &p, const Tile &tile, bool, ConsumerWarp warp, Accumulator &sum,
+                                           StageReader &) {
         const SwiGlu part(p, tile, warp);
         const int role = uniform(tile.d_batch);
         if (part.in_use() || part.helps_partner(tile, role)) {
@@ -307,7 +307,7 @@ struct ExpertsEpilogue {
 
     // Fences this thread's stores to other GPUs. They reach those ranks' last kernels by [grid], then this rank's
     // barrier.
-    static __forceinline__ void finish_last_tile(const Params &, const Tile &, ConsumerWarp) {
+    static __forceinline__ void finish_last_tile(const Params &, const Tile &, ConsumerWarp, StageReader &) {
         if constexpr (RANKS > 1)
             fence_across_gpus();
     }

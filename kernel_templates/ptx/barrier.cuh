@@ -38,6 +38,17 @@ __forceinline__ void barrier_arrive_at_peer(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// The same two, for `count` threads at once.
+__forceinline__ void barrier_arrive(u32 barrier, u32 count) {
+    jitter();
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
+__forceinline__ void barrier_arrive_at_peer(u32 barrier, u32 count) {
+    jitter();
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
 __forceinline__ void barrier_arrive_expecting(u32 barrier, u32 bytes) {
     jitter();
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -107,6 +118,21 @@ __forceinline__ void meet_once() {
         asm volatile("bar.sync 13, %0;" ::"n"(THREADS) : "memory");
     else
         asm volatile("bar.arrive 13, %0;" ::"n"(THREADS) : "memory");
+}
+
+// As sync_block, once in a kernel. The first warp does `work` as soon as it has arrived, and holds up no other.
+template <int WARPS, class Work>
+__forceinline__ void sync_block_around(int warp, Work work) {
+    if (warp == 0) {
+        asm volatile("bar.arrive 14, %0;" ::"n"(32 * WARPS) : "memory");
+        work();
+        asm volatile("bar.sync 15, 64;" ::: "memory");
+    } else {
+        asm volatile("bar.sync 14, %0;" ::"n"(32 * WARPS) : "memory");
+        if (warp == 1)
+            asm volatile("bar.arrive 15, 64;" ::: "memory");
+    }
+    jitter();
 }
 
 // Orders nothing but publish_barriers.

@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "dgjit/gemm.h"
 #include "ops/gemm/maths.h"
+#include "ops/gemm/sizes.h"
 #include "ops/tensor.h"
 
 const char *const gemm_config_names[] = {"tile_m",    "tile_n",    "warpgroups", "swapped",         "loop",   "stages",
@@ -31,7 +32,8 @@ static void budget_registers(const gemm_tile *tile, int needed, gemm_kernel *ker
         if ((needed <= uneven_share && kernel->mma_width / 2 + OTHER_REGISTERS <= even_share) ||
             kernel->blocks_per_sm == 1) {
             kernel->consumer_registers = (int)min64(uneven_share, MAX_CONSUMER_REGISTERS);
-            kernel->producer_registers = PRODUCER_REGISTERS;
+            kernel->producer_registers =
+                tile->warpgroups == 1 && kernel->blocks_per_sm == 1 ? 2 * PRODUCER_REGISTERS : PRODUCER_REGISTERS;
             return;
         }
     }
@@ -89,9 +91,16 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given) {
         kernel.subtiles = kernel.x_passes * (int)ceil_div(kernel.y_rows, subtile_y);
         kernel.subtile_bytes = 64 * subtile_y * dtype_bytes(gemm->out);
     }
+    /* Shorter tiles have room for a long ring anyway. */
+    kernel.may_lend = tile->m > 64 && !gemm_has_unaligned_output(gemm) && kernel.subtiles == 2 &&
+                      tile->warpgroups * kernel.subtile_bytes <= kernel.operand_bytes;
     kernel.strip_columns = (int)common_power_of_two(tile->n, GEMM_STRIP_BYTES / dtype_bytes(gemm->out));
     kernel.can_split =
         !gemm_groups_rows(gemm) && gemm->kind != GEMM_ALONG_K && (free_height || tile->m * tile->n <= 128 * 192);
+    /* Longer runs make wider stores, but leave warps idle if a narrow tile has many parts. */
+    const bool has_wide_stores =
+        kernel.can_split && !tile->swapped && gemm->out != DG_FP32 && !gemm_has_unaligned_output(gemm);
+    kernel.split_run = !has_wide_stores ? 1 : tile->n > 64 && tile->n % 32 == 0 ? 4 : 2;
     return kernel;
 }
 
@@ -107,9 +116,10 @@ gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_con
         .staged_subtiles = config->scratch == SCRATCH_ONE_SUBTILE ? (int)min64(kernel->subtiles, 1) : kernel->subtiles};
     const int ring_end = layout.ring_offset + config->stages * kernel->operand_bytes;
     const int scratch_bytes =
-        gemm_tile_parts(config) > 1 ? (int)ceil_div(fragments, config->split) * gemm_tile_parts(config) * FRAGMENT_BYTES
-        : kernel->scratch_bytes     ? kernel->scratch_bytes
-                                    : config->tile.warpgroups * layout.staged_subtiles * kernel->subtile_bytes;
+        gemm_tile_parts(config) > 1 ? (int)round_up(ceil_div(fragments, config->split), kernel->split_run) *
+                                          gemm_tile_parts(config) * FRAGMENT_BYTES
+        : kernel->scratch_bytes ? kernel->scratch_bytes
+                                : config->tile.warpgroups * layout.staged_subtiles * kernel->subtile_bytes;
     layout.scratch_offset = config->scratch == SCRATCH_IN_RING ? layout.ring_offset : ring_end;
     layout.total_bytes = (int)max64(ring_end, layout.scratch_offset + scratch_bytes);
     return layout;

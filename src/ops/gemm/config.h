@@ -6,6 +6,8 @@
 
 enum { GEMM_STRIP_BYTES = 128 /* The widest row that TMA swizzles. */, GEMM_MAX_RESIDENT = 3 /* Blocks on an SM. */ };
 
+enum { GEMM_LEAST_DEALT = 100 }; /* Batches for each part. */
+
 /* The part of a config that is compiled in. kernel_templates/gemm/tile.cuh explains the terms. */
 typedef struct {
     int32_t m, n;
@@ -20,8 +22,8 @@ static inline int gemm_k_warpgroups(const gemm_tile *tile) {
 }
 
 typedef enum {
-    SCRATCH_IN_RING, /* Only if no block gets a second tile. */
-    SCRATCH_ONE_SUBTILE,
+    SCRATCH_IN_RING,     /* Only if no block gets a second tile. */
+    SCRATCH_ONE_SUBTILE, /* For each warpgroup. The others wait for it, or borrow a stage. */
     SCRATCH_WHOLE_TILE
 } gemm_scratch;
 
@@ -55,7 +57,9 @@ typedef struct {
     int scratch_bytes;                          /* Not 0: what an epilogue that stages no subtiles needs. */
     int b_tile_grain; /* Not 0: a tile's rows of B may start at any multiple of this power of two. */
     int b_up_row;     /* Not 0: B is stored as gemm/interleaved_rows.cuh says. */
+    int split_run;    /* The fragments of a split's sums that travel together. */
     bool can_split;
+    bool may_lend;          /* A stage has room for half of the results. */
     bool b_scales_in_words; /* Whatever the call. */
     bool b_has_gap;         /* The two halves of a tile's rows of B may lie apart. */
 } gemm_kernel;
@@ -84,6 +88,13 @@ static inline bool gemm_has_short_rows(const gemm_problem *gemm) {
 /* The K blocks of all batches of a batch-reduced product. */
 int64_t gemm_reduced_blocks(const gemm_problem *gemm);
 
+/* Whether its parts take the batches in turn. The GPU then reads one stretch of memory at a time, which is a hundredth
+ * faster. No part may get that much more than its share. */
+static inline bool gemm_deals_batches(const gemm_problem *gemm, const gemm_config *config) {
+    return gemm->kind == GEMM_BATCH_REDUCE &&
+           gemm->batches >= (int64_t)GEMM_LEAST_DEALT * config->partials * config->split;
+}
+
 /* Tiles of a whole cluster along M, in one batch or the largest possible group, and along N. */
 static inline int64_t gemm_m_tiles(const gemm_problem *gemm, const gemm_config *config) {
     return ceil_div(gemm->m, (int64_t)config->tile.m * config->cluster_m);
@@ -100,6 +111,10 @@ static inline int gemm_cluster_size(const gemm_config *config) {
 /* As in PipelineParams. A block whose ring holds its whole tile requests all of B at once anyway. */
 static inline bool gemm_next_starts_late(const gemm_problem *gemm, const gemm_config *config) {
     return gemm->kind != GEMM_BATCH_REDUCE && gemm_k_blocks(gemm) > (int64_t)config->split * config->stages;
+}
+
+static inline bool gemm_lends_stage(const gemm_kernel *kernel, const gemm_config *config) {
+    return kernel->may_lend && config->scratch == SCRATCH_ONE_SUBTILE && config->split == 1 && config->stages >= 4;
 }
 
 /* The sums that meet for each element of a tile. */

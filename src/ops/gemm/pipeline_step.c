@@ -5,7 +5,7 @@
 #include "ops/tensor.h"
 #include "weights/panels.h"
 
-enum { MN_MAJOR_BOX_ROWS = 64, RAGGED_BOX_ROWS = 64 };
+enum { MN_MAJOR_BOX_ROWS = 64, RAGGED_BOX_ROWS = 64, LONG_READ_BYTES = 48 << 20 };
 
 static void add_mmas(plan_step *step, const gemm_problem *gemm, const gemm_tile *tile, const gemm_kernel *kernel) {
     const bool a_transposed = gemm->a_major == MAJOR_MN, b_transposed = gemm->b_major == MAJOR_MN;
@@ -56,6 +56,7 @@ static void add_constants(plan_step *step, const gemm_policies *policies, const 
                                          {"LEAST_WIDTH", kernel->least_width},
                                          {"MATH_LOOP", tile->loop},
                                          {"CAN_SPLIT", kernel->can_split},
+                                         {"SPLIT_RUN", kernel->split_run},
                                          {"STAGE_K", gemm_math_of(gemm)->stage_k},
                                          {"A_ROW_BYTES", gemm_row_bytes(gemm, GEMM_A)},
                                          {"B_ROW_BYTES", gemm_row_bytes(gemm, GEMM_B)},
@@ -63,6 +64,7 @@ static void add_constants(plan_step *step, const gemm_policies *policies, const 
                                          {"HAS_PADDING", policies->has_padding},
                                          {"HEAD_GAPS", gemm->head_mid != 0},
                                          {"SUBTILE_BYTES", kernel->subtile_bytes},
+                                         {"MAY_LEND", kernel->may_lend},
                                          {"STRIP_COLUMNS", kernel->strip_columns},
                                          {"BLOCKS_PER_SM", kernel->blocks_per_sm},
                                          {"CONSUMER_REGISTERS", kernel->consumer_registers},
@@ -171,14 +173,17 @@ TmaParams gemm_tma_params(const gemm_problem *gemm, int slot, const gemm_config 
                        .sharers = is_a ? along_n : whole_group / along_n,
                        .streams = (!is_a || reduces) && config->b_streams,
                        .prefetch_blocks = !is_a || reduces ? config->prefetch_blocks : 0,
+                       .skipped_batches = gemm_deals_batches(gemm, config) ? config->partials * config->split - 1 : 0,
                        .k_lead = (int)gemm->k_lead};
 }
 
-/* Bytes that leave L2 first may be gone before the later stage that a wider fetch brings along is loaded. */
+/* Bytes that leave L2 first may be gone before the later stage that a wider fetch brings along is loaded. A wider one
+ * also delays a block's first stages, which only a long read makes up for. */
 static bool fetches_narrowly(const gemm_problem *gemm, const TmaParams *params) {
     if (gemm_groups_rows(gemm))
         return params->streams && gemm_row_bytes(gemm, GEMM_B) < GEMM_STRIP_BYTES;
-    return params->streams && (gemm->kind == GEMM_BATCH_REDUCE || gemm_has_short_rows(gemm));
+    const double bytes = (double)gemm->n * (double)gemm_reduced_blocks(gemm) * gemm_row_bytes(gemm, GEMM_B);
+    return params->streams && (gemm->kind == GEMM_BATCH_REDUCE || gemm_has_short_rows(gemm) || bytes < LONG_READ_BYTES);
 }
 
 tensor_map_layout gemm_tma_layout(const gemm_problem *gemm, const TmaParams *params, int slot) {
@@ -213,8 +218,13 @@ void gemm_append_panels(plan_step *step, const gemm_source *source, const TmaPar
 
 PipelineParams gemm_pipeline_params(const gemm_config *config, const gemm_kernel *kernel) {
     const gemm_shared_layout shared = gemm_lay_out_shared(kernel, config);
-    return (PipelineParams){config->cluster_n, config->cluster_m,  config->split,
-                            config->stages,    shared.ring_offset, shared.scratch_offset};
+    return (PipelineParams){config->cluster_n,
+                            config->cluster_m,
+                            config->split,
+                            config->stages,
+                            shared.ring_offset,
+                            shared.scratch_offset,
+                            .lends_stage = gemm_lends_stage(kernel, config)};
 }
 
 OutputParams gemm_output_params(const gemm_problem *gemm) {

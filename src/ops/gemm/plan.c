@@ -121,7 +121,8 @@ static void append_epilogue(plan_step *step, const main_launch *launch) {
                                 .terms_offset = shared.terms_offset,
                                 .staged_subtiles = config->split > 1 ? 0 : shared.staged_subtiles,
                                 .store_by_tma = kernel->subtiles > 0 && gaps_between_strips && !unaligned,
-                                .paces_stores = gemm_k_blocks(gemm) > UNPACED_BLOCKS,
+                                .paces_stores =
+                                    gemm_k_blocks(gemm) > UNPACED_BLOCKS && !gemm_lends_stage(kernel, config),
                                 .d_streams = config->d_streams};
     const size_t at = STEP_APPEND_PARAMS(step, params);
     step_add_constant(step, "UNALIGNED_OUTPUT", unaligned);
@@ -157,13 +158,15 @@ static TileGrid tile_grid(const gemm_problem *gemm, const gemm_config *config, i
 
 static UniformParams uniform_params(const gemm_problem *gemm, const gemm_config *config) {
     const bool reduces = gemm->kind == GEMM_BATCH_REDUCE;
-    const int64_t all_blocks = reduces ? gemm_reduced_blocks(gemm) : gemm_k_blocks(gemm);
+    const bool deals = gemm_deals_batches(gemm, config);
+    const int64_t all_blocks = deals ? gemm->batches : reduces ? gemm_reduced_blocks(gemm) : gemm_k_blocks(gemm);
     const int64_t parts = (int64_t)config->partials * config->split;
     return (UniformParams){.grid = tile_grid(gemm, config, 1),
                            .k_blocks = (int)gemm_k_blocks(gemm),
                            .part_blocks = (int)(all_blocks / parts),
                            .longer_parts = (int)(all_blocks % parts),
                            .reduces = reduces && all_blocks > 0,
+                           .deals_batches = deals,
                            .tile_rows = config->tile.m};
 }
 
@@ -173,7 +176,8 @@ static int span_of(const gemm_problem *gemm, const gemm_config *config) {
     int64_t span = min64(SPAN_BLOCKS / max64(gemm_k_blocks(gemm), 1), tiles / ((int64_t)LEAST_SPANS * config->blocks));
     while (span > 1 && n_tiles % span != 0)
         span--;
-    return gemm->claims_tiles && config->tile.m <= 32 ? (int)max64(span, 1) : 1;
+    return gemm->claims_tiles && config->tile.m <= GEMM_SPANNED_ROWS && config->cluster_m == 1 ? (int)max64(span, 1)
+                                                                                               : 1;
 }
 
 static RowGroupsParams row_groups_params(const main_launch *launch) {

@@ -31,7 +31,7 @@ static const tile_option uniform_tiles[] = {
 static const tile_option row_scales_tiles[] = {
     {NARROW(8), 0, 8}, {NARROW(16), 8, 32}, {NARROW(32), 16, 64},
     {SHORT(32), 16, 1024}, {SHORT(64), 16, 2048}, {SHORT(96), 32, 2048},
-    {TALL(64), 64, 0}, {TALL(96), 64, 0}, {DEEP(96), 512, 0}, {DEEP(104), 512, 0}, {DEEP(112), 512, 0}};
+    {TALL(64), 64, 0}, {TALL(96), 64, 0}, {TALL(112), 64, 0}, {DEEP(96), 512, 0}, {DEEP(104), 512, 0}, {DEEP(112), 512, 0}};
 
 /* By expected rows. A group that outgrows its tile reads B twice, so tiles leave room. */
 static const tile_option row_groups_tiles[] = {
