@@ -84,7 +84,7 @@ inline void multiply(const router_params &p) {
     const u32 token = first_token + own_token, pair = slab * BLOCK_PAIRS + own_pair;
     char *const record = record_at(p, token, split, pair);
     const char *const x = own_part(p.x + (first_token + row) * p.x_stride);
-    begin_kernel();
+    wait_for_earlier_kernels();
     tokens.load(x, first_token + row < p.gate.tokens ? left : 0);
     keep_loads_together();
 
@@ -95,6 +95,9 @@ inline void multiply(const router_params &p) {
 #pragma unroll
     for (int i = 0; i < 2; i++)
         partials[warp][2 * column + i][row] = {sums[0][i] + sums[1][i], sums[0][i + 2] + sums[1][i + 2]};
+    // With constant weights. Any sooner, and the next kernel's loads would delay those of x, and its blocks would crowd
+    // onto the idle SMs.
+    let_next_kernel_start();
     sync_block(); // [barrier]
     if (own_token >= ROUTER_TOKENS || token >= p.gate.tokens || pair >= PAIRS)
         return;
