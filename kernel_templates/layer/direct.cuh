@@ -6,21 +6,25 @@
 //   First linear   blockIdx.y is a token's term. The block applies the activation, and writes that term's h.
 //   Second linear  blockIdx.y is a token. The block's K runs through all of its terms, so the result is y.
 // The second starts while the first still runs, and requests its weights before it waits: all but h is [settled].
-// Constants: IS_SECOND, WEIGHTS_ON_INPUT, HAS_SHARED, HAS_SHARED_GATE, SLOT_BYTES, MAX_WARPS, and those of the files
-// below.
+// Constants: IS_SECOND, WEIGHTS_ON_INPUT, HAS_SHARED, HAS_SHARED_GATE, SLOT_BYTES, ADJACENT_ROWS, MAX_WARPS, and those
+// of the files below.
 #include "layer/expert_activation.cuh"
+#include "layer/prefetch_shared.cuh"
 #include "layer/slots.cuh"
 #include POLICY(WEIGHTS) // direct_rows.cuh, direct_panels.cuh
 
 static_assert(sizeof(direct_params) == PARAM_BYTES);
 
 using Weights = WEIGHTS;
-static_assert(SLOT_BYTES == Weights::SLOT_BYTES);
+static_assert(SLOT_BYTES == Weights::SLOT_BYTES && ADJACENT_ROWS == Weights::ADJACENT_ROWS);
 constexpr int TERMS = TOPK + HAS_SHARED, BLOCK_TERMS = IS_SECOND ? TERMS : 1;
 static_assert(TERMS <= DIRECT_MAX_TERMS);
+// A block's rows are so many gate rows, then their up rows, and so on. 0: they are in the matrix's order.
+constexpr int GATE_ROWS = !IS_SECOND && GATING == GATING_HALVES ? ADJACENT_ROWS : 0;
 
 struct Term {
-    const char *matrix, *input;
+    const char *matrix;
+    u32 slot;
     int expert;
     float weight, amax;
 };
@@ -48,31 +52,40 @@ struct Block {
     const direct_linear &linear_of(bool is_shared) const { return IS_SECOND ? p.linears[is_shared] : own(); }
     char *h_of(u32 slot) const { return p.h + (token * TERMS + slot) * p.h_stride; }
 
-    // The block's `index`-th slab. Gate and up slabs that belong together are neighbours.
-    u32 slab(u32 index) const {
-        const u32 among_all = blockIdx.x * p.slabs + index;
-        return !IS_SECOND && GATING == GATING_HALVES
-                   ? among_all / 2 + among_all % 2 * (own().n / (2 * DIRECT_SLAB_ROWS))
-                   : among_all;
+    // The matrix's row for the block's `index`-th.
+    u32 row(u32 index) const {
+        const u32 among_all = blockIdx.x * p.slabs * DIRECT_SLAB_ROWS + index;
+        if constexpr (GATE_ROWS > 0)
+            return among_all / (2 * GATE_ROWS) * GATE_ROWS + among_all % GATE_ROWS +
+                   among_all / GATE_ROWS % 2 * (own().n / 2);
+        return among_all;
     }
+
+    // The first rows of the two halves of the block's `index`-th slab.
+    uint2 slab(u32 index) const { return {row(index * DIRECT_SLAB_ROWS), row(index * DIRECT_SLAB_ROWS + 8)}; }
     bool has_slab(u32 index) const { return (blockIdx.x * p.slabs + index) * DIRECT_SLAB_ROWS < own().n; }
 
-    // For the first warp, a term in each lane.
-    void find_terms() const {
-        const u32 slot = IS_SECOND ? lane_index() : own_slot;
-        const bool is_lane = lane_index() < BLOCK_TERMS, is_routed = is_lane && slot < TOPK;
+    // A slot past the last reads that one's id, so that no branch waits for it.
+    const char *id_address(u32 slot) const { return slots.id_address(token * TOPK + min(slot, TOPK - 1)); }
+
+    Term term_of(u32 slot, i64 id) const {
+        const bool is_routed = slot < TOPK, is_shared = HAS_SHARED && slot == TOPK;
         const float weight = is_routed && WEIGHTS_ON_INPUT != IS_SECOND ? slots.weights(token)[slot] : 1;
-        int expert[1] = {is_lane ? 0 : NO_EXPERT};
-        if (is_routed)
-            slots.find_experts(token * TOPK + slot, 0, expert);
-        const u32 present = __ballot_sync(ALL_LANES, expert[0] != NO_EXPERT);
-        const u32 routed = __ballot_sync(ALL_LANES, is_routed) & present;
-        const direct_linear &linear = linear_of(HAS_SHARED && slot == TOPK);
-        if (expert[0] != NO_EXPERT)
-            terms.list[__popc(present & ((1U << lane_index()) - 1))] = {
-                linear.weights + expert[0] * linear.expert_bytes, h_of(slot), expert[0], weight, AMAX_FLOOR};
+        const direct_linear &linear = linear_of(is_shared);
+        int experts[1];
+        slots.map_ids({id}, experts);
+        const int expert = is_routed ? experts[0] : is_shared ? 0 : NO_EXPERT;
+        return {linear.weights + expert * linear.expert_bytes, slot, expert, weight, AMAX_FLOOR};
+    }
+
+    // For the second linear's first warp, a term in each lane.
+    void list_terms() const {
+        const Term term = term_of(lane_index(), load_index<ID_BYTES>(id_address(lane_index())));
+        const u32 present = __ballot_sync(ALL_LANES, term.expert != NO_EXPERT);
+        if (term.expert != NO_EXPERT)
+            terms.list[__popc(present & ((1U << lane_index()) - 1))] = term;
         if (lane_index() == 0)
-            terms.routed = __popc(routed), terms.count = __popc(present);
+            terms.routed = __popc(present) - HAS_SHARED, terms.count = __popc(present);
     }
 
     u32 unit_count() const {
@@ -93,10 +106,8 @@ struct Block {
         return IS_SECOND && HAS_SHARED_GATE && term == terms.routed ? p.gates[token] : terms.list[term].weight;
     }
 
-    float channel_scale(const direct_linear &linear, const char *matrix, u32 row) const {
-        return Weights::HAS_CHANNEL_SCALES
-                   ? __uint_as_float(load_global(matrix + linear.scales + 4 * min(row, linear.n - 1)))
-                   : 1;
+    const char *channel_scale(const direct_linear &linear, const char *matrix, u32 row) const {
+        return matrix + linear.scales + 4 * min(row, linear.n - 1);
     }
 
     float bias(u32 term, u32 row) const {
@@ -111,14 +122,16 @@ struct Block {
         return shared_pointer<float>(p.scales_offset) + term * p.slabs * DIRECT_SLAB_ROWS;
     }
 
-    void load_channel_scales() const {
+    // They arrive with the first of the weights.
+    void copy_channel_scales() const {
         const u32 rows = p.slabs * DIRECT_SLAB_ROWS;
-#pragma unroll 2
-        for (u32 i = threadIdx.x; i < terms.count * rows; i += blockDim.x) {
-            const u32 term = i / rows;
-            channel_scales(0)[i] = channel_scale(linear_of(HAS_SHARED && term == terms.routed), terms.list[term].matrix,
-                                                 blockIdx.x * rows + i - term * rows);
-        }
+#pragma unroll 1
+        for (u32 term = threadIdx.x / 32; term < terms.count; term += blockDim.x / 32)
+#pragma unroll 1
+            for (u32 row = lane_index(); row < rows; row += 32)
+                copy_word(shared_address(p.scales_offset + 4 * (term * rows + row)),
+                          channel_scale(linear_of(HAS_SHARED && term == terms.routed), terms.list[term].matrix,
+                                        blockIdx.x * rows + row));
     }
 };
 
@@ -126,88 +139,104 @@ struct Block {
 // [barrier].
 struct WeightStream {
     const Block &block;
-    const u32 warp = uniform(threadIdx.x / 32), index = warp / block.p.team;
-    const u32 ring = shared_address(block.p.ring_offset + warp * block.p.depth * Weights::SLOT_BYTES);
+    const direct_params &p = block.p;
+    const u32 warp = uniform(threadIdx.x / 32), index = warp / p.team, first = uniform(warp - index * p.team);
+    const u32 ring = shared_address(p.ring_offset + warp * p.depth * Weights::SLOT_BYTES);
     const u32 end = block.has_slab(index) ? uniform(block.unit_count()) : 0;
-    Weights::Source source;
-    u32 term_first = 0, term_end = 0; // The units that `source` has.
+    Weights::Source source{block.linear_of(false), block.slab(index)};
+    const char *matrix;
+    u32 term_first = 0, term_end = 0; // In the second linear, the units that `matrix` has.
+
+    // Returns the unit's K block.
+    u32 seek(u32 unit) {
+        if (IS_SECOND && unit >= term_end) {
+            const Place place = block.place_of(unit);
+            if (place.is_shared)
+                source = {p.linears[1], block.slab(index)};
+            matrix = block.terms.list[place.term].matrix;
+            term_first = unit - place.k_block;
+            term_end = place.is_shared ? end : term_first + p.linears[0].k_blocks;
+        }
+        return unit - term_first;
+    }
 
     void request(u32 slot, u32 unit) {
         if (unit < end) {
-            if (unit >= term_end) {
-                const Place place = block.place_of(unit);
-                const direct_linear &linear = block.linear_of(place.is_shared);
-                source = {linear, block.terms.list[place.term].matrix, block.slab(index)};
-                term_first = unit - place.k_block, term_end = term_first + linear.k_blocks;
-            }
-            source.copy(ring + slot * Weights::SLOT_BYTES, unit - term_first);
+            const u32 k_block = seek(unit);
+            source.copy(ring + slot * Weights::SLOT_BYTES, matrix, k_block);
         }
         commit_copies();
     }
 
     void start() {
 #pragma unroll 1
-        for (u32 slot = 0; slot < block.p.depth; slot++)
-            request(slot, warp % block.p.team + slot * block.p.team);
+        for (u32 slot = 0; slot < p.depth; slot++)
+            request(slot, first + slot * p.team);
+    }
+
+    // Of the lane's two rows. The first linear has one term, and so applies them to its sums.
+    float2 channel_scales(u32 unit) const {
+        if constexpr (!IS_SECOND || !Weights::HAS_CHANNEL_SCALES)
+            return {1, 1};
+        const float *own =
+            block.channel_scales(block.place_of(unit).term) + index * DIRECT_SLAB_ROWS + lane_index() / 4;
+        return {own[0], own[8]};
     }
 
     // The lane's part of its two rows' sums.
     float2 multiply(const Vector &vector) {
-        const direct_params &p = block.p;
         float2 sums = {};
 #pragma unroll 1
-        for (u32 unit = warp % p.team, slot = 0; unit < end;
-             unit += p.team, slot = slot + 1 == p.depth ? 0 : slot + 1) {
+        for (u32 unit = first, slot = 0; unit < end; unit += p.team, slot = slot + 1 == p.depth ? 0 : slot + 1) {
+            const float2 scales = channel_scales(unit);
             wait_for_copies<DIRECT_MAX_DEPTH - 1>(p.depth - 1);
             __syncwarp();
             const float2 product = Weights::multiply(Weights::read(ring + slot * Weights::SLOT_BYTES), vector, unit);
             __syncwarp();
             request(slot, unit + p.depth * p.team);
-            const float *scales =
-                block.channel_scales(block.place_of(unit).term) + index * DIRECT_SLAB_ROWS + lane_index() / 4;
-            constexpr bool SCALED = IS_SECOND && Weights::HAS_CHANNEL_SCALES;
-            sums = {fmaf(product.x, SCALED ? scales[0] : 1, sums.x), fmaf(product.y, SCALED ? scales[8] : 1, sums.y)};
+            sums = {fmaf(product.x, scales.x, sums.x), fmaf(product.y, scales.y, sums.y)};
         }
         return sums;
     }
 };
 
-// A thread's next runs of the block's inputs, on their way to the vector.
-struct InputBatch {
-    static constexpr int COUNT = 4;
-    const Block &block;
-    const u32 run_count;
-    InputRun<TYPE, RUN> runs[COUNT];
+// Starts a run of a linear's input on its way to the vector. `column` counts from the input's first.
+inline void copy_run(u32 index, const char *from, int column, const direct_linear &linear) {
+    const int available = column >= 0 ? linear.k - column : 0;
+    InputRun<TYPE, RUN> run;
+    if (__builtin_expect(run.is_whole(from, available), true))
+        return copy_quad(Vector::values(0) + index * sizeof(uint4), from);
+    run.load_each(from, available);
+    Vector::run(index) = {run.words[0], run.words[1], run.words[2], run.words[3]};
+}
 
-    static u32 index(u32 first, int i) { return first + i * blockDim.x + threadIdx.x; }
+// Where the thread's first run of x is.
+inline const char *own_x(const Block &block) {
+    return block.p.x + block.token * block.p.x_stride + 2 * (int(threadIdx.x * RUN) - block.own().k_lead);
+}
 
-    void load(u32 first) {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            runs[i] = {};
-            if (index(first, i) >= run_count)
-                continue;
-            const Place place = block.place_of(index(first, i) / UNIT_RUNS);
-            const direct_linear &linear = block.linear_of(place.is_shared);
-            const int column = place.k_block * DIRECT_UNIT_K + index(first, i) % UNIT_RUNS * RUN - linear.k_lead;
-            const char *row =
-                IS_SECOND ? block.terms.list[place.term].input : block.p.x + block.token * block.p.x_stride;
-            if (column >= 0)
-                runs[i].load(row + 2 * column, linear.k - column);
-        }
-    }
-
-    // Given the first batch, copies all the inputs.
-    void copy_all() {
+inline void copy_x(const Block &block, const char *from, u32 run_count) {
 #pragma unroll 1
-        for (u32 first = 0; first < run_count; load(first += COUNT * blockDim.x))
-#pragma unroll
-            for (int i = 0; i < COUNT; i++)
-                if (index(first, i) < run_count)
-                    Vector::run(index(first, i)) = {runs[i].words[0], runs[i].words[1], runs[i].words[2],
-                                                    runs[i].words[3]};
+    for (u32 index = threadIdx.x; index < run_count; index += blockDim.x, from += blockDim.x * sizeof(uint4))
+        copy_run(index, from, index * RUN - block.own().k_lead, block.own());
+    commit_copies();
+}
+
+// Brings h to the vector. A thread works out its first address before it waits for the first linear.
+inline void await_h(const Block &block, u32 run_count) {
+#pragma unroll 1
+    for (u32 index = threadIdx.x; index < max(run_count, blockDim.x); index += blockDim.x) {
+        const Place place = block.place_of(index / UNIT_RUNS);
+        const direct_linear &linear = block.linear_of(place.is_shared);
+        const int column = place.k_block * DIRECT_UNIT_K + index % UNIT_RUNS * RUN - linear.k_lead;
+        const char *const from = block.h_of(block.terms.list[min(place.term, TERMS - 1)].slot) + 2 * column;
+        if (index < blockDim.x)
+            begin_kernel();
+        if (index < run_count)
+            copy_run(index, from, column, linear);
     }
-};
+    wait_for_words();
+}
 
 // One block of each token finds its shared gate, for the second linear.
 inline void store_shared_gate(const Block &block) {
@@ -249,19 +278,21 @@ inline void finish_vector(const Block &block, const Vector &vector) {
     }
 }
 
-// A thread's row among the block's, and what becomes of its sum. Making one starts those loads.
+// A thread's row among the block's, and what becomes of its sum.
 struct OutputRow {
     const Block &block;
     const u32 index = threadIdx.x / DIRECT_SLAB_ROWS;
-    const u32 row = block.slab(index) * DIRECT_SLAB_ROWS + threadIdx.x % DIRECT_SLAB_ROWS;
+    const u32 row = block.row(threadIdx.x);
     const bool exists = index < block.p.slabs && block.has_slab(index) && row < block.own().n;
     float scale = 1, bias = 0;
 
-    explicit OutputRow(const Block &block) : block(block) {
+    // Starts the loads of its scale and bias.
+    void load_terms() {
         if (!exists)
             return;
         if constexpr (!IS_SECOND) {
-            scale = block.channel_scale(block.own(), block.terms.list[0].matrix, row);
+            if constexpr (Weights::HAS_CHANNEL_SCALES)
+                scale = __uint_as_float(load_global(block.channel_scale(block.own(), block.terms.list[0].matrix, row)));
             bias = block.bias(0, row);
         } else if (block.p.linears[0].bias) {
 #pragma unroll 4
@@ -279,7 +310,7 @@ struct OutputRow {
             if (exists)
                 store_element<TYPE>(block.p.y + block.token * block.p.y_stride + 2 * row, sum);
         } else {
-            constexpr int TO_UP = GATING == GATING_HALVES ? DIRECT_SLAB_ROWS : GATING == GATING_INTERLEAVED;
+            constexpr int TO_UP = GATING == GATING_HALVES ? GATE_ROWS : GATING == GATING_INTERLEAVED;
             const float gate = element_to_float<TYPE>(float_to_element<TYPE>(sum)),
                         up = __shfl_xor_sync(ALL_LANES, gate, TO_UP);
             const float h =
@@ -290,18 +321,37 @@ struct OutputRow {
     }
 };
 
-// Memory is idle while the router runs, and the shared experts' weights do not depend on its result.
-inline void prefetch_and_wait(const Block &block) {
+// Up to its first requests for weights, all that the first linear does adds to the call's time. So it works out its
+// addresses before it waits, and every warp reads the id for itself. Returns false if the block has nothing to do.
+inline bool start_first(const Block &block, WeightStream &weights, const Vector &vector) {
     const direct_params &p = block.p;
-    const u32 first_byte = threadIdx.x * LINE_BYTES, among_all = blockIdx.y * gridDim.x + blockIdx.x;
+    const char *const id_address = computed_once((char *)block.id_address(block.own_slot));
+    const char *const x = computed_once((char *)own_x(block));
+    weights.source.pin();
     if (threadIdx.x == 0)
-        prefetch_line(block.slots.id_address(block.token * TOPK));
-    if (blockIdx.x == 0 && first_byte < 2 * block.own().k)
-        prefetch_line(p.x + block.token * p.x_stride + first_byte);
-    if (HAS_SHARED && threadIdx.x == 32 && p.shared_part_bytes > 0)
-        prefetch_bytes_to_l2(p.linears[1].weights + among_all * p.shared_part_bytes, p.shared_part_bytes,
-                             L2_EVICT_NORMAL);
+        prefetch_line(id_address);
+    if (blockIdx.x == 0 && threadIdx.x * LINE_BYTES < 2 * block.own().k)
+        prefetch_line(p.x + block.token * p.x_stride + threadIdx.x * LINE_BYTES);
+    if (HAS_SHARED && threadIdx.x == 32)
+        prefetch_shared_experts(p.prefetch);
     wait_for_earlier_kernels();
+
+    const i64 id = load_index<ID_BYTES>(id_address);
+    copy_x(block, x, vector.units * UNIT_RUNS);
+    const Term term = block.term_of(block.own_slot, id);
+    if (term.expert == NO_EXPERT || !block.has_slab(0)) {
+        wait_for_words();
+        return false;
+    }
+    weights.matrix = term.matrix;
+    weights.start();
+    if (threadIdx.x == 0)
+        block.terms = {{term}, block.own_slot < TOPK, 1};
+    wait_for_copies<DIRECT_MAX_DEPTH>(p.depth);
+    sync_block(); // [barrier]
+    if (HAS_SHARED_GATE && block.own_slot == TOPK && blockIdx.x == 0)
+        store_shared_gate(block); // Its own barrier keeps these reads before the vector changes.
+    return true;
 }
 
 extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 2) KERNEL_NAME(const __grid_constant__ direct_params p) {
@@ -309,36 +359,25 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 2) KERNEL_NAME(cons
     __shared__ float warp_sums[MAX_WARPS][DIRECT_SLAB_ROWS];
     const Block block{p, terms};
     Vector::clear_zeros();
-    if constexpr (IS_SECOND)
-        read_settled_memory();
-    else
-        prefetch_and_wait(block);
-    // The first linear needs no id to find its input, so the two loads overlap.
-    InputBatch first_inputs{block, IS_SECOND ? 0 : block.unit_count() * UNIT_RUNS};
-    first_inputs.load(0);
-    if (threadIdx.x < 32)
-        block.find_terms();
-    sync_block(); // [barrier]
-    if (!IS_SECOND && (terms.count == 0 || !block.has_slab(0)))
-        return;
-    WeightStream weights{block};
-    weights.start();
-    if constexpr (!IS_SECOND) {
-        first_inputs.copy_all();
-        if (HAS_SHARED_GATE && block.own_slot == TOPK && blockIdx.x == 0) {
-            sync_block(); // [barrier] Its own barrier then keeps these reads before the vector changes.
-            store_shared_gate(block);
-        }
-    } else if constexpr (Weights::HAS_CHANNEL_SCALES) {
-        block.load_channel_scales();
-    }
-    const OutputRow output(block);
-    const Vector vector{block.unit_count()};
     if constexpr (IS_SECOND) {
-        begin_kernel();
-        InputBatch inputs{block, vector.units * UNIT_RUNS};
-        inputs.load(0);
-        inputs.copy_all();
+        read_settled_memory();
+        if (threadIdx.x < 32)
+            block.list_terms();
+        sync_block(); // [barrier]
+    }
+    WeightStream weights{block};
+    const Vector vector{block.unit_count()};
+    OutputRow output{block};
+    if constexpr (IS_SECOND) {
+        if constexpr (Weights::HAS_CHANNEL_SCALES)
+            block.copy_channel_scales();
+        weights.start();
+        output.load_terms();
+        await_h(block, vector.units * UNIT_RUNS);
+    } else {
+        if (!start_first(block, weights, vector))
+            return;
+        output.load_terms();
     }
     finish_vector(block, vector);
     sync_block(); // [barrier]

@@ -7,19 +7,19 @@
 
 struct PanelWeights {
     using Unit = PanelUnit;
-    static constexpr int SLABS = PANEL_ROWS / DIRECT_SLAB_ROWS;
+    static constexpr int SLABS = PANEL_ROWS / DIRECT_SLAB_ROWS, ADJACENT_ROWS = DIRECT_SLAB_ROWS;
     // A slot has the slab's part of each of a unit's codes, scales and zero points.
     static constexpr int SCALES = PANEL_CODE_BYTES / SLABS, ZERO_POINTS = Unit::ZERO_POINTS / SLABS,
                          SLOT_BYTES = Unit::BYTES / SLABS;
     static constexpr bool HAS_CHANNEL_SCALES = true;
 
+    // As RowWeights::Source.
     struct Source {
-        const char *codes, *values;
+        u32 codes, values;
 
-        Source() = default;
-
-        Source(const direct_linear &linear, const char *matrix, u32 slab) {
-            const char *panel = matrix + u64{slab / SLABS * linear.k_blocks} * Unit::BYTES;
+        Source(const direct_linear &linear, uint2 rows) {
+            const u32 slab = rows.x / DIRECT_SLAB_ROWS;
+            const u32 panel = slab / SLABS * linear.k_blocks * Unit::BYTES;
             const u32 quarter = slab % SLABS, in_slot = SCALES + 16 * lane_index();
             codes = panel + quarter * SCALES + 16 * lane_index();
             values = panel + (in_slot < ZERO_POINTS
@@ -27,12 +27,14 @@ struct PanelWeights {
                                   : Unit::ZERO_POINTS + quarter * (SLOT_BYTES - ZERO_POINTS) + in_slot - ZERO_POINTS);
         }
 
-        void copy(u32 slot, u32 k_block) const {
+        void pin() { codes = computed_once(codes), values = computed_once(values); }
+
+        void copy(u32 slot, const char *matrix, u32 k_block) const {
             const u32 to = slot + 16 * lane_index(), offset = k_block * Unit::BYTES;
-            stream_quad(to, codes + offset);
-            stream_quad(to + SCALES / 2, codes + offset + SCALES / 2);
+            stream_quad(to, matrix + (codes + offset));
+            stream_quad(to + SCALES / 2, matrix + (codes + offset) + SCALES / 2);
             if (SCALES + 16 * lane_index() < SLOT_BYTES)
-                stream_quad(to + SCALES, values + offset);
+                stream_quad(to + SCALES, matrix + (values + offset));
         }
     };
 

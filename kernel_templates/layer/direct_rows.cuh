@@ -11,45 +11,63 @@
 struct RowWeights {
     static constexpr bool FP4 = B_TYPE == TYPE_E2M1X2_PACKED, EXPONENTS = B_SCALE_TYPE == TYPE_UE8M0X4;
     static constexpr int PIECE_K = FP4 ? 32 : 16 / type_bytes(B_TYPE), PIECES = DIRECT_UNIT_K / (4 * PIECE_K);
-    // A unit has a word of exponents for each row, or a scale for each square block, which holds all of a slab's rows.
-    static constexpr int SCALE_WORDS = B_SCALE_K == 0 ? 0 : EXPONENTS ? DIRECT_SLAB_ROWS : DIRECT_UNIT_K / B_SCALE_K;
+    // Each half of a slab may start at any multiple of 8 rows.
+    static constexpr int ADJACENT_ROWS = DIRECT_SLAB_ROWS / 2;
+    // A unit has a word of exponents for each row. Or the halves take turns, with a scale for each square block.
+    static constexpr int SCALE_WORDS = B_SCALE_K == 0 ? 0
+                                       : EXPONENTS    ? DIRECT_SLAB_ROWS
+                                                      : 2 * DIRECT_UNIT_K / B_SCALE_K;
     // A slot has each lane's pieces of its two rows, then the scales.
     static constexpr int PIECE_BYTES = 32 * 16, SCALES = 2 * PIECES * PIECE_BYTES;
-    static constexpr int SLOT_BYTES = SCALES + ceil_div(SCALE_WORDS, 4) * 16;
+    static constexpr int SLOT_BYTES = SCALES + ceil_div(SCALE_WORDS, 8) * 32;
     static constexpr bool HAS_CHANNEL_SCALES = B_TYPE == TYPE_E4M3 && B_SCALE_K == 0;
     // With 16-bit inputs a weight is scaled and then rounded, as in the GEMMs.
     static constexpr bool SCALES_WEIGHTS = SCALE_K == NO_SCALES;
 
     static u32 piece_k(int piece) { return (4 * piece + lane_index() % 4) * PIECE_K; }
 
+    // Where a slot has a row's `index`-th 16 bytes. Neither a copy nor `read` meets a bank conflict.
+    static u32 piece_offset(u32 row, u32 index) {
+        return (index / 4 * 2 + row / 8) * PIECE_BYTES + ((row % 8 ^ index / 4 % 2) * 4 + index % 4) * 16;
+    }
+
+    // What a lane copies of a slab, as offsets in any of a linear's matrices. A copy takes whole lines where it can.
     // Rows past N repeat the last. Pieces past a row's end and scales past K become zeros.
     struct Source {
-        const char *first_row, *scales;
-        u32 row_bytes, to_second_row, scale_step, scale_blocks;
+        static constexpr int ROW_PIECES = 4 * PIECES, COPY_ROWS = 32 / ROW_PIECES;
+        u32 first_rows[2], last_row, row_bytes, scales, scale_step, scale_blocks;
 
-        Source() = default;
-
-        Source(const direct_linear &linear, const char *matrix, u32 slab) : row_bytes(linear.row_bytes) {
-            const auto row = [&](u32 in_slab) { return min(slab * DIRECT_SLAB_ROWS + in_slab, linear.n - 1); };
-            first_row = matrix + u64{row(lane_index() / 4)} * row_bytes;
-            to_second_row = (row(lane_index() / 4 + 8) - row(lane_index() / 4)) * row_bytes;
+        Source(const direct_linear &linear, uint2 slab) : row_bytes(linear.row_bytes) {
+            const auto row = [&](u32 half, u32 in_half) {
+                return min((half ? slab.y : slab.x) + in_half, linear.n - 1);
+            };
+            const u32 lane = lane_index();
+            first_rows[0] = row(0, lane / ROW_PIECES) * row_bytes;
+            first_rows[1] = row(1, lane / ROW_PIECES) * row_bytes;
+            last_row = (linear.n - 1) * row_bytes;
             scales =
-                matrix + linear.scales +
-                4 * (EXPONENTS ? row(lane_index()) : row(0) / B_SCALE_ROWS * linear.scale_row_stride + lane_index());
-            scale_step = 4 * (EXPONENTS ? linear.scale_column_stride : SCALE_WORDS);
-            scale_blocks = ceil_div(max(linear.k - (EXPONENTS ? 0 : lane_index() * B_SCALE_K), 0), DIRECT_UNIT_K);
+                linear.scales + 4 * (EXPONENTS ? row(lane / 8, lane % 8)
+                                               : row(lane % 2, 0) / B_SCALE_ROWS * linear.scale_row_stride + lane / 2);
+            scale_step = 4 * (EXPONENTS ? linear.scale_column_stride : SCALE_WORDS / 2);
+            scale_blocks = ceil_div(max(linear.k - int(EXPONENTS ? 0 : lane / 2 * B_SCALE_K), 0), DIRECT_UNIT_K);
         }
 
-        void copy(u32 slot, u32 k_block) const {
+        // Keeps the compiler from putting that work off.
+        void pin() {
+            first_rows[0] = computed_once(first_rows[0]), first_rows[1] = computed_once(first_rows[1]);
+            scales = computed_once(scales);
+        }
+
+        void copy(u32 slot, const char *matrix, u32 k_block) const {
+            const u32 index = lane_index() % ROW_PIECES, byte = (k_block * ROW_PIECES + index) * 16;
+            const char *const column = matrix + min(byte, row_bytes - 16);
 #pragma unroll
-            for (int i = 0; i < 2 * PIECES; i++) {
-                const u32 byte = ((k_block * PIECES + i / 2) * 4 + lane_index() % 4) * 16;
-                stream_quad(slot + i * PIECE_BYTES + 16 * lane_index(),
-                            first_row + (i % 2 * to_second_row + min(byte, row_bytes - 16)), byte < row_bytes);
-            }
+            for (int row = 0; row < DIRECT_SLAB_ROWS; row += COPY_ROWS)
+                stream_quad(slot + piece_offset(lane_index() / ROW_PIECES, index) + piece_offset(row, 0),
+                            column + min(first_rows[row / 8] + row % 8 * row_bytes, last_row), byte < row_bytes);
             if (lane_index() < SCALE_WORDS)
                 copy_part_of_word(slot + SCALES + 4 * lane_index(),
-                                  k_block < scale_blocks ? scales + k_block * scale_step : first_row,
+                                  matrix + (k_block < scale_blocks ? scales + k_block * scale_step : 0),
                                   k_block < scale_blocks ? 4 : 0);
         }
     };
@@ -64,10 +82,12 @@ struct RowWeights {
         Unit unit;
 #pragma unroll
         for (int i = 0; i < 2 * PIECES; i++) {
-            unit.codes[i / 2][i % 2] = *pointer_to_shared<uint4>(slot + i * PIECE_BYTES + 16 * lane_index());
+            unit.codes[i / 2][i % 2] =
+                *pointer_to_shared<uint4>(slot + i * PIECE_BYTES + 16 * (lane_index() ^ i / 2 % 2 * 4));
             if constexpr (SCALE_WORDS > 0)
                 unit.scales[i / 2][i % 2] =
-                    words[EXPONENTS ? lane_index() / 4 + i % 2 * 8 : piece_k(i / 2) * SCALE_WORDS / DIRECT_UNIT_K];
+                    words[EXPONENTS ? lane_index() / 4 + i % 2 * 8
+                                    : piece_k(i / 2) * (SCALE_WORDS / 2) / DIRECT_UNIT_K * 2 + i % 2];
         }
         return unit;
     }

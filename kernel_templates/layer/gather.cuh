@@ -5,6 +5,7 @@
 // Constants: ROUTES, SCALE_K, WEIGHTS_ON_INPUT, HAS_SHARED, SHARED_SCALE_K, HAS_SHARED_GATE.
 #include "common/activation.cuh"
 #include "layer/linear_input.cuh"
+#include "layer/prefetch_shared.cuh"
 #include "layer/slots.cuh"
 #include "ptx/copy.cuh"
 
@@ -187,6 +188,8 @@ extern "C" __global__ void __launch_bounds__(ROW_MAX_THREADS, 2) KERNEL_NAME(con
             prefetch_line(slots.id_address(blockIdx.x * TOPK));
         counts.clear(p.routing);
     }
+    if (HAS_SHARED && threadIdx.x == 32)
+        prefetch_shared_experts(p.prefetch);
     begin_kernel();
     if (!is_live)
         return;

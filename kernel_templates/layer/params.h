@@ -61,6 +61,12 @@ typedef struct {
     long long row_stride, scale_stride, scale_row_stride;
 } linear_input;
 
+/* The shared experts' two matrices, and the bytes of each that a block prefetches. */
+typedef struct {
+    const char *matrices[2];
+    unsigned part_bytes[2];
+} shared_prefetch;
+
 typedef struct {
     routing_params routing;
     const char *x, *shared_gate;
@@ -72,6 +78,7 @@ typedef struct {
     long long x_stride, expert_bytes;
     unsigned hidden, progress_count;
     unsigned part_bytes, parts; /* A matrix has so many such parts, of which a block prefetches one. */
+    shared_prefetch prefetch;
 } gather_params;
 
 typedef struct {
@@ -120,7 +127,7 @@ typedef struct {
 enum {
     DIRECT_SLAB_ROWS = 16,
     DIRECT_UNIT_K = 128,
-    DIRECT_MAX_DEPTH = 8,
+    DIRECT_MAX_DEPTH = 4,
     DIRECT_MAX_TERMS = 32,
     DIRECT_INVERSE_BITS = 20
 };
@@ -149,6 +156,5 @@ typedef struct {
     unsigned inverse_k_blocks;           /* 2^DIRECT_INVERSE_BITS over the routed linear's, rounded up. */
     unsigned depth;                      /* The slots in each warp's ring. */
     unsigned scales_offset, ring_offset; /* In shared memory, after the vector. */
-    unsigned shared_part_bytes;          /* Of the shared experts' first matrix, for each block to prefetch. */
-    unsigned unused;
+    shared_prefetch prefetch;
 } direct_params;

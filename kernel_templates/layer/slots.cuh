@@ -26,6 +26,19 @@ struct Slots {
         return reinterpret_cast<const float *>(row_of(p.slot_weights, p.slot_weights_stride, token));
     }
 
+    template <int COUNT>
+    void map_ids(const i64 (&ids)[COUNT], int (&experts)[COUNT]) const {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            experts[i] = u64(ids[i]) < p.id_count ? int(ids[i]) : NO_EXPERT;
+            if (p.expert_map && experts[i] != NO_EXPERT)
+                experts[i] = p.expert_map[experts[i]];
+        }
+#pragma unroll
+        for (int &expert : experts)
+            expert = u32(expert) < p.experts ? expert : NO_EXPERT;
+    }
+
     // The experts of COUNT slots that lie `step` apart, with all their loads in flight at once.
     template <int COUNT>
     void find_experts(u32 first, u32 step, int (&experts)[COUNT]) const {
@@ -38,15 +51,7 @@ struct Slots {
                 ids[i] = ID_BYTES == 8 ? *reinterpret_cast<const i64 *>(id_address(slot))
                                        : *reinterpret_cast<const int *>(id_address(slot));
         }
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            experts[i] = u64(ids[i]) < p.id_count ? int(ids[i]) : NO_EXPERT;
-            if (p.expert_map && experts[i] != NO_EXPERT)
-                experts[i] = p.expert_map[experts[i]];
-        }
-#pragma unroll
-        for (int &expert : experts)
-            expert = u32(expert) < p.experts ? expert : NO_EXPERT;
+        map_ids(ids, experts);
     }
 };
 

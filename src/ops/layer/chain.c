@@ -95,7 +95,8 @@ static void add_gather_step(const chain *in) {
         .progress_count =
             links.spare_sms || in->config->combine_sms ? (unsigned)layer_progress_count(layer, in->chunks.tokens) : 0,
         .part_bytes = (unsigned)part_bytes,
-        .parts = (unsigned)(part_bytes > 0 ? matrix_bytes / part_bytes : 0)};
+        .parts = (unsigned)(part_bytes > 0 ? matrix_bytes / part_bytes : 0),
+        .prefetch = layer_shared_prefetch(layer, in->chunks.tokens * sharers)};
     plan_step *step = add_step(in, "gather", "layer/gather.cuh", threads);
     step->grid[0] = (uint32_t)in->chunks.tokens;
     step->grid[1] = (uint32_t)sharers;
@@ -108,6 +109,7 @@ static void add_gather_step(const chain *in) {
     step_bind_address(step, offsetof(gather_params, x), LAYER_X, 0);
     step_bind_address(step, offsetof(gather_params, weights), LAYER_WEIGHTS + LINEAR_1, 0);
     step_bind_address(step, offsetof(gather_params, shared_gate), LAYER_SHARED_GATE, 0);
+    layer_bind_shared_prefetch(step, layer, offsetof(gather_params, prefetch));
     bind_workspace(step, offsetof(gather_params, gates), in->at.gates);
     bind_workspace(step, offsetof(gather_params, progress), in->at.progress);
     if (links.gathers)

@@ -17,7 +17,8 @@ enum {
     MOST_WARPS = 16,
     LEAST_WARPS = 6,
     MOST_SHAPES = 4 * MOST_WARPS, /* Over the sum of MOST_WARPS / slabs. */
-    SHARED_PREFETCH_BYTES = 4 << 20
+    /* Of the first linear's rings in a block. With more in flight, all else that it loads only waits longer. */
+    MOST_FIRST_RING_BYTES = 76 << 10
 };
 
 /* In microseconds, and bytes a microsecond. */
@@ -26,6 +27,7 @@ enum {
 #define ROUND_TRIP 0.41
 #define SHARE_OF_BANDWIDTH 0.75
 #define DECODE_TIME 0.034 /* Of a unit, on a full SM. */
+#define SM_RATE 36e3      /* What an SM's copies bring while memory is busy. */
 #define BLOCK_TIME 0.79
 #define UNIT_TIME 0.25 /* For a warp alone. */
 
@@ -89,8 +91,14 @@ static int64_t slot_bytes(const layer_problem *layer, int linear) {
     const weights_layout parts = weights_layout_of(&format);
     if (parts.in_panels)
         return parts.unit_bytes * DIRECT_SLAB_ROWS / PANEL_ROWS;
-    const int64_t scale_bytes = format.scales == DG_UE8M0 ? 4 * DIRECT_SLAB_ROWS : format.block.k > 0 ? 16 : 0;
+    const int64_t scale_bytes = format.scales == DG_UE8M0 ? 4 * DIRECT_SLAB_ROWS : format.block.k > 0 ? 32 : 0;
     return DIRECT_SLAB_ROWS * row_bytes_of(&(operand_format){format.codes}, DIRECT_UNIT_K) + scale_bytes;
+}
+
+/* Likewise. */
+static int adjacent_rows(const layer_problem *layer, int linear) {
+    const dg_weights_format format = layer_format_of(layer, linear);
+    return weights_layout_of(&format).in_panels ? DIRECT_SLAB_ROWS : DIRECT_SLAB_ROWS / 2;
 }
 
 /* What a linear's shapes have in common. */
@@ -141,7 +149,8 @@ static shared_layout lay_out_shared(const direct_work *work, layer_block shape) 
     const int64_t level_bytes = work->slot_bytes * shape.slabs * shape.team, vector = vector_bytes(work->units);
     const int64_t scales = work->scale_terms * shape.slabs * DIRECT_SLAB_ROWS;
     shared_layout layout = {vector, round_up(vector + scales * (int64_t)sizeof(float), 128)};
-    const int64_t room = work->share - layout.ring_offset;
+    const int64_t room =
+        min64(work->share - layout.ring_offset, work->linear == LINEAR_1 ? MOST_FIRST_RING_BYTES : INT32_MAX);
     layout.depth = min64(min64(max64(room, 0) / level_bytes, DIRECT_MAX_DEPTH), ceil_div(work->units, shape.team));
     layout.total = layout.ring_offset + layout.depth * level_bytes;
     return layout;
@@ -149,7 +158,8 @@ static shared_layout lay_out_shared(const direct_work *work, layer_block shape) 
 
 /* ---- Configs ---- */
 
-/* Memory, the busiest SM's decoding, or a warp's chain of units is the limit. Each wave of blocks also starts anew. */
+/* Memory, the busiest SM's loads or decoding, or a warp's chain of units is the limit. Each wave of blocks also starts
+ * anew. */
 static double cost_of(const direct_work *work, const device_info *device, layer_block shape) {
     const shared_layout shared = lay_out_shared(work, shape);
     if (shared.depth == 0)
@@ -160,7 +170,7 @@ static double cost_of(const direct_work *work, const device_info *device, layer_
     const double sm_bytes = (double)(per_sm * shape.slabs) * work->bytes / (double)(work->grid_rows * work->slabs);
     const double warp_units = (double)ceil_div(work->units, shape.team);
     const double limits[] = {work->bytes / (SHARE_OF_BANDWIDTH * 1e3 * (double)max64(device->memory_gb_per_s, 1)),
-                             sm_bytes / (double)work->slot_bytes * DECODE_TIME,
+                             sm_bytes * fmax(DECODE_TIME / (double)work->slot_bytes, 1 / SM_RATE),
                              (double)ceil_div(per_sm, resident) *
                                  (START_TIME + warp_units * (UNIT_TIME + ROUND_TRIP / (double)shared.depth))};
     double sixth_powers = 0;
@@ -179,7 +189,8 @@ typedef struct {
 
 static void list_shapes(const layer_problem *layer, int linear, const device_info *device, shape_list *list) {
     const direct_work work = work_of(layer, linear, device);
-    const int step = linear == LINEAR_1 && layer->gating == GATING_HALVES ? 2 : 1;
+    const bool has_halves = linear == LINEAR_1 && layer->gating == GATING_HALVES;
+    const int step = has_halves ? 2 * adjacent_rows(layer, linear) / DIRECT_SLAB_ROWS : 1;
     for (int slabs = step; slabs <= MOST_WARPS; slabs += step)
         for (int team = (int)ceil_div(LEAST_WARPS, slabs); slabs * team <= work.max_warps; team++) {
             const int at = list->count;
@@ -248,11 +259,6 @@ static void add_weights_policy(plan_step *step, const layer_problem *layer, int 
     }
 }
 
-static int64_t shared_part_bytes(const layer_problem *layer, int64_t blocks) {
-    const int64_t bytes = layer_mlp_count(layer) > 1 ? (int64_t)matrix_bytes(layer, LINEAR_SHARED_1) : 0;
-    return min64(bytes, SHARED_PREFETCH_BYTES) / blocks / 16 * 16;
-}
-
 typedef struct {
     uint64_t h, gates;
     int64_t h_stride;
@@ -275,7 +281,7 @@ static void add_linear_step(op_plan *plan, const layer_problem *layer, int linea
                             .depth = (unsigned)shared.depth,
                             .scales_offset = (unsigned)shared.scales_offset,
                             .ring_offset = (unsigned)shared.ring_offset,
-                            .shared_part_bytes = (unsigned)shared_part_bytes(layer, blocks_of(&work, shape))};
+                            .prefetch = layer_shared_prefetch(layer, blocks_of(&work, shape))};
     for (int mlp = 0; mlp < layer_mlp_count(layer); mlp++)
         params.linears[mlp] = linear_params(layer, linear + 2 * mlp);
 
@@ -286,6 +292,7 @@ static void add_linear_step(op_plan *plan, const layer_problem *layer, int linea
     step->shared_bytes = (uint32_t)shared.total;
     step_add_template(step, "layer/direct.cuh");
     step_add_constant(step, "SLOT_BYTES", work.slot_bytes);
+    step_add_constant(step, "ADJACENT_ROWS", adjacent_rows(layer, linear));
     step_add_constant(step, "MAX_WARPS", work.max_warps);
     step_add_constant(step, "IS_SECOND", is_second);
     step_add_constant(step, "EXPERT_ACTIVATION", is_second ? 0 : layer->activation);
@@ -300,6 +307,7 @@ static void add_linear_step(op_plan *plan, const layer_problem *layer, int linea
     step_bind_address(step, offsetof(direct_params, y), LAYER_Y, 0);
     step_bind_address(step, offsetof(direct_params, shared_gate), LAYER_SHARED_GATE, 0);
     step_bind_address(step, offsetof(direct_params, h), SLOT_WORKSPACE, at->h);
+    layer_bind_shared_prefetch(step, layer, offsetof(direct_params, prefetch));
     step_bind_address(step, offsetof(direct_params, gates), SLOT_WORKSPACE, at->gates);
     for (int mlp = 0; mlp < layer_mlp_count(layer); mlp++) {
         const size_t own = offsetof(direct_params, linears) + (size_t)mlp * sizeof(direct_linear);
@@ -307,6 +315,15 @@ static void add_linear_step(op_plan *plan, const layer_problem *layer, int linea
         if (params.linears[mlp].bias_type != DG_NONE)
             step_bind_address(step, own + offsetof(direct_linear, bias), LAYER_BIAS + linear + 2 * mlp, 0);
     }
+}
+
+/* The second linear's blocks start while the first's run, and would crowd onto the SMs that those leave idle. Over half
+ * of an SM's shared memory keeps them apart. */
+static void spread_second(plan_step *second, const plan_step *first, const device_info *device) {
+    const int64_t over_half = device->shared_bytes_per_sm / 2 - RESERVED_SHARED_BYTES;
+    if ((int64_t)second->grid[0] * second->grid[1] <= device->sm_count &&
+        first->shared_bytes + over_half + 2 * (int64_t)STATIC_BYTES <= device->shared_bytes_per_sm)
+        second->shared_bytes = (uint32_t)over_half;
 }
 
 void layer_direct_plan(const layer_problem *layer, const device_info *device, const layer_choices *config,
@@ -317,4 +334,5 @@ void layer_direct_plan(const layer_problem *layer, const device_info *device, co
     at.gates = plan_reserve_workspace(plan, (uint64_t)layer->tokens * sizeof(float));
     for (int linear = 0; linear < 2; linear++)
         add_linear_step(plan, layer, linear, device, config->blocks[linear], &at);
+    spread_second(&plan->steps[LINEAR_2], &plan->steps[LINEAR_1], device);
 }

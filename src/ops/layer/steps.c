@@ -2,8 +2,11 @@
 
 #include "base/arith.h"
 #include "ops/tensor.h"
+#include "ops/weights/layout.h"
 
 #include <math.h>
+
+enum { SHARED_PREFETCH_BYTES = 6 << 20 /* What memory brings while a router runs. */ };
 
 routing_params layer_routing_params(const layer_problem *layer, int64_t tokens) {
     return (routing_params){.chunk = {.size = (unsigned)tokens, .all_tokens = (unsigned)layer->tokens},
@@ -42,6 +45,24 @@ void layer_add_slot_constants(plan_step *step, const layer_problem *layer) {
     step_add_constant(step, "WEIGHTS_ON_INPUT", layer->weights_on_input);
     step_add_constant(step, "HAS_SHARED", layer_mlp_count(layer) > 1);
     step_add_constant(step, "HAS_SHARED_GATE", layer->has_shared_gate);
+}
+
+shared_prefetch layer_shared_prefetch(const layer_problem *layer, int64_t blocks) {
+    shared_prefetch prefetch = {0};
+    int64_t left = SHARED_PREFETCH_BYTES;
+    for (int linear = LINEAR_SHARED_1; linear < layer_linear_count(layer); linear++) {
+        const dg_weights_format format = layer_format_of(layer, linear);
+        const int64_t bytes = min64(weights_layout_of(&format).bytes, left);
+        prefetch.part_bytes[linear - LINEAR_SHARED_1] = (unsigned)(bytes / blocks / 16 * 16);
+        left -= bytes;
+    }
+    return prefetch;
+}
+
+void layer_bind_shared_prefetch(plan_step *step, const layer_problem *layer, size_t param_offset) {
+    for (int linear = LINEAR_SHARED_1; linear < layer_linear_count(layer); linear++)
+        step_bind_address(step, param_offset + (size_t)(linear - LINEAR_SHARED_1) * sizeof(char *),
+                          LAYER_WEIGHTS + linear, 0);
 }
 
 int64_t layer_threads_for(int64_t runs) {

@@ -12,6 +12,9 @@ activation_params layer_activation_params(const layer_problem *layer);
 void layer_add_input_constants(plan_step *step, const layer_problem *layer, int scale_k);
 /* Where the routing weights apply, and whether there are shared experts and their gate. */
 void layer_add_slot_constants(plan_step *step, const layer_problem *layer);
+/* For a layer's first kernel, of so many blocks. The second function binds the result, which lies at `param_offset`. */
+shared_prefetch layer_shared_prefetch(const layer_problem *layer, int64_t blocks);
+void layer_bind_shared_prefetch(plan_step *step, const layer_problem *layer, size_t param_offset);
 
 enum { LAYER_LINE_VALUES = 64 /* The results in a line of L2. */ };
 
