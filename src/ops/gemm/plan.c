@@ -15,6 +15,7 @@ enum {
     SPAN_BLOCKS = 4,    /* Those of all the tiles of a span. */
     LEAST_SPANS = 5     /* For each block. */
 };
+enum { FEW_ROWS = 128 /* Up to here a GEMM mostly waits for its weights. */ };
 enum { GUESSED_BYTES = 5 << 20, L2_LINE_BYTES = 128, SUM_THREADS = 256, SUM_LANES_PER_QUAD = 4 };
 
 /* One launch of the GEMM kernel. */
@@ -309,9 +310,32 @@ void gemm_plan_linked(const gemm_problem *gemm, const device_info *device, const
         add_sum_step(plan, gemm, device, config, *output);
 }
 
+/* Memory is idle between two short kernels unless the second's rings have room. So the rings of a grid may take half
+ * of all the GPU's shared memory, which leaves the other half to the kernels before and after. */
+static void lengthen_ring(const gemm_problem *gemm, const device_info *device, gemm_config *config) {
+    const gemm_kernel kernel = gemm_kernel_for(gemm, &config->tile);
+    const int64_t share = (int64_t)device->shared_bytes_per_sm / 2 * device->sm_count / config->blocks;
+    const int64_t wanted = min64(share / kernel.operand_bytes, ceil_div(gemm_k_blocks(gemm), config->split));
+    if (wanted <= config->stages || device->sm_budget < device->sm_count)
+        return;
+    const int resident = (int)ceil_div(config->blocks, gemm_usable_sms(device, gemm_cluster_size(config)));
+    config->stages = (int32_t)max64(gemm_fit_stages(&kernel, config, device, resident, wanted), config->stages);
+}
+
+void gemm_load_ahead(const gemm_problem *gemm, const device_info *device, gemm_config *config, gemm_links *links) {
+    links->b_is_settled = true;
+    if (gemm->m > FEW_ROWS || gemm_is_empty(gemm))
+        return;
+    lengthen_ring(gemm, device, config);
+    links->next_starts_early = true;
+}
+
 void gemm_plan(const op_problem *problem, const device_info *device, const op_config *untyped, op_plan *plan) {
+    const gemm_problem *gemm = as_gemm(problem);
+    gemm_config config = *(const gemm_config *)untyped;
     /* Between GEMMs of constant weights, the next one's loads gain more than they take from this one's. */
-    const bool is_constant = as_gemm(problem)->b_is_constant;
-    const gemm_links links = {.b_is_settled = is_constant, .next_starts_early = is_constant};
-    gemm_plan_linked(as_gemm(problem), device, (const gemm_config *)untyped, &links, plan);
+    gemm_links links = {.next_starts_early = gemm->b_is_constant};
+    if (gemm->b_is_constant)
+        gemm_load_ahead(gemm, device, &config, &links);
+    gemm_plan_linked(gemm, device, &config, &links, plan);
 }

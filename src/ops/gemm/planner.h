@@ -28,5 +28,7 @@ typedef struct {
     int64_t sweep_columns; /* Not 0: as in RowGroupsParams, and reported so. Its tiles divide those of a row. */
 } gemm_links;
 
+/* For a B that is constant: has it loaded while the kernel before runs. That changes no sum. */
+void gemm_load_ahead(const gemm_problem *gemm, const device_info *device, gemm_config *config, gemm_links *links);
 void gemm_plan_linked(const gemm_problem *gemm, const device_info *device, const gemm_config *config,
                       const gemm_links *links, op_plan *plan);

@@ -6,6 +6,7 @@
 enum {
     LEAST_TEAM = 128 / LAYER_RUN_VALUES, /* It holds a block that shares a scale. */
     BLOCK_THREADS = 256,
+    SMALL_TEAM = 128,
     TURNS = 4 /* Of many rows, a team takes so many, to be worth its start. */
 };
 
@@ -33,10 +34,18 @@ void layer_add_activation_constants(plan_step *step, const layer_problem *layer,
     layer_add_input_constants(step, layer, scale_k);
 }
 
+/* The pieces of a few rows go to small blocks, which find room beside the GEMMs before and after. */
+static int64_t team_for(const activate_job *job, int64_t runs, int64_t sms) {
+    if (runs <= LEAST_TEAM)
+        return LEAST_TEAM;
+    const bool is_few = job->scale_k != ROW_SCALE && job->rows < sms && job->rows * runs <= 2 * sms * SMALL_TEAM;
+    return is_few ? min64(layer_threads_for(runs), SMALL_TEAM) : layer_threads_for(runs);
+}
+
 plan_step *layer_add_activate_step(op_plan *plan, const layer_problem *layer, const device_info *device,
                                    const activate_job *job) {
     const int64_t runs = ceil_div(job->columns, LAYER_RUN_VALUES), sms = device->sm_count;
-    const int64_t team = runs <= LEAST_TEAM ? LEAST_TEAM : layer_threads_for(runs);
+    const int64_t team = team_for(job, runs, sms);
     /* Small teams share a block once every SM has one. */
     const int64_t threads = round_up(max64(min64(BLOCK_THREADS / team, job->rows / sms), 1) * team, 32);
     const int64_t block_rows = threads / team * (job->has_many_rows || job->follows_gemm ? TURNS : 1);

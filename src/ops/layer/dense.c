@@ -134,8 +134,7 @@ static void append_conversion(plan_step *step, const void *user) {
 /* The ring gives up stages, which changes no sum, so that as many blocks as before share an SM. */
 static void make_room(linked_gemm *gemm, const device_info *device, int64_t bytes) {
     const gemm_kernel kernel = gemm_kernel_for(&gemm->problem, &gemm->config.tile);
-    const int before = gemm_lay_out_shared(&kernel, &gemm->config).total_bytes + RESERVED_SHARED_BYTES;
-    const int resident = (int)min64(device->shared_bytes_per_sm / before, kernel.blocks_per_sm);
+    const int resident = gemm_resident_blocks(&kernel, &gemm->config, device);
     device_info smaller = *device;
     smaller.shared_bytes_per_block -= (int)bytes + RUN_BYTES;
     smaller.shared_bytes_per_sm -= resident * ((int)bytes + RUN_BYTES);
@@ -157,7 +156,6 @@ static activate_job input_job(const layer_problem *layer, int linear, const line
                           .scale_k = layer_scale_k(layer, linear)};
 }
 
-/* A GEMM that converts x is faster if x need not queue behind the weights. */
 static void add_linear(op_plan *plan, const layer_problem *layer, int linear, const device_info *device, dense_way way,
                        linear_places *at) {
     const bool was_settled = weights_are_settled(layer, linear);
@@ -175,11 +173,13 @@ static void add_linear(op_plan *plan, const layer_problem *layer, int linear, co
         layer_add_activate_step(plan, layer, device, &own.job);
 
     linked_gemm gemm = layer_gemm_with(layer, linear, layer_chunks_of(layer), device, way.tile, (layer_links){0});
-    gemm.links = (gemm_links){.b_is_settled = was_settled && !(way.converts && linear == LINEAR_1),
+    gemm.links = (gemm_links){.b_is_settled = was_settled,
                               .next_starts_early = layer->has_constant_weights && layer_reads_x(layer, linear),
                               .a_loader = "ConvertingALoader",
                               .a_loader_path = "layer/load_converted.cuh",
                               .user = &own};
+    if (layer->has_constant_weights)
+        gemm_load_ahead(&gemm.problem, device, &gemm.config, &gemm.links);
     gemm.a = has_launch ? own.job.values : own.job.from;
     if (way.converts) {
         const int64_t k_blocks = ceil_div(gemm_k_blocks(&gemm.problem), gemm.config.split);
