@@ -3,6 +3,7 @@
 #include "fake_driver/fake_driver.h"
 #include "harness/workload.h"
 #include "ops/layer/linears.h"
+#include "ops/layer/steps.h"
 #include "ops/weights/layout.h"
 #include "support/planning.h"
 #include "support/scratch.h"
@@ -115,6 +116,57 @@ static void the_gather_prefetches_only_within_a_matrix(void **state) {
         }
 }
 
+static void the_shared_experts_are_prefetched_only_within_their_matrices(void **state) {
+    (void)state;
+    for (int inter = 16; inter <= 4096; inter *= 4) {
+        const op_call call =
+            layer_call(scratch_format("weights=fp8 experts=8 topk=2 hidden=1160 inter=64 shared_inter=%d", inter), 1);
+        for (int blocks = 1; blocks <= 5000; blocks += blocks / 2 + 1) {
+            const shared_prefetch prefetch = layer_shared_prefetch(as_layer(&call.problem), blocks);
+            assert_true(prefetch.part_bytes[0] > 0 || blocks > inter * 100);
+            for (int i = 0; i < COUNT_OF(prefetch.part_bytes); i++) {
+                const dg_weights_format format = layer_format_of(as_layer(&call.problem), LINEAR_SHARED_1 + i);
+                assert_true((int64_t)prefetch.part_bytes[i] * blocks <= weights_layout_of(&format).bytes);
+                assert_int_equal(prefetch.part_bytes[i] % 16, 0);
+            }
+        }
+    }
+}
+
+static void one_token_with_shared_experts_gives_each_block_an_sm(void **state) {
+    (void)state;
+    const device_info device = h100();
+    const op_call call = layer_call("weights=fp8 experts=256 topk=8 hidden=7168 inter=256 shared_inter=256", 1);
+    make_plan(&call, &device);
+    assert_int_equal(plan.step_count, 2);
+    const plan_step *first = &plan.steps[0], *second = &plan.steps[1];
+    assert_in_range(first->grid[0] * first->grid[1], 2 * device.sm_count / 3, device.sm_count);
+    assert_true(second->shared_bytes >= device_shared_room(&device, 2));
+    assert_true(first->shared_bytes < device_shared_room(&device, 2));
+}
+
+static void constant_weights_change_only_the_length_of_the_ring(void **state) {
+    (void)state;
+    const device_info device = h100();
+    int longer = 0;
+    for (int m = 1; m <= 64; m *= 2)
+        for (int n = 64; n <= 20000; n += n / 2) {
+            const char *const linear = scratch_format("linear weights=fp8 m=%d n=%d k=7168", m, n);
+            const op_call usual = parsed_call(linear), constant = parsed_call(scratch_format("%s constant=1", linear));
+            make_plan(&usual, &device);
+            const plan_step before = plan.steps[plan.step_count - 1];
+            make_plan(&constant, &device);
+            const plan_step *after = &plan.steps[plan.step_count - 1];
+            assert_int_equal(after->grid[0], before.grid[0]);
+            assert_int_equal(after->cluster, before.cluster);
+            /* Blocks that share an SM still can. */
+            const int64_t resident = ceil_div(after->grid[0], device.sm_count);
+            assert_true(after->shared_bytes <= device_shared_room(&device, (int)resident));
+            longer += after->shared_bytes > before.shared_bytes + (16 << 10);
+        }
+    assert_true(longer > 0);
+}
+
 static void gemms_expect_the_rows_of_a_local_expert(void **state) {
     (void)state;
     const op_call call = layer_call(layers[1], 1024);
@@ -194,6 +246,9 @@ int main(void) {
                                        scratch_test(a_config_chooses_each_tile),
                                        scratch_test(the_second_linear_fits_where_the_first_was),
                                        scratch_test(the_gather_prefetches_only_within_a_matrix),
+                                       scratch_test(the_shared_experts_are_prefetched_only_within_their_matrices),
+                                       scratch_test(one_token_with_shared_experts_gives_each_block_an_sm),
+                                       scratch_test(constant_weights_change_only_the_length_of_the_ring),
                                        scratch_test(gemms_expect_the_rows_of_a_local_expert),
                                        scratch_test(any_size_takes_five_launches),
                                        scratch_test(each_pass_launches_every_step)};
