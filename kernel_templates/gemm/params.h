@@ -57,10 +57,11 @@ typedef struct {
     /* The next kernel may start once B's last load has been issued, and not at once. Its prefetches would compete with
      * those loads, but now fill the gap that follows them. */
     int next_starts_late;
+    /* Or even before this one's wait, which then makes nothing [settled]. */
+    int next_starts_at_once;
     /* B and the schedule's memory are [settled], so B is loaded while the kernel before still runs. */
     int b_is_settled;
     int lends_stage; /* Each tile is followed by an empty stage, in which the epilogue stages half of its results. */
-    int unused;
 } PipelineParams;
 
 /* One operand, for load_tma.cuh. */

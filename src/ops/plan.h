@@ -78,6 +78,7 @@ typedef struct {
 typedef struct {
     kernel_spec kernel;
     uint32_t grid[3], threads, cluster /* Along x; 0 or 1: none. */, shared_bytes;
+    bool needs_l1;              /* Its warps read the same sectors, so it keeps its L1 however brief it is. */
     const char *exceeded_limit; /* The name of a limit that a builder could not keep, or null. */
     uint32_t param_bytes;
     int address_count, map_count;

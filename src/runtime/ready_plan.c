@@ -29,7 +29,7 @@ static unsigned char *params_of(ready_plan *ready, const ready_step *step) {
  * all ask for the same, but for those that stream much data through L1. */
 static bool wants_most_shared(const plan_step *step, const device_info *device) {
     const double threads = (double)step->grid[0] * step->grid[1] * step->grid[2] * step->threads;
-    return step->shared_bytes >= RING_BYTES || threads <= BRIEF_THREADS_PER_SM * device->sm_count;
+    return step->shared_bytes >= RING_BYTES || (!step->needs_l1 && threads <= BRIEF_THREADS_PER_SM * device->sm_count);
 }
 
 static dg_status add_step(gpu_state *gpu, const plan_step *step, ready_plan *ready) {

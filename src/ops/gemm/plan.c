@@ -227,6 +227,7 @@ static void add_main_step(op_plan *plan, const main_launch *launch) {
     const gemm_policies policies = policies_for(gemm, launch->links);
     PipelineParams pipeline = gemm_pipeline_params(launch->config, &launch->kernel);
     pipeline.next_starts_late = !launch->links->next_starts_early && gemm_next_starts_late(gemm, launch->config);
+    pipeline.next_starts_at_once = launch->links->next_starts_at_once;
     pipeline.b_is_settled = launch->links->b_is_settled;
     plan_step *step = gemm_begin_step(plan, &policies, gemm, launch->config, &launch->kernel);
     append_operand(step, launch, GEMM_B);
@@ -328,6 +329,8 @@ void gemm_load_ahead(const gemm_problem *gemm, const device_info *device, gemm_c
         return;
     lengthen_ring(gemm, device, config);
     links->next_starts_early = true;
+    /* A ring that holds the whole tile has nothing left to load. */
+    links->next_starts_at_once = !gemm_next_starts_late(gemm, config);
 }
 
 void gemm_plan(const op_problem *problem, const device_info *device, const op_config *untyped, op_plan *plan) {

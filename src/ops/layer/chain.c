@@ -173,7 +173,8 @@ static void add_combine_step(const chain *in, const gemm_links *second) {
 }
 
 /* Only the offsets of few slots come from the kernel just before a linear. After a first linear, the second's blocks
- * fill their rings on the SMs that finish early. */
+ * fill their rings on the SMs that finish early. The first shared linear has waited for the offsets, so the routed one
+ * can fill its rings while the rest of the shared experts' launches run. */
 static linked_gemm link_gemm(const chain *in, int linear) {
     const layer_problem *layer = in->layer;
     const linear_places *at = &in->at.linears[linear];
@@ -183,6 +184,7 @@ static linked_gemm link_gemm(const chain *in, int linear) {
     gemm.config.d_streams &= !follows(in, linear);
     gemm.links = (gemm_links){.b_is_settled = linear % 2 || layer_mlp_count(layer) > 1 || !has_few_slots(in),
                               .next_starts_early = linear % 2 == 0 || follows(in, linear),
+                              .next_starts_at_once = linear == LINEAR_SHARED_2,
                               .a_rows = in->at.row_tokens,
                               .claims = at->offsets + (uint64_t)(layer->experts + 1 + linear) * sizeof(int32_t),
                               .reports_progress = follows(in, linear),

@@ -59,6 +59,7 @@ static void make_plan(const op_problem *any, const device_info *device, const op
     plan_step *step =
         add_token_step(plan, "transform_scales", "token/transform_scales.cuh", config, thread_count(transform));
     step->grid[1] = (uint32_t)transform->groups;
+    step->needs_l1 = true;
     step_add_constant(step, "INPUT_TYPE", transform->input_type);
     step_add_constant(step, "OUTPUT_TYPE", transform->output_type);
     const transform_scales_params params = {.input = scale_view_with(transform->input_strides),
