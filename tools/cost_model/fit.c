@@ -14,7 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define CONSTANT(name, prior, fitted) extern double(name);
+#define CONSTANT(name, prior, fitted) double name = fitted;
 #include "ops/gemm/cost_constants.h"
 #undef CONSTANT
 

@@ -3,19 +3,11 @@
 #include "ops/gemm/cost.h"
 
 #include "base/arith.h"
-#include "ops/gemm/fp8_groups.h"
+#include "ops/gemm/cost_terms.h"
 #include "ops/tensor.h"
 
 #include <math.h>
 
-#ifdef COST_CONSTANTS_VARY /* In tools/cost_model/fit.c. */
-#define CONSTANT(name, prior, fitted) double name = fitted;
-#else
-#define CONSTANT(name, prior, fitted) static const double name = fitted;
-#endif
-#include "ops/gemm/cost_constants.h"
-
-static const double AREA = 64 * 128;
 static const double GROUP_SPREAD = 0.3; /* A group has up to this share more or fewer rows than expected. */
 static const double ROUNDING = 1e-9;    /* Far more than the share by which the order of operations changes a cost. */
 
@@ -41,15 +33,6 @@ static bool stays_in_l2(double bytes, const device_info *device) {
 
 static double output_bytes(const gemm_problem *gemm) {
     return bytes_of_rows(gemm, gemm->kind == GEMM_BATCH_REDUCE ? 1 : gemm->batches, gemm->n * dtype_bytes(gemm->out));
-}
-
-/* Unlike fmin and fmax, these are no calls. */
-static double lesser(double a, double b) {
-    return a < b ? a : b;
-}
-
-static double greater(double a, double b) {
-    return a > b ? a : b;
 }
 
 static double fourth_power(double value) {
@@ -88,65 +71,6 @@ gemm_model gemm_model_for(const gemm_problem *gemm, const device_info *device) {
     model.kept = always_full ? 0 : 1 - miss_share(fill / KEPT_SHARE_OF_L2);
     model.crowded = always_full ? 1 : miss_share(fill / CROWDING_SHARE_OF_L2);
     return model;
-}
-
-/* The tensor cores and the FP32 units work side by side, and part of the quicker one's time shows. A tile whose
- * warpgroups have one product at a time also waits for each. */
-static gemm_step fp8_groups_step(const gemm_problem *gemm, const gemm_tile *tile, double area) {
-    const int groups = gemm_fp8_group_count(gemm);
-    const bool scales_each_sum = gemm_b_has_row_blocks(gemm) && scaled_in_loop(&gemm->a_format);
-    const double multiplying = FP8_PER_AREA * area;
-    const double adding =
-        groups * ((scales_each_sum ? GROUP_ROW_SCALES_PER_AREA : GROUP_PER_AREA) * area + GROUP * tile->m / 64);
-    const double exposed = tile->loop == LOOP_PLAIN ? GROUP_EXPOSED_ALONE : GROUP_EXPOSED;
-    const double waits = tile->loop == LOOP_PLAIN ? groups : 1;
-    return (gemm_step){greater(multiplying, adding) + exposed * lesser(multiplying, adding),
-                       waits * GROUP_WAIT + adding / tile->warpgroups};
-}
-
-/* For weights that are decoded in registers. A second pass shares some of the first's work. Warpgroups that take turns
- * share the latency. */
-static gemm_step decoding_step(const gemm_problem *gemm, const gemm_tile *tile, double area) {
-    const double panels = tile->n / 64.0 * (tile->n > 64 * tile->warpgroups ? SECOND_PASS : 1);
-    const int turns = gemm_k_warpgroups(tile);
-    if (gemm->a_format.type == DG_E4M3)
-        return (gemm_step){INT4_FP8_PER_AREA * area + INT4_FP8_PER_PANEL * panels,
-                           (INT4_FP8_LATENCY + INT4_FP8_LATENCY_PER_AREA * area * 64 / tile->n) / turns,
-                           INT4_FP8_DECODING * panels};
-    const double decoding = panels * (gemm->b_format.type == DG_E4M3     ? E4M3_DECODING
-                                      : gemm->b_format.type == DG_E2M1X2 ? E2M1_DECODING
-                                                                         : INT4_DECODING);
-    return (gemm_step){DEQUANTIZE_PER_AREA * area + EXPOSED_DECODING * decoding,
-                       (DEQUANTIZE_LATENCY + DEQUANTIZE_LATENCY_PER_AREA * area * 64 / tile->n) / turns, decoding};
-}
-
-/* Everything that differs between the main loops. */
-static gemm_step step_of(const gemm_model *model, const gemm_tile *tile, double area) {
-    const gemm_problem *gemm = model->gemm;
-    switch (model->format->math) {
-    case MATH_16_BIT:
-        return (gemm_step){BF16_PER_AREA * area, LEAST_16_BIT_STEP};
-    case MATH_FP8: {
-        const double least = LEAST_STEP + FP8_LATENCY_PER_AREA * area / tile->warpgroups;
-        if (gemm_b_has_row_blocks(gemm))
-            return (gemm_step){
-                (FP8_PER_AREA + (tile->m > 128 ? SHARED_ROW_SCALES_PER_AREA : ROW_SCALES_PER_AREA)) * area, least};
-        return (gemm_step){FP8_PER_AREA * area + (tile->n % 32 ? FINE_B_GRAIN : 0), least};
-    }
-    case MATH_FP8_GROUPS:
-        return fp8_groups_step(gemm, tile, area);
-    case MATH_DEQUANTIZE:
-    case MATH_INT4_FP8:
-        return decoding_step(gemm, tile, area);
-    case MATH_MXFP4: {
-        const bool unpacked = gemm->b_format.type == DG_E2M1X2 || gemm->b_scale.row > 1;
-        const double passes = tile->n <= 128 ? 1 : unpacked ? TWO_UNPACKED_PASSES : TWO_PASSES;
-        const double share = scaled_in_loop(&gemm->a_format) || area <= 1 ? 1 : FP4_RUN_SHARE;
-        return (gemm_step){share * (FP4_PER_AREA * area + CONVERSION_PER_WARPGROUP * tile->warpgroups * passes),
-                           LEAST_FP4_STEP};
-    }
-    }
-    return (gemm_step){0};
 }
 
 /* The integral of ceil from 0 to `end`. */
@@ -230,7 +154,7 @@ __attribute__((flatten)) gemm_tiling gemm_tiling_for(const gemm_model *model, co
     tiling.loaded_rows = lesser(config->tile.m, groups ? (double)gemm->group_rows / (tiling.m_tiles * config->cluster_m)
                                                        : (double)gemm->m);
     const double rows = groups ? multiplied_group_rows(kernel, config, tiling.loaded_rows) : config->tile.m;
-    tiling.step = step_of(model, &config->tile, rows * config->tile.n / AREA);
+    tiling.step = gemm_step_for(model, &config->tile, rows * config->tile.n / AREA);
     tiling.intake = intake_of(model, &config->tile, tiling.loaded_rows);
     tiling.powering = powering_of(model, rows * config->tile.n);
     if (gemm->a_loading == A_GATHERED)
@@ -309,21 +233,27 @@ static double sharers_of(const launch *run, double waves) {
                                                                       : STRAYS_IF_EARLY);
 }
 
-/* The sum of the fourth powers of the times that the main loop would take under each limit but memory's. */
-static double other_limits(const launch *run, int stages) {
+static gemm_limits limits_of(const launch *run, int stages) {
     const gemm_tiling *tiling = run->tiling;
     const gemm_step *step = &tiling->step;
     const double waves = expected_waves(run), steps = waves * (double)run->load->tile_blocks;
     const double sharers = sharers_of(run, waves);
     const double rounds = run->per_sm <= run->load->resident ? 1 : ceil(run->per_sm / run->load->resident);
-    const double each_step =
-        fourth_power(sharers * (STEP + step->busy)) +
-        fourth_power(rounds * step->least + (1 + SHARED_DECODING * (sharers - 1)) * step->decoding) +
-        fourth_power(sharers * tiling->intake) + fourth_power(rounds * tiling->gathering);
     /* The ring's first filling is part of the launch. After it, a stage that is being multiplied hides no latency. */
     const double refills = greater(steps * rounds - stages, 0) / greater(stages - STAGES_IN_USE, 0.5);
-    return fourth_power(steps) * each_step + fourth_power(refills * LOAD_LATENCY) +
-           fourth_power(bytes_from_l2(run) * (1 / L2_RATE)) + fourth_power(run->steps * tiling->powering);
+    return (gemm_limits){
+        .multiplying = steps * sharers * (STEP + step->busy),
+        .waiting = steps * (rounds * step->least + (1 + SHARED_DECODING * (sharers - 1)) * step->decoding),
+        .intake = steps * sharers * tiling->intake,
+        .gathering = steps * rounds * tiling->gathering,
+        .refilling = refills * LOAD_LATENCY,
+        .l2 = bytes_from_l2(run) * (1 / L2_RATE),
+        .power = run->steps * tiling->powering};
+}
+
+static double sum_of_fourth_powers(gemm_limits of) {
+    return fourth_power(of.multiplying) + fourth_power(of.waiting) + fourth_power(of.intake) +
+           fourth_power(of.gathering) + fourth_power(of.refilling) + fourth_power(of.l2) + fourth_power(of.power);
 }
 
 static double loop_slowdown(const launch *run) {
@@ -472,9 +402,15 @@ __attribute__((flatten)) gemm_estimate gemm_estimate_for(const gemm_tiling *tili
     launch run = launch_of(tiling, config, load);
     run.spare_places = spare_places(&run);
     const double per_byte = time_per_memory_byte(&run, ring_loss(&run, config->stages));
-    gemm_estimate estimate = {.outside_loop = start(&run) + results(&run, config->scratch == SCRATCH_ONE_SUBTILE) +
-                                              sum_of_partials(&run),
-                              .other_limits = other_limits(&run, config->stages),
+    const double storing = results(&run, config->scratch == SCRATCH_ONE_SUBTILE);
+    const gemm_limits limits = limits_of(&run, config->stages);
+    gemm_estimate estimate = {.outside_loop = start(&run) + storing + sum_of_partials(&run),
+                              .results = storing,
+                              .limits = limits,
+                              .other_limits = sum_of_fourth_powers(limits),
+                              .per_sm = run.per_sm,
+                              .spare_places = run.spare_places,
+                              .leaves_room = run.leaves_room,
                               .loop_slowdown = loop_slowdown(&run),
                               .memory = {tiling->from_memory[0] * per_byte, tiling->from_memory[1] * per_byte},
                               .m_tiles = tiling->m_tiles,
@@ -530,7 +466,7 @@ __attribute__((flatten)) bool gemm_may_cost_less(const gemm_tiling *tiling, cons
     double room = bound * (1 + ROUNDING) - launching(&run) - prologue - results(&run, false) - sum_of_partials(&run);
     if (room + (prefetches ? widest_window() : 0) < slowdown * gemm_least_steps_time(tiling, load->tile_blocks))
         return false;
-    const double others = other_limits(&run, GEMM_MAX_STAGES);
+    const double others = sum_of_fourth_powers(limits_of(&run, GEMM_MAX_STAGES));
     const double memory = lesser(tiling->from_memory[0], tiling->from_memory[1]) * time_per_memory_byte(&run, 0);
     if (prefetches)
         room += most_saving(run.model, (double)min64(run.model->deepest_prefetch, load->tile_blocks),
@@ -559,7 +495,7 @@ __attribute__((flatten)) gemm_floors gemm_floors_for(const gemm_model *model, co
     const double m_tiles = (double)ceil_div(gemm->m, tile->m);
     const double tiles = m_tiles * (double)(ceil_div(gemm->n, tile->n) * gemm->batches);
     const double per_sm = tiles / model->device->sm_count;
-    const gemm_step step = step_of(model, tile, area);
+    const gemm_step step = gemm_step_for(model, tile, area);
     const double throughput = fourth_power(k_blocks * (STEP + step.busy)) +
                               fourth_power(k_blocks * intake_of(model, tile, lesser(tile->m, (double)gemm->m)));
     const double latency = fourth_power(k_blocks * (step.least + step.decoding));

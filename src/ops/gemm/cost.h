@@ -42,6 +42,9 @@ typedef struct {
     double decoding; /* Adds to `least`, more so with each block on the SM: they wait for the same units. */
 } gemm_step;
 
+/* `area` is that of the rows that the tile multiplies, in tiles of 64 x 128. */
+gemm_step gemm_step_for(const gemm_model *model, const gemm_tile *tile, double area);
+
 /* What the costs of all configs with one tile and one multicast share. */
 typedef struct {
     const gemm_model *model;
@@ -58,12 +61,18 @@ typedef struct {
 /* `kernel` is that of the config's tile. Of the rest of the config, only the multicast counts. */
 gemm_tiling gemm_tiling_for(const gemm_model *model, const gemm_kernel *kernel, const gemm_config *config);
 
+/* The times that a main loop would take under each limit but memory's. */
+typedef struct {
+    double multiplying, waiting, intake, gathering, refilling, l2, power;
+} gemm_limits;
+
 /* The parts of a config's time, in microseconds. They hold for every setting of its hints to L2, which are
  * `raster_height`, `b_streams` and `prefetch_blocks`, so each of those costs the planner only a few operations. A
  * batch-reduced product has no such choice: its `b_streams` also sets its stages. */
 typedef struct {
-    double outside_loop;
-    double other_limits; /* The sum of the fourth powers of the main loop's limits, but for memory. */
+    double outside_loop, results; /* The second is part of the first. */
+    gemm_limits limits;
+    double other_limits; /* The sum of their fourth powers. */
     double loop_slowdown;
     double memory[2];                                        /* By `b_streams`. */
     double a_again, b_again;                                 /* Reading either operand from memory once more. */
@@ -71,6 +80,8 @@ typedef struct {
     double m_tiles, batch_waves;                             /* In one batch. */
     int64_t waves, tile_blocks;                              /* As in the load. */
     double prefetch_window, prefetch_saving, prefetch_delay; /* The last two for each K block. */
+    double per_sm, spare_places;                             /* Blocks on the busiest SM, and room there for more. */
+    bool leaves_room; /* All the next kernel's blocks can start beside this one's. */
 } gemm_estimate;
 
 gemm_estimate gemm_estimate_for(const gemm_tiling *tiling, const gemm_config *config, const gemm_load *load);

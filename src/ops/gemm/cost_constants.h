@@ -1,4 +1,4 @@
-/* The constants of cost.c, as CONSTANT(name, prior, fitted value). scripts/fit-cost-model writes the last column, for
+/* The model's constants, as CONSTANT(name, prior, fitted value). scripts/fit-cost-model writes the last column, for
  * the least time lost by picking the cheapest, and holds it near the prior where the times say little. A constant that
  * no training call depends on keeps its prior. The constants overlap, so none is the measured rate of its unit.
  * Times are in microseconds, rates in bytes or operations a microsecond, and areas in tiles of 64 x 128. */
