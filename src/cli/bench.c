@@ -3,7 +3,9 @@
 #include "cli/command.h"
 #include "harness/overheads.h"
 #include "harness/session.h"
+#include "harness/sweep.h"
 #include "harness/timing.h"
+#include "harness/watchdog.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -21,13 +23,11 @@ enum {
     OPTION_BATCH_INVARIANT
 };
 
-/* Of one case, in a sweep with a time limit. */
-enum { FEWEST_SWEPT = 28, MOST_SWEPT = 128 };
-
 static const cli_option options[] = {
     [OPTION_CSV] = {"csv", 0, NULL, "Print comma-separated rows"},
     [OPTION_SWEEP] = {"sweep", 0, NULL, "Time every candidate config beside its predicted cost, and no peers"},
-    [OPTION_SECONDS] = {"seconds", 0, "N", "Sweep for about this long in all, the most promising candidates first"},
+    [OPTION_SECONDS] = {"seconds", 0, "N",
+                        "Sweep for about this long in all, with brief timings of the best candidates"},
     [OPTION_QUICK] = {"quick", 0, NULL, "Time with PDL only, from fewer and shorter replays"},
     [OPTION_CONFIG] = {"config", 0, "VALUES", CONFIG_OPTION_HELP},
     [OPTION_NO_PEERS] = {"no-peers", 0, NULL, "Do not time cuBLASLt"},
@@ -44,10 +44,11 @@ typedef struct {
     bool printed_notes;
     double best, picked; /* Microseconds in the case that is running. 0: none yet. */
     const case_session *session;
-    const trial_case *last;         /* That was timed. */
-    double fastest;                 /* Of it and the cases just before that differ only in a last key `acts`. */
-    double deadline, case_deadline; /* On clock_seconds. 0: none. */
-    int swept;                      /* Configs of the case that is running. */
+    const trial_case *last; /* That was timed. */
+    double fastest;         /* Of it and the cases just before that differ only in a last key `acts`. */
+    double deadline;        /* On clock_seconds. 0: none. */
+    config_choice swept[SWEEP_MOST_CONFIGS]; /* Under a deadline, a case's configs are timed together at its end. */
+    int swept_count;
 } bench;
 
 static void print_note(const bench *state, const char *lines) {
@@ -80,20 +81,46 @@ static void print_time(const bench *state, const session_step *step, const char 
 static void print_swept(const bench *state, const session_step *step, double microseconds) {
     const config_choice *choice = step->choice;
     if (state->csv)
-        printf("%s,%s,%s,%.2f,%.2f,%d\n", step->subject->call.op->name, step->subject->fields, step->config_text,
+        printf("%s,%s,%s,%.2f,%.3f,%d\n", step->subject->call.op->name, step->subject->fields, step->config_text,
                choice->cost, microseconds, choice->picked);
     else
         printf("%c %9.2f us  cost %9.2f  %s\n", choice->picked ? '*' : ' ', microseconds, choice->cost,
                step->config_text);
 }
 
+static void note_time(bench *state, const config_choice *choice, double microseconds) {
+    state->best = state->best == 0 ? microseconds : fmin(state->best, microseconds);
+    if (choice->picked)
+        state->picked = microseconds;
+}
+
+static void print_case(const bench *state, const trial_case *subject) {
+    if (!state->csv)
+        printf("%s %s\n", subject->call.op->name, subject->fields);
+}
+
 /* Each case gets an even share of the time that is left. */
-static bool has_time_for_another(bench *state, const session_step *step) {
+static dg_status sweep_until_deadline(bench *state, session_step step) {
     const case_list *all = &state->session->cases;
-    const double now = clock_seconds();
-    if (state->swept == 0)
-        state->case_deadline = now + (state->deadline - now) / (double)(all->cases + all->count - step->subject);
-    return state->swept++ < FEWEST_SWEPT || now < state->case_deadline;
+    const op_definition *op = step.subject->call.op;
+    const config_list configs = {state->swept, state->swept_count};
+    sweep times = {op, &configs};
+    state->swept_count = 0;
+    watchdog_start(state->session->options.timeout_seconds, "%s %s [sweeping]", op->name, step.subject->fields);
+    TRY(sweep_run(&times, step.trial,
+                  (state->deadline - clock_seconds()) / (double)(all->cases + all->count - step.subject)));
+    print_case(state, step.subject);
+    for (int i = 0; i < configs.count; i++) {
+        if (sweep_time_of(&times, i) == 0)
+            continue;
+        text config = {0};
+        op_format_config(op, &configs.choices[i].config, &config);
+        step.choice = &configs.choices[i], step.config_text = text_string(&config);
+        note_time(state, step.choice, sweep_time_of(&times, i));
+        print_swept(state, &step, sweep_time_of(&times, i));
+        text_free(&config);
+    }
+    return DG_OK;
 }
 
 static size_t length_before_precision(const trial_case *subject) {
@@ -115,18 +142,18 @@ static double with_precisions(bench *state, const trial_case *subject, double mi
 
 static dg_status time_config(void *context, const session_step *step) {
     bench *state = context;
-    if (state->deadline > 0 && !has_time_for_another(state, step))
+    if (state->deadline > 0) {
+        state->swept[state->swept_count++] = *step->choice;
         return DG_OK;
+    }
     call_time time;
     /* A case's first timing follows the filling of its tensors, so a sweep does not count it. */
     if (state->sweep && state->best == 0)
         TRY(time_trial(step->trial, config_to_force(step->choice), state->mode, &time));
     TRY(time_trial(step->trial, config_to_force(step->choice), state->mode, &time));
-    if (state->best == 0 && !state->csv)
-        printf("%s %s\n", step->subject->call.op->name, step->subject->fields);
-    state->best = state->best == 0 ? time.best : fmin(state->best, time.best);
-    if (step->choice->picked)
-        state->picked = time.best;
+    if (state->best == 0)
+        print_case(state, step->subject);
+    note_time(state, step->choice, time.best);
     if (state->sweep) {
         print_swept(state, step, time.best);
         return DG_OK;
@@ -166,9 +193,10 @@ static dg_status time_peers(bench *state, const session_step *step, double ours)
 
 static dg_status end_case(void *context, const session_step *step) {
     bench *state = context;
+    if (state->swept_count > 0)
+        TRY(sweep_until_deadline(state, *step));
     const double best = state->best, picked = state->picked;
     state->best = state->picked = 0;
-    state->swept = 0;
     if (state->sweep && !state->csv && picked > 0)
         printf("  the pick takes %.2f x the best, %.2f us\n", picked / best, best);
     return state->peers && best > 0 && step->trial->workload->peers ? time_peers(state, step, best) : DG_OK;
@@ -215,7 +243,7 @@ static int run(const cli_args *args) {
     if (status == DG_OK && given[OPTION_OVERHEADS] && args->word_count == 0)
         return run_overheads_alone(&state);
     const session_options chosen = {CASES_FOR_BENCH,
-                                    {state.sweep, given[OPTION_CONFIG], seconds > 0 ? MOST_SWEPT : 0},
+                                    {state.sweep, given[OPTION_CONFIG], seconds > 0 ? SWEEP_MOST_CONFIGS : 0},
                                     (int)timeout,
                                     given[OPTION_BATCH_INVARIANT] != NULL};
     state.deadline = seconds > 0 ? clock_seconds() + (double)seconds : 0;

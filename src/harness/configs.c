@@ -42,15 +42,26 @@ static int compare_costs(const void *left, const void *right) {
     return a->cost != b->cost ? (a->cost > b->cost ? 1 : -1) : b->picked - a->picked;
 }
 
-/* Whether two configs differ only in their hints to L2, which change neither the kernel nor the result. */
-static bool same_but_for_hints(const op_definition *op, const op_config *a, const op_config *b) {
+/* A bit for each value that is a hint to L2. */
+static uint32_t hints_of(const op_definition *op) {
+    uint32_t hints = 0;
     for (int i = 0; op->config_names[i]; ++i) {
         const char *name = op->config_names[i];
-        if (a->values[i] != b->values[i] && strcmp(name, "band") != 0 && strcmp(name, "b_streams") != 0 &&
-            strcmp(name, "prefetch_blocks") != 0)
-            return false;
+        if (strcmp(name, "band") == 0 || strcmp(name, "b_streams") == 0 || strcmp(name, "prefetch_blocks") == 0)
+            hints |= 1U << i;
     }
+    return hints;
+}
+
+static bool same_but_for(uint32_t hints, const op_config *a, const op_config *b) {
+    for (int i = 0; i < CONFIG_MAX_VALUES; ++i)
+        if (a->values[i] != b->values[i] && !(hints >> i & 1))
+            return false;
     return true;
+}
+
+bool configs_same_but_for_hints(const op_definition *op, const op_config *a, const op_config *b) {
+    return same_but_for(hints_of(op), a, b);
 }
 
 static int compare_ranks(const void *left, const void *right) {
@@ -62,12 +73,13 @@ static int compare_ranks(const void *left, const void *right) {
 /* Orders by the product of the two ranks, since by cost alone the hints of a few configs would take every place. */
 static void keep_most_promising(const op_definition *op, config_list *list, int most) {
     qsort(list->choices, (size_t)list->count, sizeof *list->choices, compare_costs);
+    const uint32_t hints = hints_of(op);
     int kept = 0;
     for (int ranks = 0; kept < list->count && tuning_may_pick(list->choices[kept].cost, list->choices[0].cost);
          ++kept) {
         config_choice *choice = &list->choices[kept];
         int cheaper = kept - 1;
-        while (cheaper >= 0 && !same_but_for_hints(op, &list->choices[cheaper].config, &choice->config))
+        while (cheaper >= 0 && !same_but_for(hints, &list->choices[cheaper].config, &choice->config))
             --cheaper;
         choice->rank = cheaper < 0 ? ++ranks : list->choices[cheaper].rank;
         choice->hints_rank = cheaper < 0 ? 1 : list->choices[cheaper].hints_rank + 1;
@@ -81,7 +93,8 @@ static void thin_out_hints(const op_definition *op, config_list *list) {
     int kept = 0;
     for (int first = 0, end = 0; first < list->count; first = end) {
         int picked = -1;
-        for (; end < list->count && same_but_for_hints(op, &list->choices[first].config, &list->choices[end].config);
+        for (; end < list->count &&
+               configs_same_but_for_hints(op, &list->choices[first].config, &list->choices[end].config);
              ++end)
             picked = list->choices[end].picked ? end : picked;
         const int chosen = picked >= 0 ? picked : first + kept % (int)max64(end - first, 1);

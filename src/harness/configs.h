@@ -28,6 +28,9 @@ typedef struct {
 dg_status configs_select(const op_call *call, const device_info *device, config_request request, config_list *list);
 void configs_free(config_list *list);
 
+/* Whether two configs differ at most in their hints to L2, which change neither the kernel nor the result. */
+bool configs_same_but_for_hints(const op_definition *op, const op_config *a, const op_config *b);
+
 /* What trial_launch takes. The pick is not forced, so that it takes the path of a user's call. */
 static inline const op_config *config_to_force(const config_choice *choice) {
     return choice->picked ? NULL : &choice->config;

@@ -57,6 +57,15 @@ static void wait_until_rested(const gpu_rig *gpu) {
         nanosleep(&(struct timespec){(time_t)seconds, (long)(1e9 * fmod(seconds, 1))}, NULL);
 }
 
+/* Waits for the stream, and gives the time between its two events. */
+static dg_status elapsed(gpu_rig *gpu, double *microseconds) {
+    TRY(gpu_finish(gpu));
+    float milliseconds = 0;
+    TRY(DRIVER_CALL(&gpu->cuda, cuEventElapsedTime, &milliseconds, gpu->start, gpu->stop));
+    *microseconds = 1e3 * milliseconds;
+    return DG_OK;
+}
+
 /* Times a replay of `graph` or, if that is null, one plain launch. */
 static dg_status time_once(gpu_rig *gpu, timing_mode mode, const trial_peer *launcher, const call_graph *graph,
                            double *microseconds) {
@@ -64,11 +73,7 @@ static dg_status time_once(gpu_rig *gpu, timing_mode mode, const trial_peer *lau
     TRY(DRIVER_CALL(&gpu->cuda, cuEventRecord, gpu->start, gpu->stream));
     TRY(graph ? graph_launch(gpu, graph) : launcher->launch(launcher->state, 0));
     TRY(DRIVER_CALL(&gpu->cuda, cuEventRecord, gpu->stop, gpu->stream));
-    TRY(gpu_finish(gpu));
-    float milliseconds = 0;
-    TRY(DRIVER_CALL(&gpu->cuda, cuEventElapsedTime, &milliseconds, gpu->start, gpu->stop));
-    *microseconds = 1e3 * milliseconds;
-    return DG_OK;
+    return elapsed(gpu, microseconds);
 }
 
 static dg_status time_graph(op_trial *trial, const trial_peer *launcher, timing_mode mode, int calls,
@@ -112,4 +117,69 @@ dg_status time_trial(op_trial *trial, const op_config *config, timing_mode mode,
     TRY(time_peer(trial, &launcher, mode, &time->with_pdl));
     time->best = mode == TIMING_FULL ? fmin(time->without_pdl, time->with_pdl) : time->with_pdl;
     return DG_OK;
+}
+
+/* ---- Brief timings ---- */
+
+/* Of the usual rest: bursts of a millisecond draw too little to reach the power cap. */
+#define BRIEF_REST_SHARE 0.3
+
+static size_t filler_bytes(const gpu_rig *gpu) {
+    return (size_t)gpu->device.l2_bytes / 4 * 5;
+}
+
+dg_status brief_timer_open(op_trial *trial, const op_config *typical, brief_timer *timer) {
+    gpu_rig *gpu = trial->gpu;
+    *timer = (brief_timer){trial, MIN_CALLS, gpu_alloc(gpu, filler_bytes(gpu))};
+    trial->queue.flags |= DG_QUEUE_PDL;
+    double microseconds = 0;
+    /* The first graph is so short that its launch counts, so a second one is measured where that matters. */
+    for (int round = 0; round < 2 && (round == 0 || timer->calls > 4 * MIN_CALLS); round++) {
+        TRY(brief_timer_prepare(timer, typical));
+        TRY(brief_timer_advance(timer, &microseconds));
+        TRY(brief_timer_advance(timer, &microseconds));
+        /* Short calls settle only over dozens of launches, so a shorter graph ranks their configs differently. */
+        timer->calls = timing_graph_calls(trial, TIMING_QUICK, microseconds, gpu->device.l2_bytes);
+    }
+    return DG_OK;
+}
+
+dg_status brief_timer_prepare(brief_timer *timer, const op_config *config) {
+    trial_call call = {timer->trial, config};
+    const trial_peer launcher = peer_of(&call);
+    TRY(trial_fit_workspace(timer->trial, config));
+    return graph_capture(timer->trial->gpu, &launcher, timer->calls, timer->trial->copies, &timer->prepared);
+}
+
+/* Evict-first loads would keep finding the weights that another config left in L2, so a read of other memory comes
+ * first. The warm replay hides the host's work. */
+static dg_status queue_replays(const brief_timer *timer) {
+    gpu_rig *gpu = timer->trial->gpu;
+    wait_until_rested(gpu);
+    gpu_queue_comparison(gpu, timer->filler, NULL, filler_bytes(gpu));
+    TRY(graph_launch(gpu, &timer->running));
+    TRY(DRIVER_CALL(&gpu->cuda, cuEventRecord, gpu->start, gpu->stream));
+    TRY(graph_launch(gpu, &timer->running));
+    return DRIVER_CALL(&gpu->cuda, cuEventRecord, gpu->stop, gpu->stream);
+}
+
+dg_status brief_timer_advance(brief_timer *timer, double *microseconds) {
+    gpu_rig *gpu = timer->trial->gpu;
+    call_graph ended = timer->running;
+    if (ended.executable) {
+        TRY(elapsed(gpu, microseconds));
+        *microseconds /= timer->calls;
+        gpu->rested_at =
+            clock_seconds() + BRIEF_REST_SHARE * timing_rest_seconds(timer->trial, 2 * timer->calls, *microseconds);
+    }
+    timer->running = timer->prepared;
+    timer->prepared = (call_graph){0};
+    const dg_status status = timer->running.executable ? queue_replays(timer) : DG_OK;
+    graph_destroy(gpu, &ended);
+    return status;
+}
+
+void brief_timer_close(brief_timer *timer) {
+    graph_destroy(timer->trial->gpu, &timer->running);
+    graph_destroy(timer->trial->gpu, &timer->prepared);
 }
