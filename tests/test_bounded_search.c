@@ -110,10 +110,42 @@ static void layers_find_the_cheapest(void **state) {
     }
 }
 
+static op_plan noted, searched;
+
+/* A layer's plan takes its GEMMs' configs from the search just before, or else searches for them again. */
+static void plans_do_not_depend_on_the_search_before(void **state) {
+    (void)state;
+    const op_call other = parsed_call("linear weights=fp8 m=3 n=384 k=640");
+    for (int round = 0; round < ROUNDS; round++) {
+        const int m = any_size(13), n = 128 * any_size(6), k = 128 * any_size(6);
+        const op_call call = parsed_call(
+            round % 2 ? scratch_format("linear weights=fp8 m=%d n=%d k=%d linears=2 activation=silu", m, n, k)
+                      : scratch_format("moe_layer weights=int4 tokens=%d experts=16 topk=2 hidden=%d inter=%d "
+                                       "shared_inter=%d",
+                                       m, k, n, n));
+        const device_info device = any_device(), another = any_device();
+        config_candidate pick, unused;
+        assert_ok(op_check(&call, &device));
+        assert_true(config_find(&call, &device, &(config_filter){0}, &pick));
+        if (below(2))
+            assert_true(config_find(&call, &another, &(config_filter){0}, &unused));
+        assert_ok(op_plan_with(&call, &device, &pick.config, &noted));
+        assert_ok(op_make_plan(&other, &device, NULL, NULL, &searched));
+        assert_ok(op_plan_with(&call, &device, &pick.config, &searched));
+        assert_int_equal(noted.step_count, searched.step_count);
+        for (int i = 0; i < noted.step_count; i++) {
+            assert_string_equal(noted.steps[i].kernel.name, searched.steps[i].kernel.name);
+            assert_memory_equal(noted.steps[i].grid, searched.steps[i].grid, sizeof noted.steps[i].grid);
+            assert_int_equal(noted.steps[i].shared_bytes, searched.steps[i].shared_bytes);
+        }
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(gemms_find_the_cheapest),
         scratch_test(layers_find_the_cheapest),
+        scratch_test(plans_do_not_depend_on_the_search_before),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

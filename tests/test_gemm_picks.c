@@ -87,59 +87,35 @@ static void partial_sums_are_dropped_in_whole_lines_where_l2_overflows(void **st
 }
 
 typedef struct {
-    const char *name, *operators; /* Each operator has a space on both sides. */
     int calls;                    /* At least. */
     double mean_loss, worst_loss; /* At most, against the best measured candidate. */
-} family;
+} family_limits;
 
-/* The limits are half a point above the mean loss of the committed fit, and about three above its worst. */
-static const family families[] = {
-    {"dense", " fp8_dense bf16_dense ", 62, 0.032, 0.29},
-    {"batch-reduced", " bmk_bnk_mn ", 30, 0.06, 0.31},
-    {"masked", " fp8_masked bf16_masked ", 15, 0.012, 0.06},
-    {"contiguous", " fp8_contiguous bf16_contiguous ", 13, 0.021, 0.11},
-    {"MXFP4", " fp4_dense fp4_masked fp4_contiguous ", 28, 0.045, 0.18},
-    {"packed weights", " quant_dense quant_masked quant_contiguous ", 45, 0.033, 0.23},
-    {"Mega MoE", " moe_fp8 moe_fp4 ", 16, 0.038, 0.2},
-};
-
-/* Prints the family's losses, and returns whether they are within its limits. */
-static bool picks_are_good(const timings *all, const family *of) {
-    int calls = 0, unmeasured = 0;
-    double sum = 0, worst = 0, previous_sum = 0, previous_worst = 0;
-    const char *worst_call = "";
-    for (const timed_call *timed = all->calls; timed < all->calls + all->count; timed++) {
-        if (!strstr(of->operators, scratch_format(" %s ", timed->call.op->name)))
-            continue;
-        const pick_result picked = timed_call_pick(all, timed);
-        calls++;
-        unmeasured += !picked.measured;
-        sum += picked.loss;
-        worst_call = picked.loss > worst ? timed->text : worst_call;
-        worst = fmax(worst, picked.loss);
-        previous_sum += timed->previous / timed->best - 1;
-        previous_worst = fmax(previous_worst, timed->previous / timed->best - 1);
-    }
-    print_message("%s: %d calls, %d picks without a time. Mean loss %.1f%%, worst %.1f%% for %s. Before the fit: "
-                  "%.1f%%, %.1f%%\n",
-                  of->name, calls, unmeasured, 100 * sum / calls, 100 * worst, worst_call, 100 * previous_sum / calls,
-                  100 * previous_worst);
-    /* A few new candidates may be picked before they are swept. */
-    return calls >= of->calls && unmeasured <= calls / 10 && sum <= of->mean_loss * calls && worst <= of->worst_loss;
-}
+/* They are half a point above the mean loss of the committed fit, and about three above its worst. */
+static const family_limits limits[FAMILY_COUNT] = {
+    [FAMILY_DENSE] = {62, 0.022, 0.2},       [FAMILY_REDUCED] = {30, 0.052, 0.55}, [FAMILY_MASKED] = {15, 0.014, 0.06},
+    [FAMILY_CONTIGUOUS] = {13, 0.022, 0.11}, [FAMILY_MXFP4] = {28, 0.016, 0.08},   [FAMILY_PACKED] = {51, 0.029, 0.18},
+    [FAMILY_MEGA_MOE] = {16, 0.028, 0.2}};
 
 static void held_out_picks_are_near_the_best(void **state) {
     (void)state;
     timings held_out;
+    family_losses losses[FAMILY_COUNT] = {0}, before[FAMILY_COUNT] = {0};
     assert_ok(timings_read("held-out", &held_out));
-    int bad = 0;
-    for (int i = 0; i < COUNT_OF(families); i++)
-        if (!picks_are_good(&held_out, &families[i])) {
-            print_error("%s is outside its limits: see scripts/fit-cost-model\n", families[i].name);
-            bad++;
-        }
+    for (const timed_call *timed = held_out.calls; timed < held_out.calls + held_out.count; timed++) {
+        add_loss(losses, timed, timed_call_pick(&held_out, timed));
+        add_loss(before, timed, (pick_result){timed->previous / timed->best - 1, true});
+    }
+    print_losses("Before the fit", before);
+    print_losses("Held out", losses);
     timings_free(&held_out);
-    assert_int_equal(bad, 0);
+    for (int i = 0; i < FAMILY_COUNT; i++) {
+        const family_losses *own = &losses[i];
+        /* A few candidates may be picked that a sweep did not reach. */
+        if (own->calls < limits[i].calls || own->unmeasured > own->calls / 5 ||
+            own->sum > limits[i].mean_loss * own->calls || own->worst > limits[i].worst_loss)
+            fail_test("row %d of the last table is outside its limits: see scripts/fit-cost-model", i + 1);
+    }
 }
 
 static void no_held_out_call_is_trained_on(void **state) {

@@ -1,17 +1,21 @@
-# Turns the rows of `dgjit bench --sweep --csv` into the form that timings.c reads, for the calls that the first file
-# lists, in its order. `device` names the profile of the card.
+# Turns the sorted rows of `dgjit bench --sweep --csv` into the form that timings.c reads, but for its first line.
 BEGIN { FS = "," }
-NR == FNR { calls[++count] = $0; next }
-/^#|^suite,/ { next }
+/^#|^suite,/ || NF != 6 { next }
 {
+    call = $1 " " $2
     names = values = $3
     gsub(/=[0-9]+/, "", names)
     gsub(/[a-z_]+=/, "", values)
-    times[$1 " " $2] = times[$1 " " $2] values " " $5 ($6 ? " *" : "") "\n"
-}
-END {
-    print device
-    print names
-    for (i = 1; i <= count; i++)
-        printf "%s\n%s", calls[i], times[calls[i]]
+    last = split(values, value, " ")
+    for (first = 1; call == call_before && first < last && value[first] == before[first]; first++)
+        continue
+    line = ""
+    for (i = first; i <= last; i++)
+        line = line (before[i] = value[i]) " "
+    if (call_before == "")
+        print names
+    if (call != call_before)
+        print call
+    call_before = call
+    print line sprintf($5 < 9999 ? "%.4g" : "%.0f", $5) ($6 ? " *" : "")
 }

@@ -1,10 +1,11 @@
 /* A file of times has the device's profile, the names of a config's values, and then each call, followed by a line for
  * each config that was timed: its values, its microseconds, and a star if it is an earlier pick, which a fit is held
- * to. scripts/fit-cost-model writes it. */
+ * to. A line leaves out the first values that it shares with the one before. scripts/fit-cost-model writes it. */
 #include "cost_model/timings.h"
 
 #include "base/error.h"
 #include "base/file.h"
+#include "harness/configs.h"
 #include "jit/device_profile.h"
 #include "ops/config.h"
 #include "ops/gemm/planner.h"
@@ -15,7 +16,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_FILE_BYTES = 16 << 20, MAX_CANDIDATES = 4096, MAX_LINE_BYTES = 512 };
+enum { MAX_FILE_BYTES = 16 << 20, MAX_LINE_BYTES = 512 };
 
 typedef struct {
     config_sink sink;
@@ -40,80 +41,145 @@ void timed_call_costs(const timings *all, const timed_call *timed, double *costs
 }
 
 pick_result timed_call_pick(const timings *all, const timed_call *timed) {
-    double costs[MAX_CANDIDATES] = {0};
-    timed_call_costs(all, timed, costs);
-    int pick = 0, measured = -1;
+    static op_config configs[MAX_CANDIDATES];
+    static double costs[MAX_CANDIDATES];
+    candidate_list list = {{append}, configs, costs};
+    timed->call.op->candidates(&timed->call.problem, &all->device, &list.sink);
+    int pick = 0, measured = -1, alike = -1;
+    for (int i = 0; i < timed->count; i++)
+        pick = costs[i] < costs[pick] ? i : pick;
     for (int i = 0; i < timed->count; i++) {
-        if (costs[i] < costs[pick])
-            pick = i;
-        if (timed->microseconds[i] > 0 && (measured < 0 || costs[i] < costs[measured]))
+        if (timed->microseconds[i] == 0)
+            continue;
+        if (measured < 0 || costs[i] < costs[measured])
             measured = i;
+        if ((alike < 0 || costs[i] < costs[alike]) &&
+            configs_same_but_for_hints(timed->call.op, &configs[i], &configs[pick]))
+            alike = i;
     }
-    return (pick_result){timed->microseconds[measured] / timed->best - 1, pick == measured};
+    return (pick_result){timed->microseconds[alike >= 0 ? alike : measured] / timed->best - 1, pick == measured};
 }
 
-/* Values are matched by name, so the times outlive a change in a config's layout. */
-static dg_status read_time(const char *names, const char *line, const op_config *candidates, timed_call *timed) {
-    text words = {0};
-    for (; *names; names += strspn(names, " "), line += strspn(line, " ")) {
-        const size_t name = strcspn(names, " "), value = strcspn(line, " ");
-        text_printf(&words, "%.*s=%.*s ", (int)name, names, (int)value, line);
-        names += name;
-        line += value;
+static call_family family_of(const char *name) {
+    return strstr(name, "bmk_")          ? FAMILY_REDUCED
+           : strstr(name, "moe_")        ? FAMILY_MEGA_MOE
+           : strstr(name, "fp4_")        ? FAMILY_MXFP4
+           : strstr(name, "quant_")      ? FAMILY_PACKED
+           : strstr(name, "_masked")     ? FAMILY_MASKED
+           : strstr(name, "_contiguous") ? FAMILY_CONTIGUOUS
+                                         : FAMILY_DENSE;
+}
+
+void add_loss(family_losses losses[FAMILY_COUNT], const timed_call *timed, pick_result pick) {
+    family_losses *own = &losses[family_of(timed->call.op->name)];
+    own->calls++;
+    own->unmeasured += !pick.measured;
+    own->beyond_tenth += pick.loss > 0.1;
+    own->sum += pick.loss;
+    if (pick.loss >= own->worst)
+        own->worst = pick.loss, own->worst_call = timed;
+}
+
+static void print_row(const char *name, const family_losses *of) {
+    printf("| %s | %d | %.2f%% | %.1f%% | %d | %d | %s |\n", name, of->calls, 100 * of->sum / fmax(of->calls, 1),
+           100 * of->worst, of->beyond_tenth, of->unmeasured, of->worst_call ? of->worst_call->text : "");
+}
+
+void print_losses(const char *title, const family_losses losses[FAMILY_COUNT]) {
+    static const char *const names[FAMILY_COUNT] = {"Dense", "Batch-reduced", "Masked",  "Contiguous",
+                                                    "MXFP4", "Packed",        "Mega MoE"};
+    printf("| %s | Calls | Mean | Worst | Over 10%% | Picks without a time | Worst call |\n", title);
+    family_losses all = {0};
+    for (const family_losses *own = losses; own < losses + FAMILY_COUNT; own++) {
+        print_row(names[own - losses], own);
+        all = (family_losses){all.calls + own->calls, all.unmeasured + own->unmeasured,
+                              all.beyond_tenth + own->beyond_tenth, all.sum + own->sum, fmax(all.worst, own->worst)};
     }
-    config_filter filter;
-    const dg_status status = config_filter_parse(timed->call.op, text_string(&words), &filter);
-    text_free(&words);
-    TRY(status);
-    char *end = NULL;
-    const double microseconds = strtod(line, &end);
-    const bool starred = strcmp(end, " *") == 0;
-    if ((*end && !starred) || !isfinite(microseconds) || microseconds <= 0)
-        return FAIL(DG_INVALID, "'%s': expected a time above 0", line);
-    if (starred)
-        timed->previous = microseconds;
-    for (int i = 0; i < timed->count; i++)
-        if (config_matches(&candidates[i], &filter)) {
-            timed->microseconds[i] = microseconds;
-            timed->best = fmin(timed->best, microseconds);
-        }
+    print_row("All", &all);
+}
+
+/* The columns of a file's lines. Values are matched by name, so the times outlive a change in a config's layout. */
+typedef struct {
+    int count, places[CONFIG_MAX_VALUES]; /* In a config. */
+    config_filter line;                   /* That was read last. */
+} columns;
+
+static dg_status find_columns(const op_definition *op, const char *names, columns *found) {
+    *found = (columns){0};
+    for (; *names && found->count < CONFIG_MAX_VALUES; names += strspn(names, " ")) {
+        char word[MAX_LINE_BYTES];
+        config_filter one;
+        snprintf(word, sizeof word, "%.*s=0", (int)strcspn(names, " "), names);
+        names += strcspn(names, " ");
+        TRY(config_filter_parse(op, word, &one));
+        found->places[found->count++] = __builtin_ctz(one.given);
+        found->line.given |= one.given;
+    }
     return DG_OK;
 }
 
-/* The times are those of calls whose expected rows are right, and so say nothing of the room to leave for more. */
-static void trust_rows(op_call *call) {
-    if (call->op->candidates == gemm_candidates)
-        ((gemm_problem *)&call->problem)->trusts_rows = true;
+static dg_status read_time(const char *line, columns *in, const op_config *candidates, timed_call *timed) {
+    double numbers[CONFIG_MAX_VALUES + 1];
+    int count = 0;
+    char *end = (char *)line;
+    for (; count <= in->count && isdigit((unsigned char)*end); end += strspn(end, " "))
+        numbers[count++] = strtod(end, &end);
+    const bool starred = *end == '*';
+    const double microseconds = count > 0 ? numbers[--count] : 0;
+    if (!strchr("\n", end[starred]) || !isfinite(microseconds) || microseconds <= 0)
+        return FAIL(DG_INVALID, "'%.*s': expected values, and a time above 0", (int)strcspn(line, "\n"), line);
+    for (int i = 0; i < count; i++)
+        in->line.config.values[in->places[in->count - count + i]] = (int32_t)fmin(numbers[i], INT32_MAX);
+    for (int i = 0; i < timed->count; i++)
+        if (config_matches(&candidates[i], &in->line)) {
+            timed->microseconds[i] = microseconds;
+            timed->best = fmin(timed->best, microseconds);
+            timed->offers_previous |= starred;
+        }
+    if (starred)
+        timed->previous = microseconds;
+    return DG_OK;
 }
 
-static dg_status read_call(const char *times, const device_info *device, const char *names, timed_call *timed) {
+/* `lines` starts with the first of the call's. */
+static dg_status match_times(const char *lines, const device_info *device, const char *names, timed_call *timed) {
     static op_config candidates[MAX_CANDIDATES];
-    call_range range;
-    TRY(call_parse(timed->text, &range));
-    TRY(op_check(&range.call, device));
-    trust_rows(&range.call);
     candidate_list list = {{append}, candidates};
-    range.call.op->candidates(&range.call.problem, device, &list.sink);
+    timed->call.op->candidates(&timed->call.problem, device, &list.sink);
     if (list.count == 0 || list.count > MAX_CANDIDATES)
         return FAIL(DG_INVALID, "it has %d candidates: expected 1 to %d", list.count, MAX_CANDIDATES);
-    timed->call = range.call;
+    free(timed->microseconds);
     timed->count = list.count;
     timed->best = INFINITY;
     timed->microseconds = calloc((size_t)list.count, sizeof(double));
     if (!timed->microseconds)
         return FAIL(DG_OUT_OF_MEMORY, "out of host memory");
+    columns format;
+    TRY(find_columns(timed->call.op, names, &format));
+    for (; isdigit((unsigned char)*lines); lines += strcspn(lines, "\n"), lines += strspn(lines, "\n"))
+        TRY(read_time(lines, &format, candidates, timed));
+    return DG_OK;
+}
 
+static dg_status read_call(const char *lines, const device_info *device, const char *names, timed_call *timed) {
+    call_range range;
+    TRY(call_parse(timed->text, &range));
+    TRY(op_check(&range.call, device));
+    timed->call = range.call;
+    TRY(match_times(lines, device, names, timed));
+    if (timed->offers_previous || timed->call.op->candidates != gemm_candidates)
+        return DG_OK;
+    /* These are times of tiles that leave no room for unexpected rows, as in a layer. */
+    ((gemm_problem *)&timed->call.problem)->trusts_rows = true;
+    return match_times(lines, device, names, timed);
+}
+
+/* The lines after the call's own, or null. */
+static const char *find_times(const char *times, const char *call) {
     char line[CASE_TEXT_BYTES + 2];
-    snprintf(line, sizeof line, "\n%s\n", timed->text);
+    snprintf(line, sizeof line, "\n%s\n", call);
     const char *at = strstr(times, line);
-    for (at = at ? at + strlen(line) : ""; isdigit((unsigned char)*at); at += strspn(at, "\n")) {
-        const size_t length = strcspn(at, "\n");
-        snprintf(line, sizeof line, "%.*s", (int)length, at);
-        TRY(read_time(names, line, candidates, timed));
-        at += length;
-    }
-    return isfinite(timed->best) && timed->previous > 0 ? DG_OK
-                                                        : FAIL(DG_INVALID, "its times are missing: sweep again");
+    return at ? at + strlen(line) : NULL;
 }
 
 static dg_status read_calls(char *calls, char *times, timings *all) {
@@ -126,17 +192,22 @@ static dg_status read_calls(char *calls, char *times, timings *all) {
     if (!all->calls)
         return FAIL(DG_OUT_OF_MEMORY, "out of host memory");
     for (const char *line = strsep(&calls, "\n"); line; line = strsep(&calls, "\n")) {
-        if (!*line)
+        const char *lines = *line ? find_times(times, line) : NULL;
+        if (!lines)
             continue;
         if (all->count == MAX_CASES)
             return FAIL(DG_INVALID, "a set has at most %d calls", MAX_CASES);
         timed_call *timed = &all->calls[all->count++];
         snprintf(timed->text, sizeof timed->text, "%s", line);
-        const dg_status status = read_call(times, &all->device, names, timed);
+        const dg_status status = read_call(lines, &all->device, names, timed);
         if (status != DG_OK)
             return FAIL(status, "%s: %s", line, error_text());
+        if (isinf(timed->best) || timed->previous == 0) {
+            free(timed->microseconds);
+            all->calls[--all->count] = (timed_call){0};
+        }
     }
-    return all->count > 0 ? DG_OK : FAIL(DG_INVALID, "the set has no calls");
+    return all->count > 0 ? DG_OK : FAIL(DG_INVALID, "no call of the set has times: sweep again");
 }
 
 static dg_status read_file(const char *folder, const char *set, const char *ending, char **data) {
@@ -150,12 +221,13 @@ static dg_status read_file(const char *folder, const char *set, const char *endi
 static dg_status mark_benchmark(timings *all) {
     case_list benchmark;
     TRY(cases_select(0, NULL, CASES_FOR_BENCH, &benchmark));
-    for (int i = 0; i < benchmark.count; i++)
-        trust_rows(&benchmark.cases[i].call);
-    for (timed_call *timed = all->calls; timed < all->calls + all->count; timed++)
+    for (timed_call *timed = all->calls; timed < all->calls + all->count; timed++) {
+        call_range given; /* Without `trusts_rows`. */
+        (void)call_parse(timed->text, &given);
         for (const trial_case *known = benchmark.cases; known < benchmark.cases + benchmark.count; known++)
-            timed->in_benchmark |= known->call.op == timed->call.op &&
-                                   memcmp(&known->call.problem, &timed->call.problem, sizeof(op_problem)) == 0;
+            timed->in_benchmark |= known->call.op == given.call.op &&
+                                   memcmp(&known->call.problem, &given.call.problem, sizeof(op_problem)) == 0;
+    }
     cases_free(&benchmark);
     return DG_OK;
 }

@@ -109,8 +109,12 @@ static inline int gemm_cluster_size(const gemm_config *config) {
 }
 
 /* As in PipelineParams. A block whose ring holds its whole tile requests all of B at once anyway. */
+static inline bool gemm_starts_next_late(const gemm_problem *gemm, int64_t k_blocks, const gemm_config *config) {
+    return gemm->kind != GEMM_BATCH_REDUCE && k_blocks > (int64_t)config->split * config->stages;
+}
+
 static inline bool gemm_next_starts_late(const gemm_problem *gemm, const gemm_config *config) {
-    return gemm->kind != GEMM_BATCH_REDUCE && gemm_k_blocks(gemm) > (int64_t)config->split * config->stages;
+    return gemm_starts_next_late(gemm, gemm_k_blocks(gemm), config);
 }
 
 static inline bool gemm_lends_stage(const gemm_kernel *kernel, const gemm_config *config) {

@@ -4,170 +4,10 @@
 
 #include "base/arith.h"
 #include "ops/gemm/cost_terms.h"
-#include "ops/tensor.h"
 
 #include <math.h>
 
-static const double GROUP_SPREAD = 0.3; /* A group has up to this share more or fewer rows than expected. */
-static const double ROUNDING = 1e-9;    /* Far more than the share by which the order of operations changes a cost. */
-
-int gemm_usable_sms(const device_info *device, int cluster_size) {
-    const int group = device->coscheduled_sms; /* Of a green context's SMs, which is known to share a GPC. */
-    if (group > 0)
-        return (device->sm_budget / group * (group / cluster_size) + device->sm_budget % group / cluster_size) *
-               cluster_size;
-    /* A cluster lies within one GPC. Those have 16 or 18 SMs, but on an H100 one has only half as many. */
-    if (cluster_size <= 2)
-        return device->sm_count / cluster_size * cluster_size;
-    return (int)max64(device->sm_count / 8 - 1, 1) * (16 / cluster_size) / 2 * cluster_size;
-}
-
-/* Of A or D, in a typical call. */
-static double bytes_of_rows(const gemm_problem *gemm, int64_t matrices, int64_t row_bytes) {
-    return (double)matrices * (double)(gemm_groups_rows(gemm) ? gemm->group_rows : gemm->m) * (double)row_bytes;
-}
-
-static bool stays_in_l2(double bytes, const device_info *device) {
-    return bytes <= device->l2_bytes / 2.0;
-}
-
-static double output_bytes(const gemm_problem *gemm) {
-    return bytes_of_rows(gemm, gemm->kind == GEMM_BATCH_REDUCE ? 1 : gemm->batches, gemm->n * dtype_bytes(gemm->out));
-}
-
-static double fourth_power(double value) {
-    return value * value * (value * value);
-}
-
-/* The share of misses among bytes that take `fill` times the room that a cache has for them: a smooth step at 1. */
-static double miss_share(double fill) {
-    return fourth_power(fill) / (1 + fourth_power(fill));
-}
-
-gemm_model gemm_model_for(const gemm_problem *gemm, const device_info *device) {
-    gemm_model model = {gemm,
-                        device,
-                        gemm_format_of(gemm),
-                        gemm_row_bytes(gemm, GEMM_A),
-                        gemm_row_bytes(gemm, GEMM_B),
-                        gemm_k_blocks(gemm)};
-    const int64_t matrices = gemm->kind == GEMM_ALONG_K ? 1 : gemm->batches;
-    const bool in_panels = gemm_format_of(gemm)->in_panels;
-    /* A panel's K block is small, and any number of them takes one instruction. */
-    model.deepest_prefetch = in_panels ? 8 : 4;
-    model.fetches_widely = !in_panels && (gemm_groups_rows(gemm) || !gemm_has_short_rows(gemm));
-    model.a = bytes_of_rows(gemm, matrices, model.k_blocks * model.a_row);
-    model.b = (double)matrices * (double)gemm->n * (double)model.k_blocks * model.b_row;
-    model.d = output_bytes(gemm);
-    model.d_streams = !stays_in_l2(model.d, device);
-    model.time_per_byte = 1 / (1e3 * device->memory_gb_per_s);
-    model.slowest_byte =
-        model.time_per_byte * (1 + IDLE_SM_LOSS + IDLE_SM_LOSS_WITHOUT_ROOM + greater(UNEVEN_LOSS, FILLED_UNEVEN_LOSS) +
-                               STRAY_LOSS + LOSS_PER_STAGE * GEMM_MAX_STAGES + SHORT_RING_LOSS / fourth_power(2));
-    /* Scales for each row of B are many and have plain loads, so a model's layers keep L2 full of them. One call that
-     * is timed again and again finds its own scales there, which is no gain to count on. */
-    const bool always_full = gemm_b_has_row_blocks(gemm) && !in_panels;
-    const double fill = (model.a + model.d) / device->l2_bytes;
-    model.kept = always_full ? 0 : 1 - miss_share(fill / KEPT_SHARE_OF_L2);
-    model.crowded = always_full ? 1 : miss_share(fill / CROWDING_SHARE_OF_L2);
-    return model;
-}
-
-/* The integral of ceil from 0 to `end`. */
-static double area_under_stairs(double end) {
-    const double whole = (double)(int64_t)end;
-    return (whole + 1) * (end - whole / 2);
-}
-
-/* The mean of the tiles along M that a group takes, with sizes spread evenly around the expected one. */
-static double group_tiles(const gemm_problem *gemm, const gemm_config *config) {
-    const double middle = ((double)gemm->group_rows - 0.5) / (config->tile.m * config->cluster_m);
-    const double reach = GROUP_SPREAD * middle;
-    if (middle + reach <= 1 || (int64_t)(middle - reach) == (int64_t)(middle + reach))
-        return (double)(int64_t)middle + 1;
-    return (area_under_stairs(middle + reach) - area_under_stairs(middle - reach)) / (2 * reach);
-}
-
-/* A tile of a group multiplies only the rows that it has, in steps. Unless it is swapped, the first block of a cluster
- * gets all the rows that it can take, and the other waits for it. */
-static double multiplied_group_rows(const gemm_kernel *kernel, const gemm_config *config, double loaded_rows) {
-    const gemm_tile *tile = &config->tile;
-    if (!tile->swapped)
-        return lesser(tile->m, loaded_rows * config->cluster_m + 64 / 2.0);
-    const int grain = kernel->width_step * (kernel->y_rows / kernel->mma_width);
-    return lesser(tile->m, loaded_rows + grain / 2.0);
-}
-
-/* B comes from memory, and so does A if it is too large to have stayed in L2. Evict-first loads of B leave A and D in
- * L2. But once those fill it, B is lost before its next use: by another tile, or of the rest of a wide fetch. */
-static void add_usual_traffic(gemm_tiling *tiling, const gemm_config *config) {
-    const gemm_model *model = tiling->model;
-    const bool groups = gemm_groups_rows(model->gemm), a_stays = stays_in_l2(model->a, model->device);
-    const double a = model->a, b = model->b, more_tiles = tiling->m_tiles - 1;
-    const double either_way = b + (a_stays ? 0 : a) + (groups ? GROUP_REREAD_MISSES * b * lesser(more_tiles, 1) : 0);
-    const double lost = (model->fetches_widely ? STREAMED_FETCH_MISSES * config->tile.n / 128 : 0) +
-                        (groups ? STREAMED_GROUP_MISSES : STREAMED_TILE_MISSES) * more_tiles;
-    tiling->from_memory[0] += either_way + model->kept * (DISPLACED_SHARE * (a + model->d) + UNSTREAMED_LOSS * b);
-    tiling->from_memory[1] += either_way + model->crowded * lost * b;
-
-    /* Bytes that L2 has yet to fetch, or to copy from its other half, hold it up for longer. */
-    const double a_weight = (a_stays ? A_WEIGHT_IN_L2 : COLD_A_WEIGHT_IN_L2) * (more_tiles < 0.5 ? ONE_A_WEIGHT : 1);
-    const double a_step = a_weight * tiling->loaded_rows * model->a_row / config->cluster_n;
-    const double b_step = (1 + FIRST_READ_WEIGHT / tiling->m_tiles) * config->tile.n * model->b_row / config->cluster_m;
-    tiling->step_from_l2 = a_step + b_step;
-    tiling->neighbours_share[0] = NEIGHBOURS_SHARE_OF_A * a_step;
-    tiling->neighbours_share[1] = NEIGHBOURS_SHARE_OF_B * b_step;
-}
-
-/* Both operands come from memory, and every tile along the other side reads them again. */
-static void add_reduced_traffic(gemm_tiling *tiling) {
-    const gemm_model *model = tiling->model;
-    const double once = model->a + model->b;
-    const double again = model->a * (tiling->n_tiles - 1) + model->b * (tiling->m_tiles - 1);
-    const double row_loss = model->k_blocks > 1 ? STREAMED_ROW_LOSS * lesser(once / STREAMED_ROW_LOSS_BYTES, 1) : 0;
-    const double steps = tiling->m_tiles * tiling->n_tiles * (double)(model->gemm->batches * model->k_blocks);
-    tiling->from_memory[0] += once;
-    tiling->from_memory[1] += once + STREAMED_REREAD_MISSES * again + row_loss * once;
-    tiling->step_from_l2 = (once + again) / greater(steps, 1);
-    tiling->neighbours_share[0] = tiling->neighbours_share[1] = NEIGHBOURS_SHARE_OF_REREADS * again / greater(steps, 1);
-}
-
-static double written_bytes(const gemm_model *model) {
-    return model->d_streams ? model->d : 0;
-}
-
-static double intake_of(const gemm_model *model, const gemm_tile *tile, double loaded_rows) {
-    return (loaded_rows * model->a_row + tile->n * model->b_row) * (1 / SM_INTAKE);
-}
-
-static double powering_of(const gemm_model *model, double products) {
-    return products * 2 * model->a_row * (1 / POWER_LIMITED_RATE);
-}
-
-__attribute__((flatten)) gemm_tiling gemm_tiling_for(const gemm_model *model, const gemm_kernel *kernel,
-                                                     const gemm_config *config) {
-    const gemm_problem *gemm = model->gemm;
-    const bool groups = gemm_groups_rows(gemm);
-    const double written = written_bytes(model);
-    gemm_tiling tiling = {model, groups ? group_tiles(gemm, config) : (double)gemm_m_tiles(gemm, config),
-                          (double)gemm_n_tiles(gemm, config), .from_memory = {written, written}};
-    tiling.loaded_rows = lesser(config->tile.m, groups ? (double)gemm->group_rows / (tiling.m_tiles * config->cluster_m)
-                                                       : (double)gemm->m);
-    const double rows = groups ? multiplied_group_rows(kernel, config, tiling.loaded_rows) : config->tile.m;
-    tiling.step = gemm_step_for(model, &config->tile, rows * config->tile.n / AREA);
-    tiling.intake = intake_of(model, &config->tile, tiling.loaded_rows);
-    tiling.powering = powering_of(model, rows * config->tile.n);
-    if (gemm->a_loading == A_GATHERED)
-        tiling.gathering = tiling.loaded_rows * model->a_row / GEMM_STRIP_BYTES * GATHERED_STRIP;
-    if (gemm->kind == GEMM_BATCH_REDUCE) {
-        add_reduced_traffic(&tiling);
-        tiling.step_from_l2 /= config->cluster_m * config->cluster_n;
-    } else {
-        add_usual_traffic(&tiling, config);
-    }
-    tiling.is_staged = kernel->subtiles > 0;
-    return tiling;
-}
+static const double ROUNDING = 1e-9; /* Far more than the share by which the order of operations changes a cost. */
 
 /* A config on a device, with what several parts of its time need. */
 typedef struct {
@@ -184,12 +24,13 @@ typedef struct {
     /* Blocks that fit on an SM beyond its share. Some are placed there if the kernel before still holds the SMs, and
      * they then stay while another SM is idle. */
     double spare_places;
+    bool next_starts_late;
 } launch;
 
 static launch launch_of(const gemm_tiling *tiling, const gemm_config *config, const gemm_load *load) {
     const gemm_model *model = tiling->model;
     launch run = {tiling, model, model->gemm, model->device, config, load, gemm_cluster_size(config)};
-    run.usable_sms = gemm_usable_sms(run.device, run.cluster_size);
+    run.usable_sms = model->usable_sms[run.cluster_size];
     run.per_sm = config->blocks <= run.usable_sms ? 1 : (double)ceil_div(config->blocks, run.usable_sms);
     run.tiles = load->cluster_tiles * run.cluster_size;
     run.steps = run.tiles * (double)load->tile_blocks;
@@ -228,9 +69,9 @@ static double sharers_of(const launch *run, double waves) {
                                : run->per_sm;
     if (run->spare_places == 0)
         return planned;
-    return planned + (run->load->waves > 1                            ? STRAYS_AFTER_WAVES
-                      : gemm_next_starts_late(run->gemm, run->config) ? STRAYS_IF_LATE
-                                                                      : STRAYS_IF_EARLY);
+    return planned + (run->load->waves > 1    ? STRAYS_AFTER_WAVES
+                      : run->next_starts_late ? STRAYS_IF_LATE
+                                              : STRAYS_IF_EARLY);
 }
 
 static gemm_limits limits_of(const launch *run, int stages) {
@@ -240,15 +81,15 @@ static gemm_limits limits_of(const launch *run, int stages) {
     const double sharers = sharers_of(run, waves);
     const double rounds = run->per_sm <= run->load->resident ? 1 : ceil(run->per_sm / run->load->resident);
     /* The ring's first filling is part of the launch. After it, a stage that is being multiplied hides no latency. */
-    const double refills = greater(steps * rounds - stages, 0) / greater(stages - STAGES_IN_USE, 0.5);
-    return (gemm_limits){
-        .multiplying = steps * sharers * (STEP + step->busy),
-        .waiting = steps * (rounds * step->least + (1 + SHARED_DECODING * (sharers - 1)) * step->decoding),
-        .intake = steps * sharers * tiling->intake,
-        .gathering = steps * rounds * tiling->gathering,
-        .refilling = refills * LOAD_LATENCY,
-        .l2 = bytes_from_l2(run) * (1 / L2_RATE),
-        .power = run->steps * tiling->powering};
+    const double refills = greater(steps * rounds - stages, 0) * (1 / greater(stages - STAGES_IN_USE, 0.5));
+    return (gemm_limits){.multiplying = steps * sharers * (STEP + step->busy),
+                         .waiting =
+                             steps * (rounds * step->least + (1 + SHARED_DECODING * (sharers - 1)) * step->decoding),
+                         .intake = steps * sharers * tiling->intake,
+                         .gathering = steps * rounds * tiling->gathering,
+                         .refilling = refills * LOAD_LATENCY,
+                         .l2 = bytes_from_l2(run) * (1 / L2_RATE),
+                         .power = run->steps * tiling->powering};
 }
 
 static double sum_of_fourth_powers(gemm_limits of) {
@@ -270,7 +111,7 @@ static double loop_slowdown(const launch *run) {
 /* Memory nears its peak only while every SM keeps a steady stream of loads in flight. */
 static double time_per_memory_byte(const launch *run, double ring_loss) {
     const gemm_config *config = run->config;
-    const double idle_sms = greater(1 - (double)config->blocks / run->device->sm_count, 0);
+    const double idle_sms = greater(1 - config->blocks * run->model->share_of_an_sm, 0);
     const double places = run->per_sm * (double)run->load->waves * (double)min64(config->blocks, run->usable_sms);
     const double uneven = run->load->fills_sms ? FILLED_UNEVEN_LOSS : UNEVEN_LOSS;
     const double loss = (IDLE_SM_LOSS + (run->leaves_room ? 0 : IDLE_SM_LOSS_WITHOUT_ROOM)) * idle_sms +
@@ -286,14 +127,14 @@ static double ring_loss(const launch *run, int stages) {
 
 /* The kernel that adds partial sums. They share L2 with the operands, and those that find no room there go to memory
  * and come back. */
-static double sum_of_partials(const launch *run) {
+static double sum_of_partials(const launch *run, bool b_streams) {
     const gemm_config *config = run->config;
     if (config->partials == 1)
         return 0;
     const double bytes = config->partials * (double)run->gemm->m * (double)run->gemm->n * sizeof(float);
     const double evicted = greater(bytes - PARTIALS_SHARE_OF_L2 * run->device->l2_bytes, 0);
-    return SUM_LAUNCH + (config->b_streams ? 0 : SUM_WITHOUT_PREFETCH) + SUM_PER_PARTIAL * config->partials +
-           bytes / SUM_RATE + 2 * evicted * run->model->time_per_byte;
+    return SUM_LAUNCH + (b_streams ? 0 : SUM_WITHOUT_PREFETCH) + SUM_PER_PARTIAL * config->partials +
+           bytes * (1 / SUM_RATE) + 2 * evicted * run->model->time_per_byte;
 }
 
 static double meeting_of_turns(const gemm_tile *tile, double area) {
@@ -301,13 +142,14 @@ static double meeting_of_turns(const gemm_tile *tile, double area) {
 }
 
 static double meeting_of_parts(int split, double area) {
-    return SPLIT + SPLIT_PER_PART * split + SPLIT_PER_AREA * area;
+    return SPLIT + SPLIT_PER_PART * split + SPLIT_PER_AREA * lesser(area, 1) +
+           SPLIT_PER_FURTHER_AREA * greater(area - 1, 0);
 }
 
 /* Storing tiles. All but a block's last overlap the next tile's loop, less so if each part waits to be staged. */
 static double results(const launch *run, bool waits) {
     const gemm_config *config = run->config;
-    const double area = config->tile.m * config->tile.n / AREA * (1 + SHARED_STORES * (run->per_sm - 1));
+    const double area = run->tiling->area * (1 + SHARED_STORES * (run->per_sm - 1));
     const double turns = meeting_of_turns(&config->tile, area);
     if (config->split > 1)
         return meeting_of_parts(config->split, area) + turns;
@@ -357,8 +199,7 @@ static bool has_more_hints(const gemm_problem *gemm) {
 
 /* For one K block. Every block asks for its part of B, but tiles along M ask for the same bytes. */
 static double time_of_prefetch(const launch *run) {
-    const gemm_config *config = run->config;
-    return (double)config->blocks * config->tile.n * run->model->b_row / config->cluster_m * run->model->time_per_byte;
+    return run->config->blocks * run->tiling->prefetch_time;
 }
 
 /* It saves the most where reading B is the limit, and so has a large share in the sum of the limits' fourth powers. */
@@ -390,51 +231,57 @@ static void estimate_hints(const launch *run, double per_byte, gemm_estimate *es
         prefetch_saving(time_of_prefetch(run), run->tiling->m_tiles,
                         fourth_power(b_time) / (fourth_power(estimate->memory[1]) + estimate->other_limits));
     estimate->prefetch_delay = prefetch_delay(model, time_of_prefetch(run));
-    if (run->leaves_room && gemm_next_starts_late(run->gemm, run->config))
+    if (run->leaves_room && run->next_starts_late)
         estimate->prefetch_window = LATE_PREFETCH_WINDOW;
     else if (run->leaves_room)
         estimate->prefetch_window = EARLY_PREFETCH_WINDOW / (1 + b_time / EARLY_PREFETCH_HALVING);
 }
 
 /* Flattened, as are the tiling and the lower bounds: a new call's planning spends most of its time in them. */
-__attribute__((flatten)) gemm_estimate gemm_estimate_for(const gemm_tiling *tiling, const gemm_config *config,
-                                                         const gemm_load *load) {
+__attribute__((flatten)) void gemm_estimate_for(const gemm_tiling *tiling, const gemm_config *config,
+                                                const gemm_load *load, gemm_estimate *restrict estimate) {
     launch run = launch_of(tiling, config, load);
-    run.spare_places = spare_places(&run);
+    estimate->spare_places = run.spare_places = spare_places(&run);
+    estimate->next_starts_late = run.next_starts_late = gemm_starts_next_late(run.gemm, run.model->k_blocks, config);
+    estimate->per_sm = run.per_sm, estimate->leaves_room = run.leaves_room;
+    estimate->m_tiles = tiling->m_tiles, estimate->waves = load->waves, estimate->tile_blocks = load->tile_blocks;
+    estimate->results = results(&run, config->scratch == SCRATCH_ONE_SUBTILE);
+    estimate->outside_loop = start(&run) + estimate->results + sum_of_partials(&run, config->b_streams);
+    estimate->limits = limits_of(&run, config->stages);
+    estimate->other_limits = sum_of_fourth_powers(estimate->limits);
+    estimate->loop_slowdown = loop_slowdown(&run);
     const double per_byte = time_per_memory_byte(&run, ring_loss(&run, config->stages));
-    const double storing = results(&run, config->scratch == SCRATCH_ONE_SUBTILE);
-    const gemm_limits limits = limits_of(&run, config->stages);
-    gemm_estimate estimate = {.outside_loop = start(&run) + storing + sum_of_partials(&run),
-                              .results = storing,
-                              .limits = limits,
-                              .other_limits = sum_of_fourth_powers(limits),
-                              .per_sm = run.per_sm,
-                              .spare_places = run.spare_places,
-                              .leaves_room = run.leaves_room,
-                              .loop_slowdown = loop_slowdown(&run),
-                              .memory = {tiling->from_memory[0] * per_byte, tiling->from_memory[1] * per_byte},
-                              .m_tiles = tiling->m_tiles,
-                              .waves = load->waves,
-                              .tile_blocks = load->tile_blocks,
-                              .prefetch_window = PREFETCH_WINDOW};
+    for (int streams = 0; streams < 2; streams++)
+        estimate->memory[streams] = tiling->from_memory[streams] * per_byte;
+    estimate->a_again = estimate->b_again = estimate->a_in_l2 = estimate->batch_waves = 0;
+    estimate->prefetch_saving = estimate->prefetch_delay = 0, estimate->prefetch_window = PREFETCH_WINDOW;
     if (has_more_hints(run.gemm))
-        estimate_hints(&run, per_byte, &estimate);
-    return estimate;
+        estimate_hints(&run, per_byte, estimate);
+}
+
+/* A soft maximum: limits that are close together slow each other down. */
+static double time_with(const gemm_estimate *estimate, double memory) {
+    return estimate->outside_loop + estimate->loop_slowdown * sqrt(sqrt(estimate->other_limits + fourth_power(memory)));
+}
+
+double gemm_cost_in_one_band(const gemm_estimate *estimate, bool b_streams) {
+    return time_with(estimate, estimate->memory[b_streams]);
 }
 
 double gemm_cost_without_prefetch(const gemm_estimate *estimate, int raster_height, bool b_streams) {
     double memory = estimate->memory[b_streams];
     /* Each raster group reads B again, and each wave within one reads its rows of A again. */
-    if (estimate->waves > 1) {
+    if (estimate->waves > 1 && estimate->b_again + estimate->a_again > 0) {
         const double groups = estimate->m_tiles / raster_height;
         memory += (groups - 1) * estimate->b_again + greater(estimate->batch_waves / groups - 1, 0) *
                                                          miss_share(estimate->a_in_l2 / groups) * estimate->a_again;
     }
-    /* A soft maximum: limits that are close together slow each other down. */
-    return estimate->outside_loop + estimate->loop_slowdown * sqrt(sqrt(estimate->other_limits + fourth_power(memory)));
+    return time_with(estimate, memory);
 }
 
 double gemm_cost_of_prefetch(const gemm_estimate *estimate, int prefetch_blocks) {
+    if (prefetch_blocks == 0 || estimate->prefetch_saving == 0)
+        return 0;
     const double blocks = (double)min64(prefetch_blocks, estimate->tile_blocks);
     return blocks * estimate->prefetch_delay -
            within_window(blocks * estimate->prefetch_saving, estimate->prefetch_window);
@@ -446,72 +293,121 @@ static double widest_window(void) {
     return greater(PREFETCH_WINDOW, greater(EARLY_PREFETCH_WINDOW, LATE_PREFETCH_WINDOW));
 }
 
-/* The most that a prefetch of so many K blocks saves, of which each takes `time`, where `other_limits` is at least as
- * given. Its delay counts for less inside the window than outside. */
-static double most_saving(const gemm_model *model, double blocks, double time, double m_tiles, double other_limits) {
-    const double b_limit = fourth_power(model->b * model->slowest_byte);
-    const double b_share = b_limit > 0 ? b_limit / (b_limit + other_limits) : 0;
-    const double net = prefetch_saving(time, m_tiles, b_share) - prefetch_delay(model, time);
-    return within_window(blocks * greater(net, 0), widest_window());
+/* The most that a prefetch gains within a window, if it saves `given` for nothing, and up to `more` at a price for each
+ * microsecond. Savings count ever less, so beyond some point they are not worth that. */
+static double most_gain(double window, double given, double more, double price) {
+    const double worthwhile = greater(window / sqrt(price) - window - given, 0), bought = lesser(worthwhile, more);
+    return within_window(given + bought, window) - price * bought;
+}
+
+/* B's largest share in the limits, where memory's is at least B's own and the others are at least as given. */
+static double most_b_share(double b_time, double other_limits) {
+    return b_time > 0 ? fourth_power(b_time) / (fourth_power(b_time) + other_limits) : 0;
+}
+
+/* Looser than the next, but quick. */
+static double most_saving(const launch *run) {
+    const double time = time_of_prefetch(run), net = greater(time - prefetch_delay(run->model, time), 0);
+    return lesser(run->model->deepest_prefetch * (net + PREFETCH_LATENCY), widest_window());
+}
+
+/* The most that a prefetch gains, less the prologue. Blocks that could leave room may yet take a ring that does not. */
+static double most_early_gain(const launch *run, double per_byte, double other_limits) {
+    const gemm_model *model = run->model;
+    const double prologue = run->config->partials > 1 ? 0 : exposed_prologue(run);
+    if (!has_more_hints(run->gemm) || model->b == 0)
+        return run->leaves_room ? 0 : -prologue;
+    const double time = time_of_prefetch(run), b_time = model->b * model->time_per_byte;
+    const double saving = prefetch_saving(time, run->tiling->m_tiles,
+                                          most_b_share(model->b * (per_byte + model->most_ring_loss), other_limits));
+    const double price = prefetch_delay(model, time) / saving;
+    const double most = saving * (double)min64(model->deepest_prefetch, run->load->tile_blocks);
+    const double without_room = most_gain(PREFETCH_WINDOW, 0, most, price) - prologue;
+    if (!run->leaves_room)
+        return without_room;
+    const double window = greater(LATE_PREFETCH_WINDOW, EARLY_PREFETCH_WINDOW / (1 + b_time / EARLY_PREFETCH_HALVING));
+    return greater(most_gain(window, 0, most, price), without_room);
 }
 
 /* Each term is the estimate's own, with the ring that suits it best: none for its start, and the longest for latency.
  * Spare places and raster groups only add to the time. */
-__attribute__((flatten)) bool gemm_may_cost_less(const gemm_tiling *tiling, const gemm_config *config,
-                                                 const gemm_load *load, double bound) {
+__attribute__((flatten)) double gemm_least_cost(const gemm_tiling *tiling, const gemm_config *config,
+                                                const gemm_load *load, double bound) {
     const launch run = launch_of(tiling, config, load);
-    const bool prefetches = has_more_hints(run.gemm);
-    const double prologue = run.leaves_room || config->partials > 1 ? 0 : exposed_prologue(&run);
-    const double slowdown = loop_slowdown(&run);
-    double room = bound * (1 + ROUNDING) - launching(&run) - prologue - results(&run, false) - sum_of_partials(&run);
-    if (room + (prefetches ? widest_window() : 0) < slowdown * gemm_least_steps_time(tiling, load->tile_blocks))
-        return false;
+    const double outside = launching(&run) + results(&run, false) + sum_of_partials(&run, true) - ROUNDING;
+    const double slowdown = loop_slowdown(&run) * (1 - ROUNDING);
     const double others = sum_of_fourth_powers(limits_of(&run, GEMM_MAX_STAGES));
-    const double memory = lesser(tiling->from_memory[0], tiling->from_memory[1]) * time_per_memory_byte(&run, 0);
-    if (prefetches)
-        room += most_saving(run.model, (double)min64(run.model->deepest_prefetch, load->tile_blocks),
-                            time_of_prefetch(&run), tiling->m_tiles, others);
-    return room > 0 && fourth_power(room) > fourth_power(slowdown) * (others + fourth_power(memory));
+    const double per_byte = time_per_memory_byte(&run, 0);
+    const double limits = others + fourth_power(lesser(tiling->from_memory[0], tiling->from_memory[1]) * per_byte);
+    /* Most are ruled out before the roots and divisions, which take as long as all the rest. */
+    const double room = bound - outside + (has_more_hints(run.gemm) ? most_saving(&run) : 0);
+    if (room < 0 || fourth_power(room) < fourth_power(slowdown) * limits)
+        return INFINITY;
+    return outside + slowdown * sqrt(sqrt(limits)) - most_early_gain(&run, per_byte, others);
 }
 
-/* A loop's least time, less the most that a prefetch saves of it. That is the most with all the blocks that fit, which
- * share B in pairs, or with none. */
-static double least_loop_time(const gemm_model *model, const gemm_tile *tile, double m_tiles, double tiles,
-                              double other_limits) {
+/* A loop's least time, less the most that a prefetch gains on any grid. Clusters may halve the tiles along M. */
+static double least_loop_time(const gemm_model *model, double m_tiles, double other_limits) {
     const double memory = (model->b + written_bytes(model)) * model->time_per_byte;
-    const double blocks = lesser(GEMM_MAX_CLUSTER * tiles, GEMM_MAX_RESIDENT * model->device->sm_count);
-    const double time = blocks / 2 * tile->n * model->b_row * model->time_per_byte;
+    const double weight =
+        prefetch_saving(0, 1, most_b_share(model->b * model->slowest_byte, other_limits)) * (1 / PREFETCH_LATENCY);
+    const double blocks = (double)min64(model->deepest_prefetch, model->k_blocks);
     return lesser(FILLED_SM_SLOWDOWN, 1) * sqrt(sqrt(other_limits + fourth_power(memory))) -
-           greater(most_saving(model, model->deepest_prefetch, time, m_tiles / 2, other_limits),
-                   most_saving(model, model->deepest_prefetch, 0, 1, other_limits));
+           most_gain(widest_window(), blocks * weight * PREFETCH_LATENCY, INFINITY,
+                     prefetch_delay(model, greater(m_tiles / 2, 1)) / weight);
+}
+
+/* Of a batch-reduced product whose SMs share `steps` K blocks evenly, which read `from_l2` in all. */
+static double least_reduced_time(const gemm_model *model, const gemm_tile *tile, double steps, const gemm_step *step,
+                                 double intake, double from_l2) {
+    const double area = tile->m * tile->n / AREA, per_sm = steps / model->device->sm_count;
+    const double limits = fourth_power(per_sm * (STEP + step->busy)) + fourth_power(per_sm * intake) +
+                          fourth_power(from_l2 * (1 / L2_RATE)) +
+                          fourth_power(steps * powering_of(model, tile->m * tile->n)) +
+                          fourth_power((model->a + model->b) * model->time_per_byte);
+    const double storing =
+        lesser(lesser(LAST_STORE_PER_AREA, UNSTAGED_STORE_PER_AREA) * area, meeting_of_parts(2, area));
+    return LAUNCH - ROUNDING + storing + lesser(TWO_WARPGROUP_SLOWDOWN, 1) * sqrt(sqrt(limits)) * (1 - ROUNDING);
+}
+
+double gemm_reduced_floor(const gemm_tiling *tiling, const gemm_config *config) {
+    const gemm_model *model = tiling->model;
+    const int multicast = config->cluster_m * config->cluster_n;
+    const double steps =
+        tiling->m_tiles * tiling->n_tiles * multicast * (double)(model->gemm->batches * model->k_blocks);
+    const double from_l2 = greater(tiling->step_from_l2 - (multicast == 1 ? tiling->neighbours_share[0] : 0), 0);
+    return least_reduced_time(model, &config->tile, steps, &tiling->step, tiling->intake, steps * from_l2);
 }
 
 /* The SMs share the steps evenly, but for whole tiles. L2 is left out, as multicast may relieve it. */
 __attribute__((flatten)) gemm_floors gemm_floors_for(const gemm_model *model, const gemm_tile *tile) {
     const gemm_problem *gemm = model->gemm;
-    if (gemm->kind != GEMM_DENSE && gemm->kind != GEMM_BATCHED)
+    if (gemm_groups_rows(gemm) || gemm->kind == GEMM_ALONG_K)
         return (gemm_floors){0};
     const double area = tile->m * tile->n / AREA, k_blocks = (double)model->k_blocks;
     const double m_tiles = (double)ceil_div(gemm->m, tile->m);
     const double tiles = m_tiles * (double)(ceil_div(gemm->n, tile->n) * gemm->batches);
     const double per_sm = tiles / model->device->sm_count;
     const gemm_step step = gemm_step_for(model, tile, area);
-    const double throughput = fourth_power(k_blocks * (STEP + step.busy)) +
-                              fourth_power(k_blocks * intake_of(model, tile, lesser(tile->m, (double)gemm->m)));
+    const double intake = intake_of(model, tile, lesser(tile->m, (double)gemm->m));
+    if (gemm->kind == GEMM_BATCH_REDUCE) {
+        const double least = least_reduced_time(model, tile, tiles * k_blocks, &step, intake, 0);
+        return (gemm_floors){least, least};
+    }
+    const double throughput = fourth_power(k_blocks * (STEP + step.busy)) + fourth_power(k_blocks * intake);
     const double latency = fourth_power(k_blocks * (step.least + step.decoding));
     const double power = fourth_power(tiles * k_blocks * powering_of(model, tile->m * tile->n));
     const double outside = LAUNCH + meeting_of_turns(tile, area) - ROUNDING;
 
     const double whole = power + fourth_power(ceil(per_sm)) * throughput + latency;
     gemm_floors floors = {outside + lesser(LAST_STORE_PER_AREA, UNSTAGED_STORE_PER_AREA) * area +
-                              least_loop_time(model, tile, m_tiles, tiles, whole),
+                              least_loop_time(model, m_tiles, whole),
                           INFINITY};
     /* A split has a single wave. */
     if (2 * per_sm <= GEMM_MAX_RESIDENT) {
         const double split = power + fourth_power(greater(per_sm, 1.0 / GEMM_MAX_CLUSTER)) * throughput +
                              fourth_power(greater(per_sm / GEMM_MAX_RESIDENT, 1.0 / GEMM_MAX_CLUSTER)) * latency;
-        floors.split =
-            outside + CLUSTER_LAUNCH + meeting_of_parts(2, area) + least_loop_time(model, tile, m_tiles, tiles, split);
+        floors.split = outside + CLUSTER_LAUNCH + meeting_of_parts(2, area) + least_loop_time(model, m_tiles, split);
     }
     return floors;
 }

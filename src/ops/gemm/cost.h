@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/gemm/config.h"
+#include "ops/gemm/network.h"
 
 enum { GEMM_MAX_CLUSTER = 8 };
 
@@ -24,14 +25,19 @@ typedef struct {
     const gemm_format *format;
     int a_row, b_row; /* Bytes of a row in one K block. */
     int64_t k_blocks;
-    int deepest_prefetch;               /* In K blocks. */
-    bool d_streams;                     /* D is too large to stay in L2. */
-    bool fetches_widely;                /* A load of B brings more of its rows into L2. */
-    double a, b, d;                     /* Bytes of each operand, in a typical call. */
-    double time_per_byte, slowest_byte; /* Of memory: at its peak, and with every loss. */
+    int usable_sms[GEMM_MAX_CLUSTER + 1]; /* By the size of a cluster. */
+    int deepest_prefetch;                 /* In K blocks. */
+    bool d_streams;                       /* D is too large to stay in L2. */
+    bool fetches_widely;                  /* A load of B brings more of its rows into L2. */
+    double a, b, d;                       /* Bytes of each operand, in a typical call. */
+    double time_per_byte, slowest_byte;   /* Of memory: at its peak, and with every loss. */
+    double share_of_an_sm;                /* Of the GPU. */
+    double most_ring_loss;                /* The most that a ring adds to a byte's time, by its length and its size. */
     /* For plain loads of B, the share of A and D that L2 would have kept. For evict-first ones, how crowded they are.
      */
     double kept, crowded;
+    bool is_corrected; /* See correction.h. */
+    network_units correction;
 } gemm_model;
 
 gemm_model gemm_model_for(const gemm_problem *gemm, const device_info *device);
@@ -55,6 +61,8 @@ typedef struct {
     double step_from_l2;                /* A K block's bytes, by how much they load L2. */
     double neighbours_share[2];         /* Of those, if neighbours read the same A, and if the same B. */
     double from_memory[2];              /* The call's bytes, by `b_streams`. */
+    double area;                        /* Of the tile. */
+    double prefetch_time;               /* For a block to read its part of one K block of B. */
     bool is_staged;                     /* Its results are. */
 } gemm_tiling;
 
@@ -81,11 +89,16 @@ typedef struct {
     int64_t waves, tile_blocks;                              /* As in the load. */
     double prefetch_window, prefetch_saving, prefetch_delay; /* The last two for each K block. */
     double per_sm, spare_places;                             /* Blocks on the busiest SM, and room there for more. */
+    bool next_starts_late;
     bool leaves_room; /* All the next kernel's blocks can start beside this one's. */
 } gemm_estimate;
 
-gemm_estimate gemm_estimate_for(const gemm_tiling *tiling, const gemm_config *config, const gemm_load *load);
-/* A config's cost is the sum of these two. */
+/* It fills `estimate` in place, as a copy would wait for the stores that have just set it. */
+void gemm_estimate_for(const gemm_tiling *tiling, const gemm_config *config, const gemm_load *load,
+                       gemm_estimate *estimate);
+/* With one raster group, and no prefetch. */
+double gemm_cost_in_one_band(const gemm_estimate *estimate, bool b_streams);
+/* A config's cost is the sum of these two, times any correction. */
 double gemm_cost_without_prefetch(const gemm_estimate *estimate, int raster_height, bool b_streams);
 double gemm_cost_of_prefetch(const gemm_estimate *estimate, int prefetch_blocks);
 
@@ -100,12 +113,15 @@ static inline double gemm_least_floor(gemm_floors floors) {
     return floors.whole < floors.split ? floors.whole : floors.split;
 }
 
+/* Less than any config of a tiling costs. It counts L2, and is only worth its time for a batch-reduced product. */
+double gemm_reduced_floor(const gemm_tiling *tiling, const gemm_config *config);
+
 /* The least time that a block takes for so many K blocks. */
 static inline double gemm_least_steps_time(const gemm_tiling *tiling, int64_t tile_blocks) {
     return (double)tile_blocks * tiling->step.least;
 }
 
-/* Whether a config may cost less than `bound`, whatever its stages, scratch and hints, with at most the load's
- * `resident`. It takes the quick parts of the estimate, and the best case of the others. Only the sum of partials
- * counts the config's own `b_streams`, and is quicker with it. */
-bool gemm_may_cost_less(const gemm_tiling *tiling, const gemm_config *config, const gemm_load *load, double bound);
+/* Less than a config costs, whatever its stages, scratch and hints, with at most the load's `resident`. It takes the
+ * quick parts of the estimate, and the best case of the others. It leaves out the config's own `b_streams`. It may be
+ * infinite where it is above `bound`. */
+double gemm_least_cost(const gemm_tiling *tiling, const gemm_config *config, const gemm_load *load, double bound);

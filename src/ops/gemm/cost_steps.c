@@ -44,7 +44,8 @@ gemm_step gemm_step_for(const gemm_model *model, const gemm_tile *tile, double a
         if (gemm_b_has_row_blocks(gemm))
             return (gemm_step){
                 (FP8_PER_AREA + (tile->m > 128 ? SHARED_ROW_SCALES_PER_AREA : ROW_SCALES_PER_AREA)) * area, least};
-        return (gemm_step){FP8_PER_AREA * area + (tile->n % 32 ? FINE_B_GRAIN : 0), least};
+        const double share = tile->n > 128 ? WIDE_FP8_SHARE : 1;
+        return (gemm_step){share * FP8_PER_AREA * area + (tile->n % 32 ? FINE_B_GRAIN : 0), least};
     }
     case MATH_FP8_GROUPS:
         return fp8_groups_step(gemm, tile, area);

@@ -29,6 +29,7 @@ typedef struct {
 } way_list;
 
 typedef struct {
+    const layer_problem *layer;
     const device_info *device;
     int linear;
     int64_t tokens, rows, input_bytes, output_bytes; /* The last two of a row. */
@@ -78,11 +79,13 @@ static void add_ways(const linear_search *in, int at, bool gathers) {
     const double saving = may_follow ? follower_saving(in, tile, after, work) : 0;
     const double best = in->only_best && in->list->count > 0 ? in->list->ways[in->list->best].cost : INFINITY;
     const double bound = best * (1 + NEAR_TIE) - before - after + fmax(saving, 0);
-    const double gemm = layer_cheapest_with(in->gemm, at, (layer_links){gathers}, bound).cost;
-    const double cost = before + gemm + after;
+    const config_candidate found = layer_cheapest_with(in->gemm, at, (layer_links){gathers}, bound);
+    const double gemm = found.cost, cost = before + gemm + after;
     if (isinf(cost))
         return;
     add_way(in->list, (linear_way){tile, {gathers}, cost});
+    if (in->list->best == in->list->count - 1)
+        layer_note_config(in->layer, in->linear, in->device, (layer_links){gathers}, &found.config);
     if (!may_follow)
         return;
     /* A sum that falls behind finds nothing in L2, so it gets ample SMs. */
@@ -101,7 +104,8 @@ static void list_ways(const layer_problem *layer, int linear, layer_chunks chunk
                       bool only_best, way_list *list) {
     layer_gemm_search gemm;
     layer_begin_search(layer, linear, chunks, device, &gemm);
-    const linear_search in = {device,
+    const linear_search in = {layer,
+                              device,
                               linear,
                               chunks.tokens,
                               layer_rows(layer, linear, chunks.tokens),
@@ -142,7 +146,10 @@ static void offer(const chain_search *search, const int picks[LAYER_LINEARS]) {
 
 void layer_chain_candidates(const layer_problem *layer, const device_info *device, config_sink *sink) {
     const layer_chunks chunks = layer_chunks_of(layer);
-    chain_search search = {.sink = sink, .linear_count = layer_linear_count(layer), .passes = (double)chunks.passes};
+    chain_search search; /* Set member by member, as most of it stays unused. */
+    search.sink = sink, search.linear_count = layer_linear_count(layer), search.passes = (double)chunks.passes;
+    for (int linear = 0; linear < LAYER_LINEARS; linear++)
+        search.linears[linear].count = search.linears[linear].best = 0;
     const way_list *lists = search.linears;
     for (int linear = 0; linear < search.linear_count; linear++) {
         list_ways(layer, linear, chunks, device, config_sink_takes_cheapest(sink), &search.linears[linear]);

@@ -72,8 +72,10 @@ static void list_ways(const layer_problem *layer, int linear, const device_info 
         const double extras[] = {layer_reads_x(layer, linear) ? 0 : launch,
                                  conversion_cost(layer, linear, gemm, (const gemm_config *)&found.config)};
         const int ways = can_convert(layer, linear, gemm, tile) ? 2 : 1;
-        if (found.cost < least)
+        if (found.cost < least) {
             least = found.cost, list->best = list->count + (ways == 2 && extras[1] < extras[0]);
+            layer_note_config(layer, linear, device, (layer_links){0}, &found.config);
+        }
         for (int converts = 0; converts < ways; converts++, list->count++) {
             list->ways[list->count] = (dense_way){layer_tile_name(tile), converts};
             list->costs[list->count] = found.cost + extras[converts];

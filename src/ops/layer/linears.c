@@ -4,9 +4,11 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "dgjit/gemm.h"
+#include "ops/gemm/correction.h"
 #include "ops/weights/layout.h"
 
 #include <math.h>
+#include <string.h>
 
 extern const op_function gemm_function, grouped_gemm_function;
 
@@ -38,7 +40,7 @@ static int32_t expected_rows(const layer_problem *layer, int64_t tokens) {
     return (int32_t)ceil(slots_for_each(layer, tokens));
 }
 
-dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_call *call) {
+static dg_status describe_gemm(const layer_problem *layer, int linear, int64_t tokens, op_call *call) {
     const layer_linear own = layer_linear_of(layer, linear);
     const int scale_k = layer_scale_k(layer, linear);
     const bool is_e4m3 = scale_k != NO_SCALES;
@@ -78,12 +80,72 @@ dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_
     return DG_OK;
 }
 
+static bool has_name(const gemm_tile *tile, layer_tile name) {
+    return tile->m == name.m && tile->n == name.n && tile->warpgroups == name.warpgroups;
+}
+
+/* ---- Notes ---- */
+
+/* A layer's check, its search and its plan each need its GEMMs, and the plan needs their configs again, for which an
+ * op_config has no room. So a thread keeps what it worked out for its last layer. No result depends on that. */
+typedef struct {
+    int64_t tokens; /* For which the call is described. 0: it is not. */
+    op_call call;
+    bool has_config;
+    device_info device;
+    layer_links links;
+    gemm_config config; /* The cheapest with its tile, for those three. */
+} linear_notes;
+
+static _Thread_local struct {
+    layer_problem layer;
+    linear_notes linears[LAYER_LINEARS];
+} last;
+
+static linear_notes *notes_on(const layer_problem *layer, int linear) {
+    /* Its doubles are compared by their bits. */
+    if (memcmp((const void *)&last.layer, (const void *)layer, sizeof *layer) != 0) {
+        last.layer = *layer;
+        for (int i = 0; i < LAYER_LINEARS; i++)
+            last.linears[i].tokens = 0;
+    }
+    return &last.linears[linear];
+}
+
+dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_call *call) {
+    linear_notes *notes = notes_on(layer, linear);
+    if (notes->tokens == tokens && tokens > 0) {
+        *call = notes->call;
+        return DG_OK;
+    }
+    TRY(describe_gemm(layer, linear, tokens, call));
+    notes->tokens = tokens, notes->call = *call, notes->has_config = false;
+    return DG_OK;
+}
+
+void layer_note_config(const layer_problem *layer, int linear, const device_info *device, layer_links links,
+                       const op_config *config) {
+    linear_notes *notes = notes_on(layer, linear);
+    notes->has_config = true, notes->links = links, notes->config = *(const gemm_config *)config;
+    memcpy(&notes->device, device, sizeof *device);
+}
+
+/* Null if the thread's last search found none for this tile. Comes after layer_gemm. */
+static const gemm_config *noted_config(const layer_problem *layer, int linear, const device_info *device,
+                                       layer_tile name, layer_links links) {
+    const linear_notes *notes = notes_on(layer, linear);
+    const bool fits = notes->has_config && has_name(&notes->config.tile, name) &&
+                      notes->links.gathers == links.gathers && notes->links.spare_sms == links.spare_sms &&
+                      memcmp((const void *)&notes->device, (const void *)device, sizeof *device) == 0;
+    return fits ? &notes->config : NULL;
+}
+
 /* ---- Configs ---- */
 
 /* `count` if none has the name. */
 static int find_tile(const gemm_tile *tiles, int count, layer_tile name) {
     int at = 0;
-    while (at < count && (tiles[at].m != name.m || tiles[at].n != name.n || tiles[at].warpgroups != name.warpgroups))
+    while (at < count && !has_name(&tiles[at], name))
         at++;
     return at;
 }
@@ -107,6 +169,9 @@ static void begin_usual_search(const layer_problem *layer, int linear, int64_t t
     if (layer_is_routed(layer, linear))
         search->costed.batches = (int64_t)ceil((double)layer->experts * -expm1(-slots_for_each(layer, tokens)));
     search->model = gemm_model_for(&search->costed, device);
+    /* A dense layer picks as dg_gemm does. An expert layer's GEMMs are linked in ways for which there are no times. */
+    if (layer_is_dense(layer))
+        gemm_correct_model(&search->model, false);
 }
 
 /* The rows of a size class of tokens span two of a grouped GEMM's classes. A dense GEMM's are those of its tokens,
@@ -161,15 +226,24 @@ config_candidate layer_cheapest_with(const layer_gemm_search *search, int tile, 
     return cheapest;
 }
 
-linked_gemm layer_gemm_with(const layer_problem *layer, int linear, layer_chunks chunks, const device_info *device,
-                            layer_tile name, layer_links links) {
+static gemm_config search_again(const layer_problem *layer, int linear, layer_chunks chunks, const device_info *device,
+                                layer_tile name, layer_links links) {
     layer_gemm_search search;
     begin_usual_search(layer, linear, chunks.tokens, device, &search);
     if (find_tile(search.tiles, search.count, name) == search.count)
         add_class_tiles(layer, linear, chunks.class_tokens, &search);
     const int at = find_tile(search.tiles, search.count, name);
     const config_candidate chosen = cheapest_at(&search, at, (gemm_floors){0}, links, INFINITY);
-    linked_gemm gemm = {*as_gemm(&search.call.problem), *(const gemm_config *)&chosen.config};
+    return *(const gemm_config *)&chosen.config;
+}
+
+linked_gemm layer_gemm_with(const layer_problem *layer, int linear, layer_chunks chunks, const device_info *device,
+                            layer_tile name, layer_links links) {
+    op_call call;
+    (void)layer_gemm(layer, linear, chunks.tokens, &call);
+    const gemm_config *noted = noted_config(layer, linear, device, name, links);
+    linked_gemm gemm = {*as_gemm(&call.problem),
+                        noted ? *noted : search_again(layer, linear, chunks, device, name, links)};
     gemm.problem.a_loading = links.gathers ? A_GATHERED : A_BY_TMA;
     return gemm;
 }

@@ -28,6 +28,9 @@ void layer_begin_search(const layer_problem *layer, int linear, layer_chunks chu
                         layer_gemm_search *search);
 /* The GEMM's config with one of `tiles`. Its cost is infinite if that does not fit the GPU, or is at least `bound`. */
 config_candidate layer_cheapest_with(const layer_gemm_search *search, int tile, layer_links links, double bound);
+/* Spares layer_gemm_with its search, if it is asked for the tile and links of this result of layer_cheapest_with. */
+void layer_note_config(const layer_problem *layer, int linear, const device_info *device, layer_links links,
+                       const op_config *config);
 
 typedef struct {
     gemm_problem problem;

@@ -1,6 +1,6 @@
 /* The tiles that a layer may use, and what each is expected to cost. */
 #include "base/arith.h"
-#include "ops/gemm/cost.h"
+#include "ops/gemm/correction.h"
 #include "ops/gemm/tiles.h"
 #include "ops/moe/planner.h"
 
@@ -71,44 +71,62 @@ int moe_row_grain(const moe_problem *moe, const gemm_tile *tile) {
     return tile->swapped ? (int)round_up(narrowest, MOE_BLOCK_ROWS) : tile->m;
 }
 
-/* Adds the layer's time to `costs`, by `b_streams`: that of two grouped GEMMs. */
-static void add_layer_costs(const moe_problem *moe, const device_info *device, const gemm_kernel *kernel,
-                            const gemm_config *config, double costs[2]) {
-    for (int linear = 0; linear < 2; linear++) {
-        const gemm_problem gemm = moe_linear(moe, linear);
-        const gemm_model model = gemm_model_for(&gemm, device);
-        const gemm_tiling tiling = gemm_tiling_for(&model, kernel, config);
-        const double tiles = tiling.m_tiles * tiling.n_tiles * (double)gemm.batches;
-        const gemm_load load = {.cluster_tiles = tiles,
-                                .waves = (int64_t)ceil(tiles * gemm_cluster_size(config) / config->blocks),
-                                .tile_blocks = model.k_blocks,
-                                .resident = 1};
-        const gemm_estimate estimate = gemm_estimate_for(&tiling, config, &load);
-        for (int streams = 0; streams < 2; streams++)
-            costs[streams] += gemm_cost_without_prefetch(&estimate, config->raster_height, streams);
-    }
+/* A layer costs as much as two grouped GEMMs. */
+typedef struct {
+    const moe_problem *moe;
+    gemm_problem linears[2];
+    gemm_model models[2];
+    config_sink *sink;
+} moe_search;
+
+typedef struct {
+    gemm_tiling tiling;
+    gemm_load load;
+    gemm_estimate estimate;
+} linear_cost;
+
+static void estimate_linear(const gemm_model *model, const gemm_kernel *kernel, const gemm_config *config,
+                            linear_cost *cost) {
+    cost->tiling = gemm_tiling_for(model, kernel, config);
+    const double tiles = cost->tiling.m_tiles * cost->tiling.n_tiles * (double)model->gemm->batches;
+    cost->load = (gemm_load){.cluster_tiles = tiles,
+                             .waves = (int64_t)ceil(tiles * gemm_cluster_size(config) / config->blocks),
+                             .tile_blocks = model->k_blocks,
+                             .resident = 1};
+    gemm_estimate_for(&cost->tiling, config, &cost->load, &cost->estimate);
 }
 
 /* One block for each SM: two with half the ring each measured slower. */
-static void offer(const moe_problem *moe, const device_info *device, gemm_config config, config_sink *sink) {
-    const gemm_kernel kernel = moe_kernel_for(moe, &config.tile);
+static void offer(const moe_search *in, gemm_config config) {
+    const device_info *device = in->models[0].device;
+    const gemm_kernel kernel = moe_kernel_for(in->moe, &config.tile);
     const int size = gemm_cluster_size(&config);
     config.blocks = device->sm_budget / size * size;
     config.stages = gemm_fit_stages(&kernel, &config, device, 1, GEMM_MAX_STAGES);
     if (config.stages < LEAST_STAGES)
         return;
-    double costs[2] = {0};
-    add_layer_costs(moe, device, &kernel, &config, costs);
+    linear_cost first, second;
+    estimate_linear(&in->models[0], &kernel, &config, &first);
+    estimate_linear(&in->models[1], &kernel, &config, &second);
+    network_outputs correction = {0};
+    if (in->models[0].is_corrected)
+        correction = gemm_correction_for(&first.tiling, &config, &first.load, &first.estimate);
     for (config.b_streams = 0; config.b_streams < 2; config.b_streams++) {
+        const double cost = gemm_cost_without_prefetch(&first.estimate, config.raster_height, config.b_streams) +
+                            gemm_cost_without_prefetch(&second.estimate, config.raster_height, config.b_streams);
         op_config untyped = {0};
         *(gemm_config *)&untyped = config;
-        sink->add(sink, &untyped, costs[config.b_streams]);
+        in->sink->add(in->sink, &untyped, cost * gemm_correction_factor(&correction, &first.tiling, &config));
     }
 }
 
 void moe_candidates(const op_problem *problem, const device_info *device, config_sink *sink) {
     const moe_problem *moe = as_moe(problem);
     const int64_t class_rows = rows_for(&moe->shape, power_of_two_from(moe->tokens));
+    moe_search search = {moe, {moe_linear(moe, 0), moe_linear(moe, 1)}, .sink = sink};
+    for (int linear = 0; linear < 2; linear++)
+        search.models[linear] = gemm_model_for(&search.linears[linear], device);
+    gemm_correct_model(&search.models[0], true);
 
     for (const tile_option *entry = moe->shape.mx ? fp4_tiles : fp8_tiles; entry->tile.m; entry++) {
         if (!tile_option_serves(entry, class_rows))
@@ -120,14 +138,14 @@ void moe_candidates(const op_problem *problem, const device_info *device, config
                                     .partials = 1,
                                     .scratch = SCRATCH_WHOLE_TILE,
                                     .raster_height = 1};
-        offer(moe, device, single, sink);
+        offer(&search, single);
         if (entry->tile.m < 64 || !moe_may_cluster(moe, device))
             continue;
         /* Two blocks share their tokens or, if the tile is not swapped, their weights. */
         gemm_config shares_a = single, shares_b = single;
         shares_a.cluster_n = shares_b.cluster_m = 2;
-        offer(moe, device, shares_a, sink);
+        offer(&search, shares_a);
         if (!entry->tile.swapped)
-            offer(moe, device, shares_b, sink);
+            offer(&search, shares_b);
     }
 }
