@@ -56,7 +56,7 @@ static double bytes_from_l2(const launch *run) {
 /* Where some groups may take another tile, or as in a layer none, the count of tiles is a guess. Then the last wave is
  * partly taken to be half a wave long. */
 static double expected_waves(const launch *run) {
-    const double waves = (double)run->load->waves, m_tiles = run->tiling->m_tiles;
+    const double waves = (double)run->load->waves, m_tiles = run->tiling->m_tiles * run->config->cluster_m;
     if (m_tiles == (double)(int64_t)m_tiles && !run->gemm->claims_tiles)
         return waves;
     return (greater(run->tiles / run->config->blocks + 0.5, 1) + PREDICTABLE_WAVES * waves) / (1 + PREDICTABLE_WAVES);
@@ -141,24 +141,25 @@ static double meeting_of_turns(const gemm_tile *tile, double area) {
     return gemm_k_warpgroups(tile) > 1 ? TURNS + TURNS_PER_AREA * area : 0;
 }
 
-static double meeting_of_parts(int split, double area) {
-    return SPLIT + SPLIT_PER_PART * split + SPLIT_PER_AREA * lesser(area, 1) +
-           SPLIT_PER_FURTHER_AREA * greater(area - 1, 0);
+static double meeting_of_parts(int split, double area, double share) {
+    return SPLIT + SPLIT_PER_PART * split +
+           share * (SPLIT_PER_AREA * lesser(area, 1) + SPLIT_PER_FURTHER_AREA * greater(area - 1, 0));
 }
 
 /* Storing tiles. All but a block's last overlap the next tile's loop, less so if each part waits to be staged. */
-static double results(const launch *run, bool waits) {
+static double results(const launch *run, double waiting) {
     const gemm_config *config = run->config;
     const double area = run->tiling->area * (1 + SHARED_STORES * (run->per_sm - 1));
     const double turns = meeting_of_turns(&config->tile, area);
     if (config->split > 1)
-        return meeting_of_parts(config->split, area) + turns;
+        return meeting_of_parts(config->split, area, run->tiling->kernel->split_run > 1 ? SPLIT_IN_RUNS_SHARE : 1) +
+               turns;
     const double narrow = config->tile.n % 64 ? NARROW_STORE_PER_AREA : 0;
     const double store = run->gemm->out == DG_FP32
-                             ? FP32_STORE_PER_AREA + (waits ? WAITING_FP32_STORE_PER_AREA : 0)
-                             : BF16_STORE_PER_AREA + (waits ? WAITING_BF16_STORE_PER_AREA : 0) + narrow;
+                             ? FP32_STORE_PER_AREA + waiting * WAITING_FP32_STORE_PER_AREA
+                             : BF16_STORE_PER_AREA + waiting * WAITING_BF16_STORE_PER_AREA + narrow;
     const double next = NEXT_TILE + (gemm_groups_rows(run->gemm) ? FINDING_A_TILE : 0);
-    return turns + (run->tiling->is_staged ? LAST_STORE_PER_AREA : UNSTAGED_STORE_PER_AREA) * area +
+    return turns + (run->tiling->kernel->subtiles > 0 ? LAST_STORE_PER_AREA : UNSTAGED_STORE_PER_AREA) * area +
            (store * area + next) * (double)(run->load->waves - 1);
 }
 
@@ -245,7 +246,9 @@ __attribute__((flatten)) void gemm_estimate_for(const gemm_tiling *tiling, const
     estimate->next_starts_late = run.next_starts_late = gemm_starts_next_late(run.gemm, run.model->k_blocks, config);
     estimate->per_sm = run.per_sm, estimate->leaves_room = run.leaves_room;
     estimate->m_tiles = tiling->m_tiles, estimate->waves = load->waves, estimate->tile_blocks = load->tile_blocks;
-    estimate->results = results(&run, config->scratch == SCRATCH_ONE_SUBTILE);
+    const double waiting =
+        gemm_lends_stage(tiling->kernel, config) ? LENT_STAGE_SHARE : config->scratch == SCRATCH_ONE_SUBTILE;
+    estimate->results = results(&run, waiting);
     estimate->outside_loop = start(&run) + estimate->results + sum_of_partials(&run, config->b_streams);
     estimate->limits = limits_of(&run, config->stages);
     estimate->other_limits = sum_of_fourth_powers(estimate->limits);
@@ -334,7 +337,7 @@ static double most_early_gain(const launch *run, double per_byte, double other_l
 __attribute__((flatten)) double gemm_least_cost(const gemm_tiling *tiling, const gemm_config *config,
                                                 const gemm_load *load, double bound) {
     const launch run = launch_of(tiling, config, load);
-    const double outside = launching(&run) + results(&run, false) + sum_of_partials(&run, true) - ROUNDING;
+    const double outside = launching(&run) + results(&run, 0) + sum_of_partials(&run, true) - ROUNDING;
     const double slowdown = loop_slowdown(&run) * (1 - ROUNDING);
     const double others = sum_of_fourth_powers(limits_of(&run, GEMM_MAX_STAGES));
     const double per_byte = time_per_memory_byte(&run, 0);
@@ -365,8 +368,8 @@ static double least_reduced_time(const gemm_model *model, const gemm_tile *tile,
                           fourth_power(from_l2 * (1 / L2_RATE)) +
                           fourth_power(steps * powering_of(model, tile->m * tile->n)) +
                           fourth_power((model->a + model->b) * model->time_per_byte);
-    const double storing =
-        lesser(lesser(LAST_STORE_PER_AREA, UNSTAGED_STORE_PER_AREA) * area, meeting_of_parts(2, area));
+    const double storing = lesser(lesser(LAST_STORE_PER_AREA, UNSTAGED_STORE_PER_AREA) * area,
+                                  meeting_of_parts(2, area, lesser(SPLIT_IN_RUNS_SHARE, 1)));
     return LAUNCH - ROUNDING + storing + lesser(TWO_WARPGROUP_SLOWDOWN, 1) * sqrt(sqrt(limits)) * (1 - ROUNDING);
 }
 
@@ -407,7 +410,8 @@ __attribute__((flatten)) gemm_floors gemm_floors_for(const gemm_model *model, co
     if (2 * per_sm <= GEMM_MAX_RESIDENT) {
         const double split = power + fourth_power(greater(per_sm, 1.0 / GEMM_MAX_CLUSTER)) * throughput +
                              fourth_power(greater(per_sm / GEMM_MAX_RESIDENT, 1.0 / GEMM_MAX_CLUSTER)) * latency;
-        floors.split = outside + CLUSTER_LAUNCH + meeting_of_parts(2, area) + least_loop_time(model, m_tiles, split);
+        floors.split = outside + CLUSTER_LAUNCH + meeting_of_parts(2, area, lesser(SPLIT_IN_RUNS_SHARE, 1)) +
+                       least_loop_time(model, m_tiles, split);
     }
     return floors;
 }

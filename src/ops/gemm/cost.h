@@ -28,6 +28,7 @@ typedef struct {
     int usable_sms[GEMM_MAX_CLUSTER + 1]; /* By the size of a cluster. */
     int deepest_prefetch;                 /* In K blocks. */
     bool d_streams;                       /* D is too large to stay in L2. */
+    bool pairs_odd_tiles;                 /* Blocks that share a group's B do: see schedule_row_groups.cuh. */
     bool fetches_widely;                  /* A load of B brings more of its rows into L2. */
     double a, b, d;                       /* Bytes of each operand, in a typical call. */
     double time_per_byte, slowest_byte;   /* Of memory: at its peak, and with every loss. */
@@ -63,7 +64,7 @@ typedef struct {
     double from_memory[2];              /* The call's bytes, by `b_streams`. */
     double area;                        /* Of the tile. */
     double prefetch_time;               /* For a block to read its part of one K block of B. */
-    bool is_staged;                     /* Its results are. */
+    const gemm_kernel *kernel;
 } gemm_tiling;
 
 /* `kernel` is that of the config's tile. Of the rest of the config, only the multicast counts. */

@@ -45,6 +45,7 @@ __attribute__((flatten)) gemm_model gemm_model_for(const gemm_problem *gemm, con
     const bool in_panels = gemm_format_of(gemm)->in_panels;
     /* A panel's K block is small, and any number of them takes one instruction. */
     model.deepest_prefetch = in_panels ? 8 : 4;
+    model.pairs_odd_tiles = true;
     model.fetches_widely = !in_panels && (gemm_groups_rows(gemm) || !gemm_has_short_rows(gemm));
     model.a = bytes_of_rows(gemm, matrices, model.k_blocks * model.a_row);
     model.b = (double)matrices * (double)gemm->n * (double)model.k_blocks * model.b_row;
@@ -71,9 +72,9 @@ static double area_under_stairs(double end) {
     return (whole + 1) * (end - whole / 2);
 }
 
-/* The mean of the tiles along M that a group takes, with sizes spread evenly around the expected one. */
-static double group_tiles(const gemm_problem *gemm, const gemm_config *config) {
-    const double middle = ((double)gemm->group_rows - 0.5) / (config->tile.m * config->cluster_m);
+/* The mean of the tiles of so many rows that a group takes, with sizes spread evenly around the expected one. */
+static double group_tiles(const gemm_problem *gemm, int rows) {
+    const double middle = ((double)gemm->group_rows - 0.5) / rows;
     const double reach = GROUP_SPREAD * middle;
     if (middle + reach <= 1 || (int64_t)(middle - reach) == (int64_t)(middle + reach))
         return (double)(int64_t)middle + 1;
@@ -92,10 +93,10 @@ static double multiplied_group_rows(const gemm_kernel *kernel, const gemm_config
 
 /* B comes from memory, and so does A if it is too large to have stayed in L2. Evict-first loads of B leave A and D in
  * L2. But once those fill it, B is lost before its next use: by another tile, or of the rest of a wide fetch. */
-static void add_usual_traffic(gemm_tiling *tiling, const gemm_config *config) {
+static void add_usual_traffic(gemm_tiling *tiling, const gemm_config *config, double b_reads) {
     const gemm_model *model = tiling->model;
     const bool groups = gemm_groups_rows(model->gemm), a_stays = stays_in_l2(model->a, model->device);
-    const double a = model->a, b = model->b, more_tiles = tiling->m_tiles - 1;
+    const double a = model->a, b = model->b, more_tiles = b_reads - 1;
     const double either_way = b + (a_stays ? 0 : a) + (groups ? GROUP_REREAD_MISSES * b * lesser(more_tiles, 1) : 0);
     const double lost = (model->fetches_widely ? STREAMED_FETCH_MISSES * config->tile.n / 128 : 0) +
                         (groups ? STREAMED_GROUP_MISSES : STREAMED_TILE_MISSES) * more_tiles;
@@ -105,7 +106,8 @@ static void add_usual_traffic(gemm_tiling *tiling, const gemm_config *config) {
     /* Bytes that L2 has yet to fetch, or to copy from its other half, hold it up for longer. */
     const double a_weight = (a_stays ? A_WEIGHT_IN_L2 : COLD_A_WEIGHT_IN_L2) * (more_tiles < 0.5 ? ONE_A_WEIGHT : 1);
     const double a_step = a_weight * tiling->loaded_rows * model->a_row / config->cluster_n;
-    const double b_step = (1 + FIRST_READ_WEIGHT / tiling->m_tiles) * config->tile.n * model->b_row / config->cluster_m;
+    const double b_step =
+        (b_reads + FIRST_READ_WEIGHT) * config->tile.n * model->b_row / (tiling->m_tiles * config->cluster_m);
     tiling->step_from_l2 = a_step + b_step;
     tiling->neighbours_share[0] = NEIGHBOURS_SHARE_OF_A * a_step;
     tiling->neighbours_share[1] = NEIGHBOURS_SHARE_OF_B * b_step;
@@ -129,8 +131,12 @@ __attribute__((flatten)) gemm_tiling gemm_tiling_for(const gemm_model *model, co
     const gemm_problem *gemm = model->gemm;
     const bool groups = gemm_groups_rows(gemm);
     const double written = written_bytes(model);
-    gemm_tiling tiling = {model, groups ? group_tiles(gemm, config) : (double)gemm_m_tiles(gemm, config),
-                          (double)gemm_n_tiles(gemm, config), .from_memory = {written, written}};
+    gemm_tiling tiling = {
+        model, groups ? group_tiles(gemm, config->tile.m * config->cluster_m) : (double)gemm_m_tiles(gemm, config),
+        (double)gemm_n_tiles(gemm, config), .from_memory = {written, written}};
+    const double b_reads = tiling.m_tiles;
+    if (groups && config->cluster_m > 1 && model->pairs_odd_tiles)
+        tiling.m_tiles = group_tiles(gemm, config->tile.m) / config->cluster_m;
     tiling.loaded_rows = lesser(config->tile.m, groups ? (double)gemm->group_rows / (tiling.m_tiles * config->cluster_m)
                                                        : (double)gemm->m);
     const double rows = groups ? multiplied_group_rows(kernel, config, tiling.loaded_rows) : config->tile.m;
@@ -143,10 +149,10 @@ __attribute__((flatten)) gemm_tiling gemm_tiling_for(const gemm_model *model, co
         add_reduced_traffic(&tiling);
         tiling.step_from_l2 /= config->cluster_m * config->cluster_n;
     } else {
-        add_usual_traffic(&tiling, config);
+        add_usual_traffic(&tiling, config, b_reads);
     }
     tiling.area = config->tile.m * config->tile.n / AREA;
     tiling.prefetch_time = config->tile.n * model->b_row * model->time_per_byte / config->cluster_m;
-    tiling.is_staged = kernel->subtiles > 0;
+    tiling.kernel = kernel;
     return tiling;
 }

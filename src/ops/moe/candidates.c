@@ -124,8 +124,10 @@ void moe_candidates(const op_problem *problem, const device_info *device, config
     const moe_problem *moe = as_moe(problem);
     const int64_t class_rows = rows_for(&moe->shape, power_of_two_from(moe->tokens));
     moe_search search = {moe, {moe_linear(moe, 0), moe_linear(moe, 1)}, .sink = sink};
-    for (int linear = 0; linear < 2; linear++)
+    for (int linear = 0; linear < 2; linear++) {
         search.models[linear] = gemm_model_for(&search.linears[linear], device);
+        search.models[linear].pairs_odd_tiles = false;
+    }
     gemm_correct_model(&search.models[0], true);
 
     for (const tile_option *entry = moe->shape.mx ? fp4_tiles : fp8_tiles; entry->tile.m; entry++) {
