@@ -42,7 +42,6 @@ def _refuse_indices(indices: Tensor | None) -> None:
         raise UnsupportedError("indices is given: only None is served")
 
 
-@told_apart_by_type
 @renames(
     k="kv[0]",
     k_scale="kv[1]",
@@ -51,6 +50,25 @@ def _refuse_indices(indices: Tensor | None) -> None:
     window="max_seqlen_k",
     logits="logits_dtype: logits",
 )
+def _ragged(
+    q: Queries, kv: Pair, weights: Tensor, starts: Tensor, ends: Tensor, clean: bool, window: int, dtype: torch.dtype
+) -> Tensor:
+    k, k_scale = unpack("kv", kv)
+    return mqa_logits(
+        _fp8_queries(q),
+        k,
+        k_scale.squeeze(1) if k_scale.ndim == 2 else k_scale,
+        weights,
+        starts,
+        ends,
+        clean=clean,
+        window=window,
+        out_dtype=dtype,
+        options=_settings.options,
+    )
+
+
+@told_apart_by_type
 def fp8_fp4_mqa_logits(
     q: Queries,
     kv: Pair,
@@ -66,19 +84,7 @@ def fp8_fp4_mqa_logits(
 
     The sixth argument is `clean_logits` if it is a bool, and `max_seqlen_k` if it is a number.
     """
-    k, k_scale = unpack("kv", kv)
-    return mqa_logits(
-        _fp8_queries(q),
-        k,
-        k_scale.squeeze(1) if k_scale.ndim == 2 else k_scale,
-        weights,
-        cu_seq_len_k_start,
-        cu_seq_len_k_end,
-        clean=clean_logits,
-        window=max_seqlen_k,
-        out_dtype=logits_dtype,
-        options=_settings.options,
-    )
+    return _ragged(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k, logits_dtype)
 
 
 def get_mqa_logits_metadata_legacy(
@@ -102,8 +108,7 @@ def fp8_fp4_mqa_logits_legacy(
     """`fp8_fp4_mqa_logits`, which here also takes BF16 weights. Heads are still summed in FP32."""
     if isinstance(weights, Tensor) and weights.dtype == torch.bfloat16:
         weights = weights.float()
-    ragged = q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end
-    return fp8_fp4_mqa_logits(*ragged, clean_logits, max_seqlen_k, logits_dtype)
+    return _ragged(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k, logits_dtype)
 
 
 @told_apart_by_type
@@ -116,8 +121,7 @@ def fp8_mqa_logits(
     clean_logits: bool = True,
     max_seqlen_k: int = 0,
 ) -> Tensor:
-    ragged = kv, weights, cu_seq_len_k_start, cu_seq_len_k_end
-    return fp8_fp4_mqa_logits((q, None), *ragged, clean_logits=clean_logits, max_seqlen_k=max_seqlen_k)
+    return _ragged(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k, torch.float32)
 
 
 def get_paged_mqa_logits_metadata(
@@ -130,7 +134,6 @@ def get_paged_mqa_logits_metadata(
     return context_lens.new_zeros((num_sms + 1, 2), dtype=torch.int32)
 
 
-@told_apart_by_type
 @renames(
     cache="kv_cache",
     page_size="kv_cache: page_size",
@@ -138,6 +141,32 @@ def get_paged_mqa_logits_metadata(
     max_length="max_context_len",
     logits="logits_dtype: logits",
 )
+def _paged(
+    q: Queries,
+    cache: Tensor,
+    weights: Tensor,
+    lengths: Tensor,
+    table: Tensor,
+    max_length: int,
+    clean: bool,
+    dtype: torch.dtype,
+    indices: Tensor | None,
+) -> Tensor:
+    _refuse_indices(indices)
+    return paged_mqa_logits(
+        _fp8_queries(q),
+        cache,
+        weights,
+        lengths,
+        table,
+        max_length,
+        clean=clean,
+        out_dtype=dtype,
+        options=_settings.options,
+    )
+
+
+@told_apart_by_type
 def fp8_fp4_paged_mqa_logits(
     q: Queries,
     kv_cache: Tensor,
@@ -151,18 +180,7 @@ def fp8_fp4_paged_mqa_logits(
     indices: Tensor | None = None,
 ) -> Tensor:
     """Returns [batch * next_n, max_context_len] for keys in the uint8 cache [pages, page size, 1, 132]."""
-    _refuse_indices(indices)
-    return paged_mqa_logits(
-        _fp8_queries(q),
-        kv_cache,
-        weights,
-        context_lens,
-        block_table,
-        max_context_len,
-        clean=clean_logits,
-        out_dtype=logits_dtype,
-        options=_settings.options,
-    )
+    return _paged(q, kv_cache, weights, context_lens, block_table, max_context_len, clean_logits, logits_dtype, indices)
 
 
 @told_apart_by_type
@@ -177,8 +195,9 @@ def fp8_paged_mqa_logits(
     clean_logits: bool = _settings.CLEANS_PAGED_LOGITS,
     indices: Tensor | None = None,
 ) -> Tensor:
-    paged = kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len
-    return fp8_fp4_paged_mqa_logits((q, None), *paged, clean_logits=clean_logits, indices=indices)
+    return _paged(
+        q, kv_cache, weights, context_lens, block_table, max_context_len, clean_logits, torch.float32, indices
+    )
 
 
 @renames(square_sums="sqr_sum")

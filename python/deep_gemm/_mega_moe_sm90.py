@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dgjit import InvalidError, UnsupportedError, quantize
+from dgjit._moe import buffer_with
 from dgjit._quantize import as_words, pack_codes
 from dgjit._renaming import renames
 
@@ -19,6 +20,20 @@ __all__ = [
     "transform_fp4_sf_for_sm90_mega_moe",
     "transform_fp8_block_sf_for_sm90_mega_moe",
 ]
+
+
+def _loads(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, views: tuple[Tensor, ...], factor: float) -> bool:
+    """Tries `load_tokens`, which is one launch, but writes only to a buffer's own views."""
+    buffer = buffer_with(*views)
+    if buffer is None or buffer.x_sf.dtype != torch.float32:
+        return False
+    try:
+        buffer.load_tokens(x, topk_idx, topk_weights, options=_settings.options)
+    except InvalidError:
+        return False  # PyTorch takes more types and strides.
+    if factor != 1 and _settings.options.launch:
+        buffer.topk_weights[: x.shape[0]].mul_(factor)
+    return True
 
 
 @renames(input="x", output="buf_x", scales="buf_x_sf")
@@ -37,6 +52,9 @@ def mega_moe_pre_dispatch_sm90(
     """Writes the first `num_tokens` of x as E4M3, with their routing, to the views of a buffer."""
     if group_size != 128:
         raise UnsupportedError(f"group_size = {group_size!r}: only 128 is served")
+    views = buf_x, buf_x_sf, buf_topk_idx, buf_topk_weights
+    if 0 < num_tokens == x.shape[0] and _loads(x, topk_idx, topk_weights, views, routed_scaling_factor):
+        return
     if not 0 <= num_tokens <= min(len(x), len(buf_x)):
         raise InvalidError(f"num_tokens = {num_tokens}: x has {len(x)} rows, and buf_x {len(buf_x)}")
     for name, given in (("topk_idx", topk_idx), ("topk_weights", topk_weights)):

@@ -22,6 +22,9 @@ bool put_item(PyObject *dict, const char *key, PyObject *value);
 /* Made on first use, since engines set the DG_* variables after importing. Null after an error. */
 dg_context *process_context(void);
 
+/* Null unless the process has loaded the driver, and that has the function. It raises nothing. */
+void *driver_function(const char *name);
+
 /* What dgjit.Options packs into one integer. */
 typedef struct {
     dg_queue queue;
@@ -36,5 +39,6 @@ bool framework_export(PyObject *module);
 bool graph_holds_export(PyObject *module);
 bool moe_export(PyObject *module);
 bool operators_export(PyObject *module);
+bool outputs_export(PyObject *module);
 bool user_kernels_export(PyObject *module);
 bool weights_export(PyObject *module);

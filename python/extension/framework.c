@@ -2,8 +2,6 @@
 
 #include "dlpack_abi.h"
 
-enum { MAX_DIMS = COUNT_OF(((dg_tensor *)0)->shape) };
-
 typedef struct {
     const char *name;                 /* In the module torch. */
     int code, bits;                   /* DLPack's. */
@@ -30,15 +28,21 @@ static struct {
     const dlpack_exchange *exchange; /* Null before PyTorch 2.10. */
     PyObject *describe, *current_device, *current_stream, *bind_thread, *allocate, *release, *raise_versions;
     PyObject *dtype_type, *empty_strided;
+    int32_t (*allocate_in_c)(uint64_t bytes, void **address); /* Both may be null. They return 0 if they succeed. */
+    int32_t (*release_in_c)(void *address);
 } framework;
 
 static PyObject *attach(PyObject *Py_UNUSED(module), PyObject *members) {
     static const char capsule_name[] = "dlpack_exchange_api";
-    PyObject *capsule;
-    if (!PyArg_ParseTuple(members, "O!iOOOOOOOOO!O", &PyType_Type, &framework.tensor_type, &framework.device_type,
+    PyObject *capsule, *allocate_in_c, *release_in_c;
+    if (!PyArg_ParseTuple(members, "O!iOOOOOOOOO!O(OO)", &PyType_Type, &framework.tensor_type, &framework.device_type,
                           &capsule, &framework.describe, &framework.current_device, &framework.current_stream,
                           &framework.bind_thread, &framework.allocate, &framework.release, &framework.raise_versions,
-                          &PyType_Type, &framework.dtype_type, &framework.empty_strided))
+                          &PyType_Type, &framework.dtype_type, &framework.empty_strided, &allocate_in_c, &release_in_c))
+        return NULL;
+    *(void **)&framework.allocate_in_c = PyLong_AsVoidPtr(allocate_in_c);
+    *(void **)&framework.release_in_c = PyLong_AsVoidPtr(release_in_c);
+    if (PyErr_Occurred())
         return NULL;
     const dlpack_exchange *exchange =
         PyCapsule_IsValid(capsule, capsule_name) ? PyCapsule_GetPointer(capsule, capsule_name) : NULL;
@@ -48,54 +52,36 @@ static PyObject *attach(PyObject *Py_UNUSED(module), PyObject *members) {
     Py_RETURN_NONE;
 }
 
-static bool is_plain_gpu_tensor(PyObject *object) {
+bool framework_is_dtype(PyObject *object) {
+    return (PyObject *)Py_TYPE(object) == framework.dtype_type;
+}
+
+int framework_tensor_form(PyObject *object, int64_t words[TENSOR_FORM_WORDS]) {
     dlpack_tensor view;
-    return (PyObject *)Py_TYPE(object) == framework.tensor_type && framework.exchange &&
-           framework.exchange->lend_tensor(object, &view) == 0 && view.device_type == framework.device_type;
-}
-
-/* Fills two new tuples: with the extents of `shape`, and with row-major strides. False if either is out of range. */
-static bool lay_out(PyObject *shape, PyObject *extents, PyObject *strides) {
-    long long stride = 1;
-    for (Py_ssize_t dim = PyTuple_Size(shape) - 1; dim >= 0; dim--) {
-        PyObject *given = PyTuple_GetItem(shape, dim), *boxed_stride = PyLong_FromLongLong(stride);
-        if (!boxed_stride)
-            return false;
-        PyTuple_SetItem(strides, dim, boxed_stride);
-        PyTuple_SetItem(extents, dim, Py_NewRef(given));
-        const long long extent = PyLong_CheckExact(given) ? PyLong_AsLongLong(given) : -1;
-        if (extent < 0 || __builtin_mul_overflow(stride, max64(extent, 1), &stride))
-            return false;
-    }
-    return true;
-}
-
-/* (like, shape, dtype, strides or None) -> a tensor on the current device. It takes only the usual arguments, and
- * returns None for the rest, which Tensor.new_empty serves or refuses in its own words. */
-static PyObject *new_tensor(PyObject *Py_UNUSED(module), PyObject *const *values, Py_ssize_t count) {
-    if (count != 4)
-        return PyErr_Format(PyExc_TypeError, "new_tensor takes 4 arguments, not %zd", count);
-    PyObject *like = values[0], *shape = values[1], *dtype = values[2], *given_strides = values[3];
-    const Py_ssize_t ndim = PyTuple_Size(shape);
-    if (ndim < 0)
-        return NULL;
-    PyObject *extents = PyTuple_New(ndim), *strides = PyTuple_New(ndim), *tensor = Py_None;
-    if (extents && strides && (PyObject *)Py_TYPE(dtype) == framework.dtype_type && is_plain_gpu_tensor(like) &&
-        lay_out(shape, extents, strides)) {
-        tensor = PyObject_CallFunctionObjArgs(framework.empty_strided, extents,
-                                              given_strides == Py_None ? strides : given_strides, dtype, NULL);
-    } else {
+    if (!framework.exchange || !PyObject_TypeCheck(object, (PyTypeObject *)framework.tensor_type))
+        return 0;
+    if (framework.exchange->lend_tensor(object, &view) != 0) {
         PyErr_Clear();
-        Py_INCREF(tensor);
+        return 0;
     }
-    Py_XDECREF(extents);
-    Py_XDECREF(strides);
-    return tensor;
+    if (view.device_type != framework.device_type || view.ndim > MAX_DIMS)
+        return 0;
+    words[0] = INT64_MIN + ((int64_t)view.ndim << 32 | (int64_t)view.lanes << 16 | view.code << 8 | view.bits);
+    for (int dim = 0; dim < view.ndim; dim++)
+        words[1 + dim] = view.shape[dim];
+    return 1 + view.ndim;
+}
+
+bool framework_makes_like(PyObject *object) {
+    return (PyObject *)Py_TYPE(object) == framework.tensor_type && framework.empty_strided != Py_None;
+}
+
+PyObject *framework_new_tensor(PyObject *layout) {
+    return PyObject_CallObject(framework.empty_strided, layout);
 }
 
 bool framework_export(PyObject *module) {
-    static PyMethodDef methods[] = {
-        {"attach", attach, METH_O}, {"new_tensor", (PyCFunction)(void (*)(void))new_tensor, METH_FASTCALL}, {0}};
+    static PyMethodDef methods[] = {{"attach", attach, METH_O}, {0}};
     PyObject *types = PyDict_New();
     bool added = types && PyModule_AddObjectRef(module, "DLPACK_TYPES", types) == 0;
     for (const torch_type *type = torch_types; added && type->name; type++)
@@ -139,6 +125,11 @@ bool framework_current_stream(call_site *site, void **stream) {
     return take_address(PyObject_CallFunction(framework.current_stream, "i", site->device), stream);
 }
 
+void *framework_try_allocate(uint64_t bytes) {
+    void *address = NULL;
+    return framework.allocate_in_c && framework.allocate_in_c(bytes, &address) == 0 ? address : NULL;
+}
+
 bool framework_allocate(uint64_t bytes, void *stream, void **address) {
     return take_address(
         PyObject_CallFunction(framework.allocate, "NN", PyLong_FromUnsignedLongLong(bytes), PyLong_FromVoidPtr(stream)),
@@ -146,6 +137,8 @@ bool framework_allocate(uint64_t bytes, void *stream, void **address) {
 }
 
 bool framework_release(void *address) {
+    if (framework.release_in_c && framework.release_in_c(address) == 0)
+        return true;
     return discard(PyObject_CallFunction(framework.release, "N", PyLong_FromVoidPtr(address)));
 }
 
@@ -225,6 +218,21 @@ bool framework_read_address(call_site *site, const char *name, PyObject *object,
     if (!lend(site, name, object, &lent))
         return false;
     *address = lent.view.data;
+    return true;
+}
+
+bool framework_read_span(call_site *site, const char *name, PyObject *object, void **address, size_t *bytes) {
+    lent_tensor lent;
+    if (!lend(site, name, object, &lent))
+        return false;
+    const dlpack_tensor *view = &lent.view;
+    if (view->ndim > MAX_DIMS)
+        return refuse_attribute(site, DG_INVALID, name, object, "ndim", "must be at most 4");
+    int64_t elements = 1;
+    for (int dim = 0; dim < view->ndim && elements > 0; dim++)
+        elements = view->shape[dim] == 0 ? 0 : elements + (view->shape[dim] - 1) * view->strides[dim];
+    *address = view->data;
+    *bytes = (size_t)elements * view->bits * view->lanes / CHAR_BIT;
     return true;
 }
 

@@ -6,7 +6,6 @@
 
 #include <cuda.h>
 #include <cudaTypedefs.h>
-#include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -21,11 +20,10 @@ static struct {
 
 /* The library has opened the driver by now. */
 static bool find_driver(void) {
-    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    if (driver && (*(void **)&cuda.get_capture_info = dlsym(driver, "cuStreamGetCaptureInfo_v2")) &&
-        (*(void **)&cuda.create_object = dlsym(driver, "cuUserObjectCreate")) &&
-        (*(void **)&cuda.release_object = dlsym(driver, "cuUserObjectRelease")) &&
-        (*(void **)&cuda.retain_object = dlsym(driver, "cuGraphRetainUserObject")))
+    if ((*(void **)&cuda.get_capture_info = driver_function("cuStreamGetCaptureInfo_v2")) &&
+        (*(void **)&cuda.create_object = driver_function("cuUserObjectCreate")) &&
+        (*(void **)&cuda.release_object = driver_function("cuUserObjectRelease")) &&
+        (*(void **)&cuda.retain_object = driver_function("cuGraphRetainUserObject")))
         return true;
     raise_status(DG_UNAVAILABLE, "the driver lacks the user objects of CUDA graphs");
     return false;

@@ -1,5 +1,6 @@
 #include "extension.h"
 
+#include <dlfcn.h>
 #include <stdarg.h>
 
 /* The bit of dgjit.Options' code that is the extension's own. Those below it are dg_queue.flags. */
@@ -31,6 +32,11 @@ bool succeeded(dg_status status) {
 /* It is never destroyed: CUDA graphs may hold its kernels for as long as the process lives. */
 dg_context *process_context(void) {
     return context || succeeded(dg_context_create(NULL, &context)) ? context : NULL;
+}
+
+void *driver_function(const char *name) {
+    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    return driver ? dlsym(driver, name) : NULL;
 }
 
 bool options_read(PyObject *code, call_options *options) {
@@ -78,9 +84,10 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "dgjit._native", .m_size = -1,
                                      .m_methods = methods};
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddStringConstant(module, "VERSION", dg_version()) != 0 || !constants_export(module) ||
-                   !framework_export(module) || !graph_holds_export(module) || !moe_export(module) ||
-                   !operators_export(module) || !user_kernels_export(module) || !weights_export(module)))
+    if (module &&
+        (PyModule_AddStringConstant(module, "VERSION", dg_version()) != 0 || !constants_export(module) ||
+         !framework_export(module) || !graph_holds_export(module) || !moe_export(module) || !operators_export(module) ||
+         !outputs_export(module) || !user_kernels_export(module) || !weights_export(module)))
         Py_CLEAR(module);
     return module;
 }

@@ -87,6 +87,9 @@ typedef struct {
 
 static void *get_workspace(void *user, uint64_t bytes) {
     running_call *running = user;
+    running->workspace = framework_try_allocate(bytes);
+    if (running->workspace)
+        return running->workspace;
     PyEval_RestoreThread(running->thread);
     running->allocator_raised = !framework_allocate(bytes, running->stream, &running->workspace);
     running->thread = PyEval_SaveThread();

@@ -186,6 +186,15 @@ def moe_layer(x, ids, weights, y, *rest):
     y.copy_(sums)
 
 
+def moe_load_tokens(buffer, *arguments):
+    """Only the routing, as no emulated call reads the tokens."""
+    *shape, _, ids, weights = arguments
+    views = _native.moe_layout(tuple(shape))[1]
+    for name, given in (("topk_idx", ids), ("topk_weights", weights)):
+        offset, type_name, sizes, strides = views[name]
+        buffer[offset:].view(getattr(torch, type_name)).as_strided(sizes, strides)[: len(given)] = given
+
+
 def as_on_a_gpu(argument):
     """On the host, a checkpoint's tensors stay where its file is mapped."""
     is_mapped = isinstance(argument, torch.Tensor) and argument.untyped_storage().data_ptr() % 16
@@ -208,7 +217,7 @@ def emulate(monkeypatch):
         monkeypatch.setattr(_native, name, call)
 
     quantizers = quantize, swiglu_quantize, rms_norm, kv_store
-    for compute in (*quantizers, gemm, linear, moe_gate, moe_router, moe_layer, topk_logits):
+    for compute in (*quantizers, gemm, linear, moe_gate, moe_router, moe_layer, moe_load_tokens, topk_logits):
         wrap(compute.__name__, compute)
     wrap("pack_weights", lambda *_: None)
     wrap("mega_moe", lambda *_: None)

@@ -1,5 +1,7 @@
 """Joins the extension to PyTorch, both ways."""
 
+import ctypes
+import os
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import NamedTuple
@@ -33,7 +35,10 @@ class Framework(NamedTuple):
     release: Callable[[int], None]
     raise_versions: Callable[[Iterable[Tensor]], None]
     dtype_type: type
-    empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+    empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] | None
+    """Without it, outputs come from `Tensor.new_empty`."""
+    c_allocator: tuple[int, int]
+    """The addresses of C functions that do what `allocate` and `release` do, or zeros."""
 
 
 def _describe(tensor: Tensor) -> _Description:
@@ -47,6 +52,16 @@ def _bind_thread() -> None:
     if not torch.cuda.is_available():
         raise UnavailableError("PyTorch finds no CUDA GPU")
     torch.cuda.set_device(torch.cuda.current_device())
+
+
+def _c_allocator() -> tuple[int, int]:
+    """From PyTorch's stable C interface, where it has them."""
+    try:
+        library = ctypes.CDLL("libtorch_cuda.so", os.RTLD_NOLOAD)
+        allocate, release = (library[f"aoti_torch_cuda_caching_allocator_raw_{verb}"] for verb in ("alloc", "delete"))
+    except (OSError, AttributeError):
+        return 0, 0
+    return ctypes.cast(allocate, ctypes.c_void_p).value or 0, ctypes.cast(release, ctypes.c_void_p).value or 0
 
 
 # What torch.autograd.graph.increment_version calls. It passes over inference tensors, which have no version.
@@ -67,7 +82,8 @@ PYTORCH = Framework(
     raise_versions=raise_versions,
     dtype_type=torch.dtype,
     # What Inductor's code allocates with. It passes by the argument parser and the dispatcher.
-    empty_strided=vars(torch._C._dynamo.guards)["_empty_strided_cuda"],
+    empty_strided=vars(torch._C._dynamo.guards).get("_empty_strided_cuda"),
+    c_allocator=_c_allocator(),
 )
 _native.attach(PYTORCH)
 
@@ -88,16 +104,3 @@ for _name, _schema in _native.SCHEMAS.items():
 def backend() -> ModuleType:
     """The extension or, for torch.compile to trace, the same functions as PyTorch operators."""
     return torch.ops.dgjit if is_compiling() else _native
-
-
-def new_tensor(
-    like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] | None = None
-) -> Tensor:
-    """An uninitialized output for a call that takes `like`, row-major unless it is given strides."""
-    tensor = None if is_compiling() else _native.new_tensor(like, shape, dtype, strides)
-    if tensor is not None:
-        return tensor
-    if strides is not None:
-        return like.new_empty_strided(shape, strides, dtype=dtype)
-    # PyTorch takes a microsecond longer to parse a shape that has no keyword.
-    return like.new_empty(size=shape, dtype=dtype)

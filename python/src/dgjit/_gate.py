@@ -7,19 +7,26 @@ from torch import Tensor
 
 from ._constants import DG, words_for
 from ._errors import choose
-from ._framework import backend, new_tensor
+from ._framework import backend
 from ._options import DEFAULT, Options
-from ._selections import new_or_given
+from ._outputs import Layouts, new_outputs
+from ._selections import new_or_given, selections
 
 Score = Literal["sigmoid", "sqrtsoftplus", "softmax"]
 SCORES = {word.replace("_", ""): code for word, code in words_for("DG_SCORE_").items()}
 
 
+def _ids_of(weights: Tensor, dtype: torch.dtype) -> Layouts:
+    return ((weights.shape, dtype, None),)
+
+
 def results_of(
     rows: Tensor, topk: int, weights: Tensor | None, ids: Tensor | None, ids_dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
+    if weights is None and ids is None:
+        return new_outputs(selections, rows, "topk", topk, torch.float32, ids_dtype)
     weights = new_or_given("weights", weights, rows, "topk", topk, torch.float32)
-    return weights, new_tensor(rows, weights.shape, ids_dtype) if ids is None else ids
+    return weights, new_outputs(_ids_of, weights, ids_dtype)[0] if ids is None else ids
 
 
 def gate_flags(renormalize: bool, scale_output: bool) -> int:

@@ -1,35 +1,27 @@
 """Matrix products, D = activation(alpha A B^T + bias) + C. docs/gemm.md has the layouts and limits."""
 
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
 
 from ._constants import DG, words_for
 from ._errors import InvalidError, choose
-from ._framework import backend, new_tensor
+from ._framework import backend
 from ._options import DEFAULT, Options
+from ._outputs import Layouts, new_outputs, zero
 from ._weights import PackedWeights
 
 Grouping = Literal["ids", "prefix_sums", "offsets", "masked", "along_k"]
 _GROUPINGS = {word.removeprefix("by_"): code for word, code in words_for("DG_GROUP_").items()}
 
 
-def _new_output(a: Tensor, shape: tuple[int, ...], c: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+def _product(a: Tensor, b: Tensor | int, c: Tensor | None, dtype: torch.dtype | None, first_dim: int = 0) -> Layouts:
+    """`b` may be its count of rows. A wrong rank must reach the library, which names it."""
     if dtype is None:
         dtype = c.dtype if c is not None else torch.float16 if a.dtype == torch.float16 else torch.bfloat16
-    return new_tensor(a, shape, dtype)
-
-
-def _product_shape(a: Tensor, b: Tensor | PackedWeights) -> tuple[int, ...]:
-    # A wrong rank must reach the library, which names it. Slicing a shape takes several times as long as indexing it.
-    left = a.shape
-    if type(b) is PackedWeights:
-        columns = b._format.n
-    else:
-        right = b.shape
-        columns = right[-2] if len(right) > 1 else 0
-    return (left[0], columns) if len(left) == 2 else (*left[:-1], columns)
+    columns = b if isinstance(b, (int, torch.SymInt)) else b.shape[-2] if len(b.shape) > 1 else 0
+    return (((*a.shape[:-1], columns)[first_dim:], dtype, None),)
 
 
 def gemm(
@@ -69,7 +61,7 @@ def gemm(
     if d is None:
         if mid:
             raise InvalidError("d is left out: must be given with head_splits, which leave its gaps untouched")
-        d = _new_output(a, _product_shape(a, b), c, out_dtype)
+        (d,) = new_outputs(_product, a, b._format.n if type(b) is PackedWeights else b, c, out_dtype)
     # `b.data` would pass through Module.__getattr__, which takes half a microsecond.
     plain, weights, format = (None, b._buffers["data"], b._word) if type(b) is PackedWeights else (b, None, None)
     backend().gemm(
@@ -116,7 +108,7 @@ def batched_gemm(
     Scales may also be [G], one for each matrix, or [G, rows]. `bias` is [N] or [G, N].
     """
     if d is None:
-        d = _new_output(a, _product_shape(a, b), c, out_dtype)
+        (d,) = new_outputs(_product, a, b, c, out_dtype)
     backend().batched_gemm(options.code, a, a_scale, b, b_scale, c, d, a_block, b_block, alpha, bias, activation)
     return d
 
@@ -135,7 +127,7 @@ def batch_reduce_gemm(
 ) -> Tensor:
     """As `gemm`, of the sum over s of a[s] times b[s] transposed, with BF16 or FP16 a [S, M, K] and b [S, N, K]."""
     if d is None:
-        d = _new_output(a, _product_shape(a, b)[1:], c, out_dtype)
+        (d,) = new_outputs(_product, a, b, c, out_dtype, 1)
     backend().batch_reduce_gemm(options.code, a, b, c, d, alpha, bias, activation)
     return d
 
@@ -171,17 +163,22 @@ def grouped_gemm(
     "along_k":      [G], each group's slice of K, for weight gradients. Only this takes `c`, and it needs `d`.
 
     Padding rows of `d` from a group's end to the next multiple of `alignment` get zeros, unless `keep_padding`. Other
-    rows outside the groups are not written, unless `zero_all_padding`, which is for ids. So a `d` that is left out is
-    zeroed first. `expected_m`, the typical rows in a group, changes only speed. Scales, `bias` and the rest
+    rows outside the groups are not written, unless `zero_all_padding`, which is for ids. A `d` that is left out has
+    zeros in all of them. `expected_m`, the typical rows in a group, changes only speed. Scales, `bias` and the rest
     are as in `batched_gemm`. With groups of rows, `b` may be experts from `pack_weights`.
     """
     code = choose("grouping", grouping, _GROUPINGS)
+    plain, weights, format = (None, b._buffers["data"], b._word) if type(b) is PackedWeights else (b, None, None)
     if d is None:
         if grouping == "along_k":
             raise InvalidError("d is left out: must be given with grouping = 'along_k', which takes M and N from it")
-        d = _new_output(a, _product_shape(a, b), c, out_dtype).zero_()
+        (d,) = new_outputs(_product, a, b._format.n if type(b) is PackedWeights else b, c, out_dtype)
+        # The kernel can zero the padding among ids, which spares a pass over all of d. With no groups, none runs.
+        if grouping == "ids" and not keep_padding and cast("Tensor", weights if plain is None else plain).numel():
+            zero_all_padding = True
+        else:
+            zero(d)
     flags = (DG.GROUPED_KEEP_PADDING if keep_padding else 0) | (DG.GROUPED_ZERO_ALL_PADDING if zero_all_padding else 0)
-    plain, weights, format = (None, b._buffers["data"], b._word) if type(b) is PackedWeights else (b, None, None)
     backend().grouped_gemm(
         options.code,
         a,

@@ -5,20 +5,35 @@ from torch import Tensor
 
 from ._constants import DG
 from ._errors import InvalidError
-from ._framework import backend, new_tensor
+from ._framework import backend
 from ._options import DEFAULT, Options
-from ._selections import new_or_given, row_count
+from ._outputs import Layouts, new_outputs, row_count
+from ._selections import new_or_given
 
 _ROW_ALIGNMENT_BYTES = 1024  # Engines' own top-k kernels rely on it.
 
 
-def _new_logits(q: Tensor, rows: int, name: str, columns: int, dtype: torch.dtype) -> Tensor:
+def _padded_logits(q: Tensor, is_paged: bool, name: str, columns: int, dtype: torch.dtype) -> Layouts:
     if columns < 0:
         raise InvalidError(f"{name} = {columns}: must not be negative")
     step = _ROW_ALIGNMENT_BYTES // dtype.itemsize
-    pitch = max((columns + step - 1) // step, 1) * step
+    rows = row_count(q) * (q.shape[1] if q.ndim > 1 else 0) if is_paged else row_count(q)
+    return (((rows, max((columns + step - 1) // step, 1) * step), dtype, None),)
+
+
+def _new_logits(q: Tensor, is_paged: bool, name: str, columns: int, dtype: torch.dtype) -> Tensor:
     # The last row keeps its padding too. Slicing would take twice as long.
-    return new_tensor(q, (rows, pitch), dtype).as_strided((rows, columns), (pitch, 1))
+    (padded,) = new_outputs(_padded_logits, q, is_paged, name, columns, dtype)
+    rows, pitch = padded.shape
+    return padded if columns == pitch else padded.as_strided((rows, columns), (pitch, 1))
+
+
+def _prenorm_outputs(a: Tensor, b: Tensor) -> Layouts:
+    return ((row_count(a), row_count(b)), torch.float32, None), ((row_count(a),), torch.float32, None)
+
+
+def _square_sums(d: Tensor) -> Layouts:
+    return ((tuple(d.shape)[:-1], torch.float32, None),)
 
 
 def mqa_logits(
@@ -41,7 +56,7 @@ def mqa_logits(
     With a `window`, the result is [T, window], and key j goes to column j - starts[i].
     """
     if logits is None:
-        logits = _new_logits(q, row_count(q), "window", window or row_count(k), out_dtype)
+        logits = _new_logits(q, False, "window", window or row_count(k), out_dtype)
     flags = (DG.LOGITS_CLEAN if clean else 0) + (DG.LOGITS_FROM_START if window else 0)
     backend().mqa_logits(options.code, q, k, k_scale, weights, starts, ends, logits, flags)
     return logits
@@ -66,8 +81,7 @@ def paged_mqa_logits(
     `max_length` columns: `clean=False` saves that, if what reads the logits is given the lengths.
     """
     if logits is None:
-        shape = q.shape
-        logits = _new_logits(q, shape[0] * shape[1] if len(shape) > 1 else 0, "max_length", max_length, out_dtype)
+        logits = _new_logits(q, True, "max_length", max_length, out_dtype)
     backend().paged_mqa_logits(
         options.code, q, cache, weights, lengths, block_table, logits, DG.LOGITS_CLEAN if clean else 0
     )
@@ -128,8 +142,9 @@ def hc_prenorm_gemm(
     that many parts, for the caller to add up.
     """
     if d is None:
-        d = new_tensor(a, (row_count(a), row_count(b)), torch.float32)
-    if square_sums is None:
-        square_sums = new_tensor(a, tuple(d.shape)[:-1], torch.float32)
+        d, made = new_outputs(_prenorm_outputs, a, b)
+        square_sums = made if square_sums is None else square_sums
+    elif square_sums is None:
+        (square_sums,) = new_outputs(_square_sums, d)
     backend().hc_prenorm_gemm(options.code, a, b, d, square_sums)
     return d, square_sums

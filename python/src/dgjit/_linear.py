@@ -7,13 +7,24 @@ from torch import Tensor
 
 from ._constants import DG
 from ._errors import InvalidError, choose
-from ._framework import backend, new_tensor
+from ._framework import backend
 from ._moe_layer import ACTIVATIONS, PRECISIONS, Activation, Experts, Gating, Precision, flags_of, members_of
 from ._options import DEFAULT, Options
+from ._outputs import Layouts, as_input, new_outputs
 from ._weights import PackedWeights
 
 OutputScales = Literal["1x128", "token"]
 _SCALE_COLUMNS = {"1x128": 128, "token": 1 << 30}
+
+
+def _output(x: Tensor, columns: int, quantize: OutputScales | None) -> Layouts:
+    return (((*x.shape[:-1], columns), x.dtype if quantize is None else torch.float8_e4m3fn, None),)
+
+
+def _scales(x: Tensor, columns: int, quantize: OutputScales) -> Layouts:
+    """Column by column, in whole quads, as a GEMM reads them fastest."""
+    rows, count = x.shape[0], -(-columns // choose("quantize", quantize, _SCALE_COLUMNS))
+    return (((rows, count), torch.float32, (1, -(-rows // 4) * 4)),)
 
 
 @overload
@@ -87,12 +98,8 @@ def linear(
         function = choose("activation", activation, ACTIVATIONS)
         columns //= 1 if gating == "none" else 2
     if y is None:
-        y = new_tensor(x, (*x.shape[:-1], columns), x.dtype if quantize is None else torch.float8_e4m3fn)
-    scales = None
-    if quantize is not None:
-        # Column by column, in whole quads, as a GEMM reads them fastest.
-        rows, count = x.shape[0], -(-columns // choose("quantize", quantize, _SCALE_COLUMNS))
-        scales = new_tensor(x, (rows, count), torch.float32, (1, -(-rows // 4) * 4))
+        (y,) = new_outputs(_output, x, columns, quantize)
+    scales = None if quantize is None else new_outputs(_scales, x, columns, quantize)[0]
     backend().linear(
         options.code,
         x,
@@ -132,7 +139,7 @@ def mlp(
 ) -> Tensor:
     """Returns y [M, H] = l2(activation(l1(x))), for weights [2 I, H] and [H, I]. The options are those of `linear`."""
     if y is None:
-        y = new_tensor(x, x.shape, x.dtype)
+        (y,) = new_outputs(as_input, x)
     flags = DG.LINEAR_ACTIVATED + (DG.LINEAR_CONSTANT_WEIGHTS if constant_weights else 0)
     backend().linear(
         options.code,

@@ -9,10 +9,11 @@ from torch.compiler import is_compiling
 from . import _native
 from ._constants import DG
 from ._errors import InvalidError, choose
-from ._framework import define_operator, new_tensor
+from ._framework import define_operator
 from ._moe import ON_BUFFER, MoeBuffer, on_buffer
 from ._moe_layer import ACTIVATIONS, NO_EXPERTS, Activation, Experts, Gating, flags_of, members_of
 from ._options import DEFAULT, Options, with_rows_up_to
+from ._outputs import as_input, new_outputs
 
 _MEMBERS = len(NO_EXPERTS)
 
@@ -31,29 +32,26 @@ def _run(
     *rest: Any,
 ) -> None:
     """From `x` on, it takes what the extension's moe_layer does."""
-    routed, shared = rest[:_MEMBERS], rest[_MEMBERS : 2 * _MEMBERS]
-    gate, _, *activation, flags = rest[2 * _MEMBERS :]
+    routed, shared, gate = rest[:_MEMBERS], rest[_MEMBERS : 2 * _MEMBERS], rest[2 * _MEMBERS]
+    arithmetic = rest[2 * _MEMBERS + 2 :]
     exchange = y, None if shared[0] is None else y, gate, received, first_expert, most_tokens, timeout_ms
-    rows = buffer.ranks * (most_tokens or buffer.max_tokens)
-    views = buffer.l1_acts, buffer.pool_idx, buffer.pool_weights
 
-    def run_layer(options: int, count: int) -> None:
-        pool, ids, weights, expert_map = buffer._layer_inputs(count)
-        tail = *NO_EXPERTS, None, expert_map, *activation, flags
-        _native.moe_layer(options, pool, ids, weights, pool, *routed, *tail)
+    def run_layer(options: int, rows: int) -> None:
+        pool, ids, weights, expert_map = buffer._layer_inputs(rows)
+        _native.moe_layer(options, pool, ids, weights, pool, *routed, *NO_EXPERTS, None, expert_map, *arithmetic)
 
     # With no rows it only checks, so that bad arguments are refused before anything is written or a rank waits.
     run_layer(0, 0)
-    buffer._load(code, x, topk_idx, topk_weights)
+    buffer._load(code, x, topk_idx, topk_weights, buffer.l1_acts, buffer.pool_idx, buffer.pool_weights)
     if shared[0] is not None:
-        dense = flags & ~DG.LAYER_WEIGHTS_ON_INPUT | DG.LINEAR_ACTIVATED
+        dense = arithmetic[-1] & ~DG.LAYER_WEIGHTS_ON_INPUT | DG.LINEAR_ACTIVATED
         tokens = buffer.x[: len(x)]
-        _native.linear(with_rows_up_to(code, buffer.max_tokens), tokens, *shared, y, None, *activation, dense)
+        _native.linear(with_rows_up_to(code, buffer.max_tokens), tokens, *shared, y, None, *arithmetic[:-1], dense)
     buffer._across_ranks(_native.moe_dispatch, code, *exchange)
     # The pool has a row for each token of every rank.
-    run_layer(with_rows_up_to(code & 0xFFFFFFFF | buffer.ranks * (code >> 32) << 32, views[0].shape[0]), rows)
+    pool_code = with_rows_up_to(code & 0xFFFFFFFF | buffer.ranks * (code >> 32) << 32, buffer.l1_acts.shape[0])
+    run_layer(pool_code, buffer.ranks * (most_tokens or buffer.max_tokens))
     buffer._across_ranks(_native.moe_combine, code, *exchange)
-    buffer._note_call(code, *views)
 
 
 _EXCHANGE = "Tensor(b!)? received, SymInt first_expert, SymInt most_tokens, SymInt timeout_ms"
@@ -102,7 +100,7 @@ def mega_moe_layer(
     if y is not None and y.shape != x.shape:
         raise InvalidError(f"y is {list(y.shape)}: must be {list(x.shape)}, as x is")
     if y is None:
-        y = new_tensor(x, x.shape, x.dtype)
+        (y,) = new_outputs(as_input, x)
     arguments: tuple[Any, ...] = (
         *(received, first_expert, most_tokens, timeout_ms, x, topk_idx, topk_weights, y),
         *members,

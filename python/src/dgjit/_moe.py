@@ -14,9 +14,10 @@ from torch.compiler import is_compiling
 from . import _native
 from ._constants import DG
 from ._errors import InvalidError, choose
-from ._framework import define_operator, new_tensor, raise_versions
+from ._framework import define_operator, raise_versions
 from ._moe_memory import Lease, meet, reclaim
 from ._options import DEFAULT, Options, launches, with_rows_up_to
+from ._outputs import Layouts, new_outputs
 from ._quantize import ValueFormat
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ MOE_TOKEN_ALIGNMENT: int = DG.MOE_TOKEN_ALIGNMENT
 
 _WEIGHT_TYPES = {"e4m3": DG.E4M3, "e2m1": DG.E2M1X2, "packed": DG.NONE}
 _TOKEN_TYPES = {torch.bfloat16: DG.BF16, torch.float16: DG.FP16}
+_MOST_CUTS = 4
 
 # A traced graph can hold a number, but no object.
 _buffers: weakref.WeakValueDictionary[int, MoeBuffer] = weakref.WeakValueDictionary()
@@ -107,13 +109,18 @@ class MoeBuffer:
         self._cut_views: dict[int, tuple[Tensor, ...]] = {}
         self._key = next(_keys)
         _buffers[self._key] = self
+        vars(self.x)["_buffer_key"] = self._key
 
     def _inputs(self) -> list[Tensor]:
-        return [self.x, *([self.x_sf] if "x_sf" in self._view_names else []), self.topk_idx, self.topk_weights]
+        if "x_sf" in self._view_names:
+            return [self.x, self.x_sf, self.topk_idx, self.topk_weights]
+        return [self.x, self.topk_idx, self.topk_weights]
 
     def _layer_inputs(self, rows: int) -> tuple[Tensor, ...]:
         """The first rows of a packed buffer's pool, ids and weights, and its map. Each slice costs about a launch."""
         if rows not in self._cut_views:
+            if len(self._cut_views) >= _MOST_CUTS:
+                self._cut_views.clear()
             cut = self.l1_acts[:rows], self.pool_idx[:rows], self.pool_weights[:rows], self.expert_map[0]
             self._cut_views[rows] = cut
         return self._cut_views[rows]
@@ -130,13 +137,14 @@ class MoeBuffer:
         else:
             self._load(options.code, x, topk_idx, topk_weights)
 
-    def _load(self, code: int, *tensors: Tensor) -> None:
-        _native.moe_load_tokens(with_rows_up_to(code, self.max_tokens), self.buffer, *self._shape, *tensors)
-        self._note_call(code, *self._inputs())
+    def _load(self, code: int, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, *also_written: Tensor) -> None:
+        rows_code = with_rows_up_to(code, self.max_tokens)
+        _native.moe_load_tokens(rows_code, self.buffer, *self._shape, x, topk_idx, topk_weights)
+        self._note_call(code, *self._inputs(), *also_written)
 
     def _across_ranks(self, function: Callable[..., None], code: int, *arguments: object) -> None:
-        where = self.buffer, self._lease.peers, self.rank
-        function(with_rows_up_to(code, self.max_tokens), *where, *self._shape, *arguments)
+        where = with_rows_up_to(code, self.max_tokens), self.buffer, self._lease.peers, self.rank
+        function(*where + self._shape + arguments)
 
     def _run(self, code: int, *arguments: object) -> None:
         self._across_ranks(_native.mega_moe, code, *arguments)
@@ -175,6 +183,14 @@ class MoeBuffer:
         reclaim()
 
 
+def buffer_with(x: Tensor, x_sf: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> MoeBuffer | None:
+    """The buffer whose inputs these very tensors are, if there is one. A traced call never has one."""
+    buffer = None if is_compiling() else _buffers.get(getattr(x, "_buffer_key", -1))
+    if buffer is None or buffer.x is not x or getattr(buffer, "x_sf", None) is not x_sf:
+        return None
+    return buffer if buffer.topk_idx is topk_idx and buffer.topk_weights is topk_weights else None
+
+
 def on_buffer(method: Callable[..., None]) -> Callable[..., None]:
     """A compiled graph may hand over copies of the inputs, while the other ranks know only the buffer's own."""
 
@@ -208,6 +224,10 @@ define_operator(
 )
 
 
+def _output(_: Tensor, tokens: int, hidden: int, dtype: torch.dtype) -> Layouts:
+    return (((tokens, hidden), dtype, None),)
+
+
 def mega_moe(
     buffer: MoeBuffer,
     l1: Sequence[Tensor],
@@ -239,7 +259,7 @@ def mega_moe(
     if not isinstance(y, Tensor):
         if not isinstance(y, (int, torch.SymInt)) or y < 0:
             raise InvalidError(f"y = {y!r}: must be a tensor, or a count of tokens")
-        y = new_tensor(buffer.x, (y, buffer.hidden), out_dtype)
+        (y,) = new_outputs(_output, buffer.x, y, buffer.hidden, out_dtype)
     flags = (0 if limit is None else DG.MOE_CLAMP) + (DG.MOE_FAST_MATH if fast_math else 0)
     flags += DG.MOE_DEEP_GEMM_ORDER if deep_gemm_order else 0
     arguments = (*l1, *l2, y, received, first_expert, limit or 0.0, expected_tokens, timeout_ms, flags)

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from ._constants import DG, words_for
 from ._errors import InvalidError, choose
-from ._framework import backend, new_tensor
+from ._framework import backend
 from ._options import DEFAULT, Options
+from ._outputs import as_input, new_outputs
 from ._weights import PackedWeights
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai", "swiglustep", "situ"]
@@ -85,7 +86,7 @@ def moe_layer(
     With `power_of_two`, the scales of E4M3 inputs are rounded up.
     """
     if y is None:
-        y = new_tensor(x, x.shape, x.dtype)
+        (y,) = new_outputs(as_input, x)
     backend().moe_layer(
         options.code,
         x,

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ._constants import DG, words_for
 from ._errors import InvalidError, UnsupportedError, choose
-from ._framework import backend, new_tensor
+from ._framework import backend
 from ._options import DEFAULT, Options
+from ._outputs import Layout, Layouts, as_input, new_outputs, zero
 from ._renaming import renames
 
 Block = Literal["1x128", "1x64", "1x32", "128x1", "128x128", "token", "static"]
@@ -40,36 +41,40 @@ def _matrix_shape(input: Tensor) -> tuple[tuple[int, ...], int, int]:
     return (shape[0],) if len(shape) == 3 else (), shape[-2], shape[-1]
 
 
-def _new_scales(
-    input: Tensor, groups: tuple[int, ...], rows: int, blocks: int, scale_format: ScaleFormat, column_major: bool
-) -> Tensor:
+def _scales(groups: tuple[int, ...], rows: int, blocks: int, scale_format: ScaleFormat, column_major: bool) -> Layout:
     dtype, in_element = choose("scale_format", scale_format, _SCALE_FORMATS)
     columns, strides = (blocks + in_element - 1) // in_element, None
     if column_major:
         in_16_bytes = 16 // dtype.itemsize
         pitch = (rows + in_16_bytes - 1) // in_16_bytes * in_16_bytes
         strides = (pitch * columns, 1, pitch) if groups else (1, pitch)
-    return new_tensor(input, (*groups, rows, columns), dtype, strides)
+    return (*groups, rows, columns), dtype, strides
 
 
-def _new_outputs(
+def _quantized(
     input: Tensor, halves: int, block: Block, format: ValueFormat, scale_format: ScaleFormat, column_major: bool | None
-) -> Outputs:
+) -> Layouts:
     groups, rows, columns = _matrix_shape(input)
     columns //= halves
     dtype, in_element = choose("format", format, _VALUE_FORMATS)
-    output = new_tensor(input, (*groups, rows, columns // in_element), dtype)
+    output = (*groups, rows, columns // in_element), dtype, None
     if block == "static":
         if scale_format != "fp32":
             raise UnsupportedError(f"scale_format = {scale_format!r}: must be 'fp32' with a static scale")
         return output, None
     if block == "token":
-        return output, _new_scales(input, groups, rows, 1, scale_format, column_major is not False)
+        return output, _scales(groups, rows, 1, scale_format, column_major is not False)
     height, width = _BLOCK_SHAPES[block]
     if column_major is None:
         column_major = block in ("1x128", "1x64")
     rows, blocks = (rows + height - 1) // height, (columns + width - 1) // width
-    return output, _new_scales(input, groups, rows, blocks, scale_format, column_major)
+    return output, _scales(groups, rows, blocks, scale_format, column_major)
+
+
+def _transformed(input: Tensor, scale_format: ScaleFormat, column_major: bool, repeat: int) -> Layouts:
+    groups, rows, columns = _matrix_shape(input)
+    blocks = columns * 4 if input.dtype == torch.int32 else columns
+    return (_scales(groups, rows * max(repeat, 1), blocks, scale_format, column_major),)
 
 
 def _as_matrices(static_scale: Tensor | None) -> Tensor | None:
@@ -112,7 +117,7 @@ def quantize(
     `out` has an [M, 1] to copy it to in place of None.
     """
     code, static_scale = choose("block", block, _BLOCKS), _as_matrices(static_scale)
-    output, scales = out or _new_outputs(input, 1, block, format, scale_format, column_major)
+    output, scales = out or new_outputs(_quantized, input, 1, block, format, scale_format, column_major)
     flags = _rounding_flags(power_of_two, ties_to_even)
     backend().quantize(options.code, input, output, scales, code, flags, static_scale, scale_ub)
     return _for_gemm(output, scales, static_scale)
@@ -145,11 +150,11 @@ def swiglu_quantize(
     """
     code, rows_code = choose("block", block, _BLOCKS), choose("rows", rows, _ROWS)
     static_scale = _as_matrices(static_scale)
-    output, scales = out or _new_outputs(input, 2, block, format, scale_format, column_major)
+    output, scales = out or new_outputs(_quantized, input, 2, block, format, scale_format, column_major)
     if not out and rows != "dense":
-        output.zero_()
+        zero(output)
         if scales is not None:
-            scales.zero_()
+            zero(scales)
     if scales is None and static_scale is not None and static_scale.ndim > input.ndim:
         scales = input.new_zeros((input.shape[0], 1), dtype=torch.float32)
     flags = _rounding_flags(power_of_two, ties_to_even) + (0 if limit is None else DG.SWIGLU_CLAMP)
@@ -187,7 +192,7 @@ def rms_norm(
     1 + weight. `normalized` takes the result, and may be the input.
     """
     if normalized is None:
-        normalized = new_tensor(input, input.shape, input.dtype)
+        (normalized,) = new_outputs(as_input, input)
     flags = DG.RMS_NORM_GEMMA if gemma else 0
     backend().rms_norm(options.code, input, weight, residual, normalized, None, None, None, 0, 0.0, epsilon, flags)
     return normalized
@@ -212,7 +217,7 @@ def rms_norm_quantize(
 ) -> tuple[Tensor, Tensor]:
     """The bits of `quantize` to E4M3 after `rms_norm`, in one kernel. It writes `normalized` only if that is given."""
     code, static_scale = choose("block", block, _BLOCKS), _as_matrices(static_scale)
-    output, scales = out or _new_outputs(input, 1, block, "e4m3", scale_format, column_major)
+    output, scales = out or new_outputs(_quantized, input, 1, block, "e4m3", scale_format, column_major)
     flags = _rounding_flags(power_of_two, False) + (DG.RMS_NORM_GEMMA if gemma else 0)
     backend().rms_norm(
         options.code, input, weight, residual, normalized, output, scales, static_scale, code, scale_ub, epsilon, flags
@@ -238,9 +243,7 @@ def transform_scales(
     """
     flags = choose("inexact", inexact, _INEXACT_FLAGS)
     if output is None:
-        groups, rows, columns = _matrix_shape(input)
-        blocks = columns * 4 if input.dtype == torch.int32 else columns
-        output = _new_scales(input, groups, rows * max(repeat, 1), blocks, scale_format, column_major)
+        (output,) = new_outputs(_transformed, input, scale_format, column_major, repeat)
     backend().transform_scales(options.code, input, output, repeat, flags)
     return output
 

@@ -136,3 +136,18 @@ def test_too_few_scales_for_the_sizes_give_nan():
         deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a, b, d, [192, 192], ints([192, 192]))
     deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a, b, d, None, ints([192, 192]))
     assert d.isnan().all()
+
+
+@pytest.mark.parametrize("kind", ["fp8", "bf16"])
+@pytest.mark.parametrize("ids", [[-1] * 300 + [2] * 5 + [7] * 140 + [0, -1, 3] * 9 + [-1] * 700, [-1] * 200])
+def test_a_new_output_has_zeros_wherever_an_id_names_no_group(kind, ids):
+    ids = ints(ids)
+    a, b, exact_a, exact_b = operands(kind, len(ids))
+    (a, a_scale), (b, b_scale) = (a, b) if kind == "fp8" else ((a, None), (b, None))
+    freed = poisoned(len(ids), N).data_ptr()
+    d = dgjit.grouped_gemm(a, b, ids, "ids", a_scale=a_scale, b_scale=b_scale)
+    assert d.data_ptr() == freed
+    is_padding = (ids < 0) | (ids >= len(COUNTS))
+    assert_same(d[is_padding], torch.zeros_like(d[is_padding]))
+    if not is_padding.all():
+        assert_close(d, rows_times_their_groups(exact_a, exact_b, ids))

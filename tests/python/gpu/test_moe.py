@@ -68,6 +68,19 @@ def test_weights_in_the_engines_order(mma_type, monkeypatch):
     buffer.check()
 
 
+@pytest.mark.parametrize("factor", [1.0, 2.5])
+@pytest.mark.parametrize("ids_dtype", [torch.int32, torch.int64])
+def test_pre_dispatch_writes_the_same_to_a_buffers_views_as_to_other_tensors(factor, ids_dtype):
+    buffer = deep_gemm.get_symm_buffer_for_mega_moe(None, EXPERTS, 100, TOPK, HIDDEN, WIDTH, mma_type="fp8xfp8")
+    buffer.load_tokens(*make_tokens(50))
+    views, (x, ids, weights) = (buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights), make_tokens(37)
+    copies = [view.clone() for view in views]
+    for outputs in (views, copies):
+        deep_gemm.mega_moe_pre_dispatch_sm90(x, ids.to(ids_dtype), weights, *outputs, 37, routed_scaling_factor=factor)
+    for view, copy in zip(views, copies, strict=True):
+        assert_same(view, copy)
+
+
 def with_aligned_rows(codes):
     """The same values, with NaN, or the largest codes, between the rows."""
     width = codes.shape[-1]

@@ -80,6 +80,18 @@ def test_workspace_is_pytorchs_and_is_given_back():
     assert after["allocation.all.current"] == before["allocation.all.current"]
 
 
+def test_a_workspace_that_does_not_fit_raises_pytorchs_error():
+    a, b, d, ids = randn(1 << 22, 8), randn(2, 8, 8), poisoned(1 << 22, 8), ints([0]).repeat(1 << 22)
+    with torch.cuda.stream(torch.cuda.Stream()):  # It has no cached memory.
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1e-6)
+        try:
+            with pytest.raises(torch.OutOfMemoryError):
+                dgjit.grouped_gemm(a, b, ids, "ids", d)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 def test_new_threads_can_call():
     x, b, expected = split_problem()
     a, outputs = to_fp8(x), poisoned(8, 4, 128)
@@ -155,3 +167,22 @@ def test_a_custom_kernel_reads_through_a_tensor_map():
     kernel = dgjit.Kernel(source, "transpose", {"TILE": 32, "SCALE": 1.0})
     kernel.launch(dgjit.TensorMap(x, (32, 32)), out, 100, 72, grid=(3, 4), block=256)
     assert_same(out, x.T)
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_new_outputs_are_zeroed_on_the_current_stream(captured):
+    a, b, counts = randn(3, 50, 256), randn(3, 72, 256), ints([0, 0, 0])
+
+    def call():
+        for size in (1, 2, 24, 48):
+            poisoned(size * 512).view(torch.uint8).fill_(0x7F)  # What the allocator hands out next.
+        return dgjit.grouped_gemm(a, b, counts, "masked"), *dgjit.swiglu_quantize(a, rows="masked", layout=counts)
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.graph(graph, stream=stream) if captured else torch.cuda.stream(stream):
+        outputs = call()
+    if captured:
+        graph.replay()
+    torch.cuda.synchronize()
+    assert not any(output.float().any() for output in outputs)

@@ -108,6 +108,7 @@ class FakeGpu:
             bind_thread=lambda: probe.probe_use_gpu(0, 90),
             allocate=self.allocate,
             release=self.workspaces.remove,
+            c_allocator=(0, 0),
             empty_strided=lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
         )
         _native.attach(framework._replace(**changes))

@@ -255,6 +255,16 @@ def test_what_needs_another_kernel_is_unsupported(gpu, message):
     assert gpu.launches() == launches
 
 
+@pytest.mark.parametrize(("changed", "loads"), [("", True), ("view", False), ("weights", False)])
+def test_pre_dispatch_into_a_buffers_own_views_is_load_tokens(gpu, capfd, changed, loads):
+    gpu.use_new_context()
+    buffer = deep_gemm.get_symm_buffer_for_mega_moe(None, 2, 8, 2, 128, 128, mma_type="fp8xfp8")
+    views = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights[:] if changed == "view" else buffer.topk_weights
+    weights, launches = bf16(3, 2) if changed == "weights" else f32(3, 2), gpu.launches()
+    deep_gemm.mega_moe_pre_dispatch_sm90(bf16(3, 128), i32(3, 2), weights, *views, 3)
+    assert (gpu.launches() - launches, "moe_load_tokens" in capfd.readouterr().err) == (1, loads)
+
+
 def pre_dispatch(tokens, topk=2, **keywords):
     views = fp8(8, 128)[0], f32(8, 1), i32(8, 2).long(), f32(8, 2)
     deep_gemm.mega_moe_pre_dispatch_sm90(bf16(3, 128), i32(3, topk), f32(3, topk), *views, tokens, **keywords)

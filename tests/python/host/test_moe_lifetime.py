@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import dgjit
-from dgjit import _moe_memory
+from checkpoints import plain
+from dgjit import _moe, _moe_memory
 from experts import HIDDEN, TOPK, make_tokens
 
 
@@ -20,6 +21,15 @@ def memory(gpu, moe_memory):
 
 def make_buffer(group=None):
     return dgjit.MoeBuffer(group, experts=2, max_tokens=4, topk=TOPK, hidden=HIDDEN, intermediate=128)
+
+
+def test_a_buffer_keeps_the_views_of_only_a_few_token_counts(memory):
+    buffer = dgjit.MoeBuffer(None, experts=2, max_tokens=32, topk=TOPK, hidden=HIDDEN, weight_format="packed")
+    experts = dgjit.Experts(plain(2, 128, HIDDEN).pack(), plain(2, HIDDEN, 64).pack())
+    for most_tokens in range(17, 33):
+        dgjit.mega_moe_layer(buffer, *make_tokens(2), experts, most_tokens=most_tokens)
+        assert len(buffer._cut_views[most_tokens][0]) == most_tokens
+        assert len(buffer._cut_views) <= _moe._MOST_CUTS
 
 
 def test_the_last_view_frees_it_after_queued_work(memory):

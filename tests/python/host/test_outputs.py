@@ -1,12 +1,14 @@
 """What a call leaves in the outputs that it makes, and in the versions of those that it overwrites."""
 
+import weakref
+
 import pytest
 import torch
 
 import dgjit
 from checkpoints import plain
-from dgjit._framework import new_tensor
 from dgjit._kernel_writes import read_only_pointers
+from dgjit._outputs import as_input, new_outputs
 from experts import HIDDEN, Layer, make_tokens
 from shapes import bf16, cache, f32, fp4, fp8, i32
 
@@ -18,9 +20,20 @@ def poisoned_allocations():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize(("grouping", "a", "entries"), [("masked", (2, 8), 2), ("offsets", (8,), 3), ("ids", (8,), 8)])
-def test_rows_outside_the_groups_of_a_new_output_are_zero(gpu, poisoned_allocations, grouping, a, entries):
-    assert dgjit.grouped_gemm(bf16(*a, 64), bf16(2, 64, 64), i32(entries), grouping).eq(0).all()
+@pytest.mark.parametrize(
+    ("grouping", "a", "groups", "entries", "keep_padding"),
+    [
+        ("masked", (2, 8), 2, 2, False),
+        ("offsets", (8,), 2, 3, False),
+        ("ids", (8,), 2, 8, True),
+        ("ids", (8,), 0, 8, False),
+    ],
+)
+def test_a_new_output_is_zeroed_where_no_kernel_will(
+    gpu, poisoned_allocations, grouping, a, groups, entries, keep_padding
+):
+    operands = bf16(*a, 64), bf16(groups, 64, 64), i32(entries)
+    assert dgjit.grouped_gemm(*operands, grouping, keep_padding=keep_padding).eq(0).all()
 
 
 def test_rows_outside_the_groups_of_new_quantized_outputs_are_zero(gpu, poisoned_allocations):
@@ -33,6 +46,10 @@ def test_paged_logits_are_cleaned_by_default(gpu, capfd):
     assert "clean=1" in capfd.readouterr().err
 
 
+def new_tensor(like, shape, dtype, strides=None):
+    return new_outputs(lambda _: ((shape, dtype, strides),), like)[0]
+
+
 @pytest.mark.parametrize("shape", [(), (5,), (3, 0), (2, 0, 3), (2, 3, 4), torch.Size([7, 2])])
 def test_new_outputs_lie_as_pytorchs_do_and_come_from_its_allocator(gpu, shape):
     asked = []
@@ -42,7 +59,7 @@ def test_new_outputs_lie_as_pytorchs_do_and_come_from_its_allocator(gpu, shape):
 
 
 def test_unusual_outputs_are_left_to_new_empty(gpu):
-    gpu.attach(empty_strided=None)
+    gpu.attach(empty_strided=lambda *_: pytest.fail("the allocator checks nothing"))
     assert new_tensor(bf16(1).to("meta"), (2, 3), torch.int32, (1, 4)).is_meta
     assert new_tensor(torch.nn.Parameter(f32(1)), (2, 3), torch.int32, (1, 4)).stride() == (1, 4)
     assert new_tensor(bf16(1), (torch.tensor(2), 3), torch.int32).shape == (2, 3)
@@ -50,6 +67,56 @@ def test_unusual_outputs_are_left_to_new_empty(gpu):
         new_tensor(bf16(1), (2, -1), torch.int32)
     with pytest.raises(TypeError, match="dtype"):
         new_tensor(bf16(1), (2,), "int32")
+
+
+@pytest.mark.parametrize("missing", ["empty_strided", "exchange"])
+def test_outputs_are_made_without_pytorchs_shortcuts(gpu, missing):
+    gpu.attach(**{missing: None})
+    values, scales = dgjit.quantize(bf16(3, 256))
+    assert (values.shape, values.dtype, scales.shape, scales.stride()) == (
+        (3, 256),
+        torch.float8_e4m3fn,
+        (3, 2),
+        (1, 4),
+    )
+
+
+def test_a_rule_runs_once_for_the_same_arguments_and_again_for_any_others(gpu):
+    runs = []
+
+    def rule(x, *rest):
+        runs.append(rest)
+        return *as_input(x), None
+
+    inputs = [(x,) for x in (bf16(2, 3), bf16(3, 2), bf16(6), bf16(2, 3, 1), f32(2, 3), i32(2, 3))]
+    inputs += [(bf16(2), other) for other in (None, 0, False, 1, True, -1, "a", "b", torch.int8, torch.uint8, bf16(1))]
+    made = [new_outputs(rule, *arguments) for arguments in inputs * 2]
+    assert len(runs) == len(inputs)
+    assert [(y.shape, y.dtype, none) for y, none in made] == [(x.shape, x.dtype, None) for x, *_ in inputs * 2]
+    assert len({y.untyped_storage().data_ptr() for y, _ in made}) == len(made)
+
+
+def test_a_rule_always_runs_for_an_argument_that_can_change(gpu):
+    def rule(_, sizes):
+        return (((sizes[0],), torch.int32, None),)
+
+    sizes = [2]
+    first = new_outputs(rule, bf16(1), sizes)
+    sizes[0] = 3
+    assert [len(y) for y in (*first, *new_outputs(rule, bf16(1), sizes))] == [2, 3]
+
+
+def test_only_so_many_rules_are_remembered(gpu):
+    def rule(x):
+        return as_input(x)
+
+    x, first = bf16(1), weakref.ref(rule)
+    new_outputs(rule, x)
+    del rule
+    assert first() is not None
+    for size in range(5000):
+        assert len(new_tensor(x, (size,), torch.uint8)) == size
+    assert first() is None
 
 
 def test_the_last_row_of_new_logits_has_its_padding(gpu):

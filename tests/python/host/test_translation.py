@@ -1,5 +1,6 @@
 """What reaches the library, and the driver, from each kind of call."""
 
+import ctypes
 import re
 from dataclasses import replace
 
@@ -169,6 +170,21 @@ def test_workspace_comes_from_the_framework_on_the_current_stream(gpu):
     gpu.stream, from_driver = gpu.stream_of(0), gpu.driver_allocations()
     contiguous(256)
     assert (gpu.allocations, gpu.driver_allocations(), gpu.last_stream()) == (1, from_driver, gpu.stream)
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_workspace_comes_from_c_functions_unless_they_fail(gpu, status):
+    released = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_uint64, ctypes.POINTER(ctypes.c_void_p))
+    def allocate(size, address):
+        address[0] = 1 << 40
+        return status
+
+    release = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(lambda address: released.append(address) or status)
+    gpu.attach(c_allocator=tuple(ctypes.cast(function, ctypes.c_void_p).value for function in (allocate, release)))
+    contiguous(256)
+    assert (gpu.allocations, released) == ((1, [1 << 32]) if status else (0, [1 << 40]))
 
 
 def test_calls_with_and_without_workspace_take_turns(gpu):
