@@ -38,6 +38,8 @@ def gemms(x):
     yield both(dgjit.batched_gemm, batch, batch, outputs=["d"])
     yield both(dgjit.batch_reduce_gemm, batch, batch, outputs=["d"])
     yield both(dgjit.grouped_gemm, batch, batch, counts, "masked", outputs=["d"])
+    by_ids = partial(dgjit.grouped_gemm, x, batch, ints([0] * TOKENS), "ids")
+    yield "grouped_gemm by ids", partial(by_ids, by_ids()), by_ids
     yield "deep_gemm.fp8_gemm_nt", partial(deep_gemm.fp8_gemm_nt, (a, a_scale), (b, b_scale), randn(*x.shape)), None
     yield both(torch.mm, x, x.T, outputs=["out"])
 
@@ -85,10 +87,31 @@ def layers(token):
     yield both(dgjit.mega_moe_layer, buffer, token, *routing, experts, outputs=["y"])
 
 
+def deep_gemm_calls(x):
+    """What the engines call in each step, beside the dense GEMM."""
+    a, b = dgjit.quantize(randn(2, TOKENS, WIDTH)), to_fp8(randn(2, WIDTH, WIDTH), (128, 128))
+    d, rows, ends = randn(2, TOKENS, WIDTH), ints([0] * TOKENS), ints([64] * TOKENS)
+    yield "deep_gemm, BF16", partial(deep_gemm.bf16_gemm_nt, x, randn(WIDTH, WIDTH), d[0]), None
+    yield "deep_gemm, masked", partial(deep_gemm.m_grouped_fp8_gemm_nt_masked, a, b, d, ints([1, 2]), 2), None
+    contiguous = partial(deep_gemm.m_grouped_fp8_gemm_nt_contiguous, dgjit.quantize(x), b, d[0], rows)
+    yield "deep_gemm, contiguous", contiguous, None
+
+    q, weights, keys = randn(TOKENS, 32, 128, dtype=E4M3), floats(TOKENS, 32), (randn(64, 128, dtype=E4M3), floats(64))
+    paged = q[:, None], ints([0] * 64 * 132, torch.uint8).view(1, 64, 1, 132), weights, ends, rows[:, None], None, 64
+    yield "deep_gemm, logits", None, partial(deep_gemm.fp8_mqa_logits, q, keys, weights, rows, ends)
+    yield "deep_gemm, paged logits", None, partial(deep_gemm.fp8_paged_mqa_logits, *paged)
+
+    buffer = deep_gemm.get_symm_buffer_for_mega_moe(None, EXPERTS, TOKENS, 2, WIDTH, WIDTH, mma_type="fp8xfp8")
+    tokens = x[:1], ints([[0, 1]]), floats(1, 2), buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
+    linears = [to_fp8(randn(EXPERTS, rows, WIDTH), (128, 128)) for rows in (2 * WIDTH, WIDTH)]
+    yield "deep_gemm, pre-dispatch", partial(deep_gemm.mega_moe_pre_dispatch_sm90, *tokens, 1), None
+    yield "deep_gemm, Mega MoE", partial(deep_gemm.fp8_mega_moe, randn(1, WIDTH), *linears, buffer), None
+
+
 def calls():
     """For each operator: its name, a call with its outputs given, and one that allocates them. Either may be None."""
     x = randn(TOKENS, WIDTH)
-    for family in (gemms(x), token_operators(x), indexer(x), layers(x[:1])):
+    for family in (gemms(x), token_operators(x), indexer(x), layers(x[:1]), deep_gemm_calls(x)):
         yield from family
 
 
