@@ -25,6 +25,8 @@ static void contiguous_groups(void **state) {
 
     assert_fails(OUTCOME(args.flags = 1U << 31), DG_UNSUPPORTED, "flags = 0x80000000");
     BECOMES("fp8_contiguous groups=5 rows=128 n=264 k=400 m=640", args.flags = DG_GROUPED_ZERO_ALL_PADDING);
+    BECOMES("bf16_contiguous groups=1 rows=640 n=264 k=0 m=640", args.flags = DG_GROUPED_ZERO_ALL_PADDING,
+            args.b.shape[0] = args.b_scale.shape[0] = 0);
     REFUSED("flags = 0x3", args.flags = DG_GROUPED_ZERO_ALL_PADDING | DG_GROUPED_KEEP_PADDING);
     REFUSED("flags = 0x2, grouping = 1", args.flags = DG_GROUPED_ZERO_ALL_PADDING,
             args.grouping = DG_GROUP_BY_PREFIX_SUMS, args.layout.shape[0] = G);

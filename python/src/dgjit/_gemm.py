@@ -1,6 +1,6 @@
 """Matrix products, D = activation(alpha A B^T + bias) + C. docs/gemm.md has the layouts and limits."""
 
-from typing import Literal, cast
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -173,8 +173,8 @@ def grouped_gemm(
         if grouping == "along_k":
             raise InvalidError("d is left out: must be given with grouping = 'along_k', which takes M and N from it")
         (d,) = new_outputs(_product, a, b._format.n if type(b) is PackedWeights else b, c, out_dtype)
-        # The kernel can zero the padding among ids, which spares a pass over all of d. With no groups, none runs.
-        if grouping == "ids" and not keep_padding and cast("Tensor", weights if plain is None else plain).numel():
+        # The kernel can zero the padding among ids, which spares a pass over all of d.
+        if grouping == "ids" and not keep_padding:
             zero_all_padding = True
         else:
             zero(d)

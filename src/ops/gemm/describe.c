@@ -329,6 +329,26 @@ static dg_status read_k_groups(const operands *in) {
     return read_outputs(in, DTYPE_BIT(DG_FP32));
 }
 
+/* With no groups every row is padding. A product of no K writes those zeros, whatever the ids, and reads no operand. */
+static void keep_only_zeroing(op_call *call) {
+    gemm_problem *gemm = (gemm_problem *)&call->problem;
+    const operand_format plain = {.type = gemm->out == DG_FP16 ? DG_FP16 : DG_BF16};
+    *gemm = (gemm_problem){.kind = GEMM_CONTIGUOUS,
+                           .m = gemm->m,
+                           .n = gemm->n,
+                           .batches = 1,
+                           .group_rows = gemm->m,
+                           .a_format = plain,
+                           .b_format = plain,
+                           .out = gemm->out,
+                           .alpha = 1,
+                           .layout = gemm->layout,
+                           .alignment = gemm->alignment,
+                           .zero_all_padding = true,
+                           .d = gemm->d};
+    call->op = gemm_format_of(gemm)->contiguous;
+}
+
 static dg_status describe_grouped(const void *untyped, bool check_addresses, op_call *call) {
     const dg_grouped_gemm_args *args = untyped;
     const int32_t grouping = args->grouping;
@@ -370,7 +390,10 @@ static dg_status describe_grouped(const void *untyped, bool check_addresses, op_
         call->op = format->math == MATH_FP8 ? &fp8_k_grouped_op : &bf16_k_grouped_op;
     else
         call->op = masked ? format->masked : format->contiguous;
-    return read_addresses(&in, check_addresses, call);
+    TRY(read_addresses(&in, check_addresses, call));
+    if (gemm->zero_all_padding && gemm->batches == 0)
+        keep_only_zeroing(call);
+    return DG_OK;
 }
 
 const op_function gemm_function = {DG_FN_GEMM, "dg_gemm",      sizeof(dg_gemm_args),

@@ -151,3 +151,12 @@ def test_a_new_output_has_zeros_wherever_an_id_names_no_group(kind, ids):
     assert_same(d[is_padding], torch.zeros_like(d[is_padding]))
     if not is_padding.all():
         assert_close(d, rows_times_their_groups(exact_a, exact_b, ids))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_with_no_groups_every_row_is_zeroed_as_padding(dtype):
+    a, b = (torch.ones(shape, dtype=dtype, device="cuda") for shape in [(300, 64), (0, N, 64)])
+    d = torch.full((300, N), torch.nan, dtype=dtype, device="cuda")
+    bias = torch.ones(N, device="cuda")
+    dgjit.grouped_gemm(a, b, ints([0, -1, 5] * 100), "ids", d=d, bias=bias, zero_all_padding=True)
+    assert_same(d, torch.zeros_like(d))

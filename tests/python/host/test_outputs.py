@@ -20,20 +20,10 @@ def poisoned_allocations():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize(
-    ("grouping", "a", "groups", "entries", "keep_padding"),
-    [
-        ("masked", (2, 8), 2, 2, False),
-        ("offsets", (8,), 2, 3, False),
-        ("ids", (8,), 2, 8, True),
-        ("ids", (8,), 0, 8, False),
-    ],
-)
-def test_a_new_output_is_zeroed_where_no_kernel_will(
-    gpu, poisoned_allocations, grouping, a, groups, entries, keep_padding
-):
-    operands = bf16(*a, 64), bf16(groups, 64, 64), i32(entries)
-    assert dgjit.grouped_gemm(*operands, grouping, keep_padding=keep_padding).eq(0).all()
+@pytest.mark.parametrize(("grouping", "a", "entries"), [("masked", (2, 8), 2), ("offsets", (8,), 3), ("ids", (8,), 8)])
+def test_a_new_output_is_zeroed_where_no_kernel_will(gpu, poisoned_allocations, grouping, a, entries):
+    operands = bf16(*a, 64), bf16(2, 64, 64), i32(entries)
+    assert dgjit.grouped_gemm(*operands, grouping, keep_padding=grouping == "ids").eq(0).all()
 
 
 def test_rows_outside_the_groups_of_new_quantized_outputs_are_zero(gpu, poisoned_allocations):
