@@ -58,6 +58,17 @@ static void the_hint_changes_no_result(void **state) {
                        (gemm_test){.sizes = sizes});
 }
 
+/* Groups of 1 to 19 tiles along M, in an odd and an even count of columns. With few SMs a block takes many tiles, which
+ * borrow stages in turn. */
+static void tiles_pair_up_whatever_their_count(void **state) {
+    (void)state;
+    static const int32_t sizes[] = {100, 256, 300, 0, 641, 2400, 129};
+    for (int budget = 0; budget <= 6; budget += 6)
+        assert_gemms_right("fp8_contiguous groups=7 rows=300 m=4700 n=712 k=400 "
+                           "bf16_masked groups=7 rows=300 max_m=2400 n=1024 k=200",
+                           (gemm_test){.sizes = sizes, .sm_budget = budget, .config_step = 1});
+}
+
 static void padding_blocks_and_unknown_ids_are_skipped(void **state) {
     (void)state;
     /* An id for each block of rows. The last block of each group is partly filled. */
@@ -283,6 +294,7 @@ static void random_calls(void **state) {
 static const struct CMUnitTest tests[] = {
     cmocka_unit_test(masked_counts_are_clamped),
     cmocka_unit_test(the_hint_changes_no_result),
+    cmocka_unit_test(tiles_pair_up_whatever_their_count),
     cmocka_unit_test(padding_blocks_and_unknown_ids_are_skipped),
     cmocka_unit_test(every_row_gets_its_own_group),
     cmocka_unit_test(all_padding_can_be_zeroed),

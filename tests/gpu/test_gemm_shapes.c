@@ -98,6 +98,11 @@ static void dropping_partial_sums_from_l2_loses_none(void **state) {
                        (gemm_test){.config_step = 1});
 }
 
+static void parts_that_take_batches_in_turn_miss_none(void **state) {
+    (void)state;
+    assert_gemms_right("bmk_bnk_mn s=1207 m=70 n=136 k=72", (gemm_test){.sm_budget = 12, .config_step = 1});
+}
+
 static void offsets_past_32_bits(void **state) {
     (void)state;
     assert_gemms_right("fp8_dense m=1048704 n=4096 k=128  fp8_dense m=524416 n=4096 k=128 "
@@ -215,6 +220,7 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(zero_blocks_and_zero_scales),
     cmocka_unit_test(long_sums_of_positive_values),
     cmocka_unit_test(dropping_partial_sums_from_l2_loses_none),
+    cmocka_unit_test(parts_that_take_batches_in_turn_miss_none),
     cmocka_unit_test(offsets_past_32_bits),
 };
 GPU_TEST_MAIN(tests)
