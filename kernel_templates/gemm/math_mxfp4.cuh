@@ -38,50 +38,58 @@ struct MathMxfp4 {
     };
     using StageWeights = LaneWeights[X_PASSES];
 
-    // Multiplies a stage's weights by WIDTH tokens at a time, and adds the products to the sum. A warp stalls at a
-    // wgmma until its registers are read, so the scales are requested after the first, and not the last.
+    // Multiplies a stage's weights by WIDTH tokens at a time, and adds the products to the sum.
+    //
+    // A warp stalls at a wgmma until its registers are read, and a load of shared memory between two holds up the
+    // second. So the first product's scales are requested during the conversion. Scales for which there are no
+    // registers follow the wait.
     template <int WIDTH>
     __forceinline__ void multiply_stage(const Stage &stage, StageWeights &held) {
         constexpr int FRAGMENTS = WIDTH / 8, PRODUCTS = X_PASSES * Y_PASSES;
-        constexpr bool READ_EARLY =
-            CONSUMER_REGISTERS == 0 || 4 * X_PASSES * Y_FRAGMENTS + 6 * FRAGMENTS + 56 <= CONSUMER_REGISTERS;
+        constexpr int REGISTERS = CONSUMER_REGISTERS != 0 ? CONSUMER_REGISTERS : 2048 / (WARPS * BLOCKS_PER_SM);
+        constexpr int EARLY_FRAGMENTS = (REGISTERS - 4 * X_PASSES * Y_FRAGMENTS - 4 * FRAGMENTS - 44) / 2;
+        // The next stage is tested during the last conversion. With two products along Y that measured 7% slower.
+        constexpr bool LOOKS_EARLY = Y_PASSES == 1;
         float2 scales[FRAGMENTS];
 #pragma unroll
         for (int product = 0; product < PRODUCTS; product++) {
             const int pass = product / Y_PASSES, first_fragment = product % Y_PASSES * FRAGMENTS;
-            float part[4 * FRAGMENTS];
-            const auto read_scales = [&] {
+            const bool converts_last = product == X_PASSES - 1;
+            const auto read_scales = [&](bool early) {
 #pragma unroll
                 for (int i = 0; i < FRAGMENTS && pass == 0; i++)
-                    scales[i] = weights.token_scales(stage, first_fragment + i);
+                    if ((i < EARLY_FRAGMENTS) == early)
+                        scales[i] = weights.token_scales(stage, first_fragment + i);
             };
+            if (converts_last && LOOKS_EARLY)
+                stages.look_ahead();
 #pragma unroll
             for (int group = 0; group < 4 && first_fragment == 0; group++)
                 held[pass].convert(group);
+            if (product == 0)
+                read_scales(true);
+            float part[4 * FRAGMENTS];
             wgmma_begin();
 #pragma unroll
-            for (int group = 0; group < 4; group++) {
+            for (int group = 0; group < 4; group++)
                 Wgmma<WIDTH>::issue(part, held[pass].converted[group],
                                     stage.descriptor(Y_OFFSET + group * 32, 8 * first_fragment), group > 0);
-                if (READ_EARLY && group == 0)
-                    read_scales();
-            }
             wgmma_commit();
-            promote<0, READ_EARLY, 4 * FRAGMENTS>(
-                stages, part, product == PRODUCTS - 1,
-                [&] {
-                    if (!READ_EARLY)
-                        read_scales();
-                    if (product == PRODUCTS - 1)
-                        read_ahead(stage, held);
-                },
-                [&] {
+
+            if (product > 0)
+                read_scales(true);
+            if (converts_last && !LOOKS_EARLY)
+                stages.look_ahead();
+            if (converts_last)
+                read_ahead(stage, held);
+            wgmma_wait<0>();
+            pin_registers<4 * FRAGMENTS>(part);
+            read_scales(false);
+            if (product == PRODUCTS - 1)
+                stages.release(stage);
 #pragma unroll
-                    for (int i = 0; i < 4 * FRAGMENTS; i++)
-                        sum.values[pass][4 * first_fragment + i] +=
-                            part[i] * (i % 2 == 0 ? scales[i / 4].x : scales[i / 4].y);
-                },
-                [&] { stages.release(stage); });
+            for (int i = 0; i < 4 * FRAGMENTS; i++)
+                sum.values[pass][4 * first_fragment + i] += part[i] * (i % 2 == 0 ? scales[i / 4].x : scales[i / 4].y);
         }
     }
 
@@ -129,7 +137,7 @@ struct MathMxfp4 {
         for_each_row([&](int pass, int half) { weights.read(stage, pass, half, held[pass].rows[half].words); });
     }
 
-    // Requests the next stage's weights, so that their latency passes under the last wgmma. If it is not yet full, this
+    // Requests the next stage's weights, so that their latency passes under a wgmma. If it is not yet full, this
     // stage's are read again, and never used.
     __forceinline__ void read_ahead(const Stage &stage, StageWeights &held) const {
         read(stages.next_or(stage), held);
@@ -164,9 +172,12 @@ struct MathMxfp4 {
                 continue;
             if (left == 0)
                 return 0;
-            if (!stages.next_is_full)
+            if (!stages.next_is_full) {
                 read(stages.peek(), held);
-            if (__any_sync(ALL_LANES, misfits(held)) && !only_zeros_misfit(held))
+                if (!__any_sync(ALL_LANES, misfits(held)))
+                    continue;
+            }
+            if (!only_zeros_misfit(held))
                 return left;
         }
     }
