@@ -1,6 +1,7 @@
 // Schedule for groups of rows, each with its own B, whose sizes are in GPU memory.
 #pragma once
 #include "gemm/claims.cuh"
+#include "ptx/global_memory.cuh"
 #include "ptx/scan.cuh"
 
 // The warp holds 32 groups at a time, one in each lane, and moves on as tile indices grow.
@@ -17,7 +18,12 @@ struct RowGroupsSchedule {
     int sweep_first = 0; // Its first column.
     Claims claims{p.claims, place};
 
-    static __forceinline__ void set_up(const Params &p, int warp) { Claims::set_up(p.claims, warp); }
+    // The first tile waits for the layout, which weights that stream through L2 may have pushed out.
+    static __forceinline__ void set_up(const Params &p, int warp) {
+        Claims::set_up(p.claims, warp);
+        if (warp == 0 && 32 * lane_index() < (p.row_layout == ROWS_BY_RUNS ? 0 : p.grid.batches))
+            prefetch_line(p.layout + 32 * lane_index());
+    }
 
     // Many groups take several steps, each of which would wait for its own line of the layout.
     __forceinline__ RowGroupsSchedule(const Params &p, const ClusterPlace &place) : p(p), place(place) {
