@@ -121,6 +121,13 @@ static void one_row_is_spread_over_many_sms(void **state) {
     assert_true(blocks_of("topk_logits columns=131072 k=2048 rows", 1) == 16);
 }
 
+static void only_long_paged_calls_have_two_blocks_on_an_sm(void **state) {
+    (void)state;
+    const char *const line = "paged_mqa_logits next_n=1 context=16384 heads=64 dim=128 batch";
+    assert_int_equal(blocks_of(line, 8), h100().sm_count);
+    assert_int_equal(blocks_of(line, 64), 2 * h100().sm_count);
+}
+
 /* Whichever of its rows turns out to be long, several blocks can share it. */
 static void top_k_of_ranges_comes_in_clusters(void **state) {
     (void)state;
@@ -149,6 +156,7 @@ int main(void) {
                                        cmocka_unit_test(every_count_of_heads_and_page_size_has_a_launch),
                                        cmocka_unit_test(no_rows_need_no_launch_and_other_gpus_are_unsupported),
                                        cmocka_unit_test(one_row_is_spread_over_many_sms),
+                                       cmocka_unit_test(only_long_paged_calls_have_two_blocks_on_an_sm),
                                        cmocka_unit_test(top_k_of_ranges_comes_in_clusters),
                                        cmocka_unit_test(sizes_past_the_limits_are_refused)};
     return cmocka_run_group_tests(tests, NULL, NULL);

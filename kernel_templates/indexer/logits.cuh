@@ -61,8 +61,10 @@ extern "C" __global__ void __launch_bounds__(LOGITS_THREADS, BLOCKS_PER_SM)
     if (warp == PRODUCER_WARP + 1 && lane_index() < 3)
         prefetch_tensor_map(&p.q_map + lane_index());
     prefetch_row_data(p);
-    const EarlyPage early_page(p, warp - PRODUCER_WARP - 1);
+    const EarlyPage early_page(p, warp - PRODUCER_WARP - 1, EarlyPage::IDLE_WARPS);
     sync_block();
+    if (PAGED && p.long_length > 0)
+        EarlyPage(p, warp, EarlyPage::GUESSING_WARPS).guess(p);
     wait_for_earlier_kernels();
     early_page.prefetch(p);
     let_next_kernel_start();

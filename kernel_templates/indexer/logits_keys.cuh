@@ -6,6 +6,7 @@
 #include "ptx/barrier.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/global_memory.cuh"
+#include "ptx/ordering.cuh"
 #include "ptx/report_fault.cuh"
 #include "ptx/shared.cuh"
 
@@ -117,29 +118,50 @@ __forceinline__ void prefetch_row_data(const LogitsParams &p) {
     }
 }
 
-// Prefetches the first pages of all sequences into L2 during that microsecond. Idle warps take one each by position
-// alone, whichever block will use it. More than about 16 KiB for each block would hold up the loads of the queries.
+// One of the first pages of all sequences, which a warp prefetches into L2. Warps take one each by position alone,
+// whichever block will use it.
 struct EarlyPage {
-    static constexpr u32 BLOCK_PAGES = PAGE_KEYS <= 32 ? 3 : PAGE_KEYS <= 64 ? 2 : 1;
     static constexpr u32 BYTES = (PAGE_KEYS < 128 ? PAGE_KEYS : 128) * (DIM + 4);
     int item, index;
     bool exists;
 
-    // `idle_warp` counts the warps after the producer, and is negative in all others.
-    __forceinline__ EarlyPage(const LogitsParams &p, int idle_warp) {
-        const u32 position = idle_warp * gridDim.x + blockIdx.x;
+    // `warp` counts from the first of the block's `warps` that take part, and may be negative.
+    __forceinline__ EarlyPage(const LogitsParams &p, int warp, u32 warps) {
+        const u32 position = warp * gridDim.x + blockIdx.x;
         index = uniform(position / p.items);
         item = position - u32(index) * p.items;
-        exists = PAGED && u32(idle_warp) < BLOCK_PAGES && index * PAGE_KEYS < p.keys;
+        exists = PAGED && u32(warp) < warps && index * PAGE_KEYS < p.keys;
     }
 
-    // Looks the page up and prefetches it. Earlier kernels must have finished, as they may write the block table.
+    // For a long call, before the wait: [guess]. The SMs that the last kernel leaves first then keep memory busy. In a
+    // short call the same takes up to a quarter longer.
+    static constexpr u32 GUESSING_WARPS = PAGE_KEYS <= 64 ? 8 : 4;
+
+    __forceinline__ void guess(const LogitsParams &p) const {
+        constexpr u32 STEP = 64;
+        if (!exists)
+            return;
+        const u32 page = load_settled(p.table + item * p.table_stride + index);
+        const int length = load_settled(p.ends + item * p.ends_stride);
+        if ((page >= p.pages) | (index * PAGE_KEYS >= length) | (length < p.long_length))
+            return;
+#pragma unroll
+        for (u32 first = 0; first < BYTES; first += 32 * STEP)
+            if (const u32 offset = first + lane_index() * STEP; offset < BYTES)
+                prefetch_line(p.cache + page * p.page_stride + offset);
+    }
+
+    // For other calls, in idle warps while the block finds its share. More than about 16 KiB for each block would hold
+    // up the loads of the queries.
+    static constexpr u32 IDLE_WARPS = PAGE_KEYS <= 32 ? 3 : PAGE_KEYS <= 64 ? 2 : 1;
+
     __forceinline__ void prefetch(const LogitsParams &p) const {
         if (!exists)
             return;
         const u32 page = load_global(p.table + item * p.table_stride + index);
-        const bool is_used = index * PAGE_KEYS < row_range(p, item, 0).end;
-        if (is_used & (page < p.pages) && elect_one())
+        const int length = row_range(p, item, 0).end;
+        const bool is_wanted = (index * PAGE_KEYS < length) & (p.long_length == 0 || length < p.long_length);
+        if (is_wanted & (page < p.pages) && elect_one())
             prefetch_bytes_to_l2(p.cache + page * p.page_stride, BYTES, L2_EVICT_FIRST);
     }
 };

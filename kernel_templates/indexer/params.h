@@ -25,6 +25,7 @@ typedef struct {
     int length_step; /* 1 if a sequence has one length, from which each earlier token's is one less. */
     int from_start, clean, stages;
     int resident_stages; /* The logits of each block's first stages stay in L2. */
+    int long_length;     /* A sequence of so many keys suggests a long call. 0: it cannot be one. */
     int heads;           /* Without padding. */
     FaultBoard *faults;  /* Paged calls only. */
 } LogitsParams;

@@ -25,6 +25,8 @@
 // [settled]  A kernel that lets the next one start only after its own wait passes that on: whatever the kernels before
 //            it wrote is final by then. So the next may read such memory without waiting, after read_settled_memory
 //            or with load_settled. So may every kernel after it.
+// [guess]    Before its wait, a kernel may also read with load_settled what earlier ones may still write, but only to
+//            choose what to prefetch into L2, and after checking that the address lies within its tensor.
 #pragma once
 
 // For shared memory.
@@ -51,7 +53,7 @@ __forceinline__ void sync_block() {
     jitter();
 }
 
-// [grid]. Only L2 prefetches may touch global memory before it.
+// [grid]. Only L2 prefetches, [settled] reads and [guess] may touch global memory before it.
 __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -46,6 +46,13 @@ static void paged_sizes(void **state) {
                                      sizes[i][1]);
 }
 
+/* Caches of over twice the size of L2 get more blocks, which guess their first pages. */
+static void long_paged_calls(void **state) {
+    (void)state;
+    for (int next_n = 1; next_n <= 2; next_n++)
+        assert_right_in_both_layouts("paged_mqa_logits batch=64 next_n=%d context=16000 heads=64 dim=128", next_n);
+}
+
 /* Counts that are padded have other queries, or poison, after their last head. */
 static void any_count_of_heads(void **state) {
     (void)state;
@@ -194,6 +201,7 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(ragged_sizes),
     cmocka_unit_test(paged_every_next_n),
     cmocka_unit_test(paged_sizes),
+    cmocka_unit_test(long_paged_calls),
     cmocka_unit_test(any_count_of_heads),
     cmocka_unit_test(any_page_size),
     cmocka_unit_test(fp16_logits),

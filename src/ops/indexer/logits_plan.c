@@ -6,7 +6,7 @@
 
 typedef struct {
     int32_t stage_tiles, mma_width;
-    int32_t blocks_per_sm; /* A call has one block on each SM. With room for two, the next one sets up meanwhile. */
+    int32_t blocks_per_sm; /* That fit. A long call has them all. Others have one, and the next sets up beside it. */
     int32_t stages;
 } logits_config;
 
@@ -60,29 +60,40 @@ static int32_t widest_mma(int32_t columns, int32_t most) {
     return width;
 }
 
+static int32_t columns_of(const logits_problem *logits) {
+    return queries_of(logits) * (int32_t)padded_heads(logits);
+}
+
+static bool is_wide_pair(const logits_problem *logits) {
+    return queries_of(logits) == 2 && columns_of(logits) > 64 && columns_of(logits) <= 128;
+}
+
+/* Whether memory sets the pace. */
+static bool streams(const logits_problem *logits, const logits_config *config) {
+    return is_wide_pair(logits) ? config->stage_tiles == 4
+                                : queries_of(logits) < MAX_QUERIES && columns_of(logits) <= 64;
+}
+
 /* Offers one config: small stages and two blocks to an SM for one or two queries, where memory sets the pace, and
  * otherwise the widest wgmma, since the tensor cores do. A lane holds a weight for every four columns, so many heads
  * leave room for only one block, a narrower wgmma and one tile for each warpgroup. Where memory sets the pace, deeper
  * rings were measured to be slower. Two queries of over 32 heads are quickest with one product for each tile. */
 void logits_candidates(const op_problem *any, const device_info *device, config_sink *sink) {
     const logits_problem *logits = (const logits_problem *)any;
-    const int32_t columns = queries_of(logits) * (int32_t)padded_heads(logits);
+    const int32_t columns = columns_of(logits);
     logits_config config = {.stage_tiles = LOGITS_WARPGROUPS / query_sets(logits),
                             .mma_width = widest_mma(columns, 128),
                             .blocks_per_sm = 1};
     if (queries_of(logits) < MAX_QUERIES && columns <= 128)
         config = (logits_config){.stage_tiles = 2, .mma_width = widest_mma(columns, 64), .blocks_per_sm = 2};
-    const bool is_wide_pair = queries_of(logits) == 2 && columns > 64 && columns <= 128;
-    if (is_wide_pair || (queries_of(logits) == MAX_QUERIES && columns <= WIDEST_MMA))
+    if (is_wide_pair(logits) || (queries_of(logits) == MAX_QUERIES && columns <= WIDEST_MMA))
         config = (logits_config){.stage_tiles = 4, .mma_width = columns, .blocks_per_sm = 1};
     /* The scales of such boxes take twice the room: see scale_index in logits_keys.cuh. */
     if (box_keys(logits, &config) == 16)
         config.stage_tiles = (int32_t)min64(config.stage_tiles, 2);
     const int64_t room = device_shared_room(device, config.blocks_per_sm);
-    const bool streams = is_wide_pair ? config.stage_tiles == 4 : queries_of(logits) < MAX_QUERIES && columns <= 64;
-    config.stages = (int32_t)max64(
-        min64(streams ? STREAMING_STAGES : USEFUL_STAGES, (room - ring_offset(logits)) / stage_bytes(logits, &config)),
-        1);
+    const int64_t wanted = streams(logits, &config) ? STREAMING_STAGES : USEFUL_STAGES;
+    config.stages = (int32_t)max64(min64(wanted, (room - ring_offset(logits)) / stage_bytes(logits, &config)), 1);
     op_config untyped = {0};
     memcpy(&untyped, &config, sizeof config);
     sink->add(sink, &untyped, 0);
@@ -155,9 +166,17 @@ static plan_step *add_kernel(op_plan *plan, const logits_problem *logits, const 
 /* How many stages' logits each block pins in L2: a sixth of it in all, as much as an H100 was seen to keep. Every layer
  * rewrites them and top-k reads them at once, and among the reads of keys a written byte costs as much as two or three.
  */
-static int resident_stages(const logits_problem *logits, const device_info *device, const logits_config *config) {
+static int resident_stages(const logits_problem *logits, const device_info *device, const logits_config *config,
+                           int64_t blocks) {
     const int64_t stage_output = stage_keys(config) * item_rows(logits) * dtype_bytes(logits->output_type);
-    return is_paged(logits) ? (int)(device->l2_bytes / 6 / (device->sm_budget * stage_output)) : 0;
+    return is_paged(logits) ? (int)(device->l2_bytes / 6 / (blocks * stage_output)) : 0;
+}
+
+/* The sequences' length from which a call streams twice the size of L2 through the whole GPU. 0 if it never does. Such
+ * a call gains more from a second block on each SM, and from guessing its first pages, than its start loses. */
+static int long_length(const logits_problem *logits, const device_info *device, const logits_config *config) {
+    const int64_t length = ceil_div(2 * (int64_t)device->l2_bytes, logits->batch * PAGED_SLOT_BYTES);
+    return streams(logits, config) && device->sm_budget == device->sm_count && length <= logits->keys ? (int)length : 0;
 }
 
 void logits_plan(const op_problem *any, const device_info *device, const op_config *untyped, op_plan *plan) {
@@ -167,7 +186,8 @@ void logits_plan(const op_problem *any, const device_info *device, const op_conf
     if (rows == 0 || logits->columns == 0)
         return;
     plan_step *step = add_kernel(plan, logits, config);
-    step->grid[0] = (uint32_t)device->sm_budget;
+    const int long_from = long_length(logits, device, config);
+    step->grid[0] = (uint32_t)(device->sm_budget * (long_from > 0 ? config->blocks_per_sm : 1));
     step->shared_bytes = (uint32_t)(ring_offset(logits) + config->stages * stage_bytes(logits, config));
     const LogitsParams params = {.weights_stride = logits->weights_stride,
                                  .starts_stride = logits->starts_stride,
@@ -186,7 +206,8 @@ void logits_plan(const op_problem *any, const device_info *device, const op_conf
                                  .from_start = logits->max_seqlen != 0,
                                  .clean = (int)logits->clean,
                                  .stages = config->stages,
-                                 .resident_stages = resident_stages(logits, device, config),
+                                 .resident_stages = resident_stages(logits, device, config, step->grid[0]),
+                                 .long_length = long_from,
                                  .heads = (int)logits->heads};
     step_set_params(step, &params, sizeof params);
     const tensor_map_layout queries = query_layout(logits);
