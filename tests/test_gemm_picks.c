@@ -60,15 +60,16 @@ static void waves_are_even_under_a_budget(void **state) {
 
 static void long_groups_leave_room_for_far_more_rows(void **state) {
     (void)state;
-    static const char *const roomy[] = {"fp8_masked rows=1", "bf16_contiguous rows=4", "fp4_masked rows=9",
-                                        "quant_masked weights=int4 acts=bf16 rows=16"};
+    static const char *const roomy[] = {"fp8_masked rows=1", "bf16_contiguous rows=4",
+                                        "fp4_masked rows=9", "quant_masked weights=int4 acts=bf16 rows=16",
+                                        "fp4_masked rows=2", "quant_masked weights=nvfp4 acts=bf16 rows=4"};
     for (int i = 0; i < COUNT_OF(roomy); i++) {
         assert_true(pick(scratch_format("%s groups=80 n=2560 k=4096", roomy[i])).tile.m >= 64);
         /* With few waves or a short K, that room would cost time. */
         assert_true(pick(scratch_format("%s groups=8 n=2560 k=4096", roomy[i])).tile.m <= 32);
         assert_true(pick(scratch_format("%s groups=80 n=2560 k=512", roomy[i])).tile.m <= 32);
     }
-    assert_true(pick("fp4_masked rows=4 groups=80 n=2560 k=4096").tile.m <= 16);
+    assert_true(pick("fp4_masked rows=1 groups=80 n=2560 k=4096").tile.m <= 16);
 }
 
 static bool discards(const char *line, const char *values) {

@@ -133,8 +133,8 @@ struct Width {
     static constexpr int value = VALUE;
 };
 
-// Calls `run` with the least multiple of WIDTH_STEP that covers `y_count`, or with MMA_WIDTH, so that a tile with few
-// rows pays for a narrower wgmma.
+// Calls `run` with the least width that covers `y_count`, so that a tile with few rows pays for a narrower wgmma. The
+// widths are LEAST_WIDTH, the multiples of WIDTH_STEP above it, and MMA_WIDTH.
 template <int WIDTH = LEAST_WIDTH, class Run>
 __forceinline__ void with_width_for(int y_count, Run run) {
     if constexpr (WIDTH >= MMA_WIDTH)
@@ -142,5 +142,5 @@ __forceinline__ void with_width_for(int y_count, Run run) {
     else if (y_count <= WIDTH)
         run(Width<WIDTH>{});
     else
-        with_width_for<WIDTH + WIDTH_STEP>(y_count, run);
+        with_width_for<(WIDTH / WIDTH_STEP + 1) * WIDTH_STEP>(y_count, run);
 }

@@ -169,6 +169,14 @@ static void edges_and_options(void **state) {
                        (gemm_test){.variation.values = VALUES_POSITIVE});
 }
 
+/* Such long calls have tiles with room for 64 rows, which they load and multiply from 8 up. */
+static void groups_may_far_outgrow_a_small_hint(void **state) {
+    (void)state;
+    assert_gemms_right("fp4_masked groups=96 rows=4 n=1000 k=2048  fp4_masked groups=96 rows=4 n=1000 k=2048 "
+                       "actual_rows=13  fp4_contiguous groups=96 rows=4 n=1000 k=2048 actual_rows=60",
+                       (gemm_test){.config_step = 3});
+}
+
 static void packing_gives_the_documented_bytes(void **state) {
     (void)state;
     for (int gap = 0; gap < 2; gap++) {
@@ -184,5 +192,6 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(rebased_activations_keep_their_bound),  cmocka_unit_test(sums_are_right_at_any_spread),
     cmocka_unit_test(scales_of_every_type_and_order),        cmocka_unit_test(edges_and_options),
     cmocka_unit_test(fp32_scales_need_not_be_powers_of_two), cmocka_unit_test(junk_past_n_changes_no_bit),
+    cmocka_unit_test(groups_may_far_outgrow_a_small_hint),
 };
 GPU_TEST_MAIN(tests)

@@ -70,6 +70,8 @@ gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given) {
                         : kernel.mma_width > 96 && !math->has_short_loop ? 32
                                                                          : 16;
     kernel.least_width = kernel.width_step + (free_height ? kernel.mma_width / 2 : 0);
+    if (gemm_expects_few_rows(gemm, tile))
+        kernel.least_width = GEMM_FEW_ROWS;
 
     const bool only_rounds = !gemm->has_c && !is_affine && gemm->activation == DG_ACTIVATION_IDENTITY;
     const bool scales_along_y = tile->swapped ? scaled_in_loop(&gemm->a_format) : gemm_b_has_row_blocks(gemm);

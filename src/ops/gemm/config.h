@@ -5,6 +5,7 @@
 #include "ops/gemm/problem.h"
 
 enum { GEMM_STRIP_BYTES = 128 /* The widest row that TMA swizzles. */, GEMM_MAX_RESIDENT = 3 /* Blocks on an SM. */ };
+enum { GEMM_FEW_ROWS = 8 };
 
 enum { GEMM_LEAST_DEALT = 100 }; /* Batches for each part. */
 
@@ -67,6 +68,13 @@ typedef struct {
 typedef struct {
     int terms_offset, row_table_offset, mailbox_offset, ring_offset, scratch_offset, staged_subtiles, total_bytes;
 } gemm_shared_layout;
+
+/* A tile of converted weights that has room for many rows, but whose groups should have no more than one wgmma of the
+ * least width takes. It loads and multiplies just so many where it can. */
+static inline bool gemm_expects_few_rows(const gemm_problem *gemm, const gemm_tile *tile) {
+    return gemm_groups_rows(gemm) && !gemm->trusts_rows && gemm->group_rows <= GEMM_FEW_ROWS && tile->swapped &&
+           tile->m >= 64;
+}
 
 gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given);
 gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_config *config);

@@ -14,7 +14,8 @@ static void add_mmas(plan_step *step, const gemm_problem *gemm, const gemm_tile 
                       .a_is_e5m2 = gemm_format_of(gemm)->math == MATH_MXFP4,
                       .a_transposed = tile->swapped ? b_transposed : a_transposed,
                       .b_transposed = tile->swapped ? a_transposed : b_transposed};
-    for (int width = kernel->least_width; mma.width < kernel->mma_width; width += kernel->width_step) {
+    for (int width = kernel->least_width; mma.width < kernel->mma_width;
+         width = (int)round_up(width + 1, kernel->width_step)) {
         mma.width = (int16_t)(width < kernel->mma_width ? width : kernel->mma_width);
         step_add_mma(step, mma);
     }
@@ -134,6 +135,8 @@ static int a_box_rows(const gemm_problem *gemm, const gemm_config *config) {
         return MN_MAJOR_BOX_ROWS;
     if (gemm->m < part)
         return (int)gemm->m;
+    if (gemm_expects_few_rows(gemm, &config->tile))
+        return GEMM_FEW_ROWS;
     if (gemm_groups_rows(gemm) && part % 32 == 0)
         return part > RAGGED_BOX_ROWS && !config->tile.swapped ? RAGGED_BOX_ROWS : 32;
     return part;

@@ -165,12 +165,14 @@ static tile_list tiles_of(const gemm_problem *gemm, math_kind math) {
 
 /* The row count whose tiles a grouped call may take. A group far larger than expected reads B again for each narrow
  * tile, which takes several times as long. So tiles have room for many rows wherever that costs few rows no time: in
- * many waves of long tiles whose loop keeps up with memory. For 4-bit weights, tiles of 8 or 16 rows are faster. */
+ * many waves of long tiles whose loop keeps up with memory. Such tiles of 4-bit weights are twice as wide, and so too
+ * few if most groups are empty, as where a single row is expected. */
 static int64_t rows_to_allow_for(const gemm_problem *gemm, math_kind math) {
-    const int64_t tiles = gemm->batches * ceil_div(gemm->n, math == MATH_MXFP4 ? 256 : 128);
+    const int64_t tiles =
+        gemm->batches * ceil_div(gemm->n, math == MATH_MXFP4 && gemm->group_rows > GEMM_FEW_ROWS ? 256 : 128);
     const bool is_long = tiles >= LEAST_ROOMY_TILES && gemm->k >= LEAST_ROOMY_K;
     const bool decodes = gemm->b_format.type == DG_E2M1X2_PACKED || widens_4_bits(gemm, math);
-    const bool keeps_up = math == MATH_16_BIT || math == MATH_FP8 || (decodes && gemm->group_rows > 8);
+    const bool keeps_up = math == MATH_16_BIT || math == MATH_FP8 || (decodes && gemm->group_rows > 1);
     return is_long && keeps_up && !gemm->trusts_rows ? max64(gemm->group_rows, ROOMY_ROWS) : gemm->group_rows;
 }
 

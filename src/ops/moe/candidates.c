@@ -37,6 +37,7 @@ gemm_problem moe_linear(const moe_problem *moe, int linear) {
                           .k = k,
                           .batches = shape->experts / shape->ranks,
                           .group_rows = rows_for(shape, moe->tokens),
+                          .trusts_rows = true,
                           .a_format = {DG_E4M3, DG_FP32, SCALE_1X128},
                           .b_format = shape->mx ? (operand_format){moe->weight_type, DG_UE8M0X4, SCALE_1X32}
                                                 : (operand_format){DG_E4M3, DG_FP32, SCALE_128X128},
