@@ -131,7 +131,10 @@ struct Staging {
     }
 
     // What a block stages last is not handed over: nothing hides its stores, and four warps are quicker than one.
-    __forceinline__ void write(u32 &parity, bool is_last, ConsumerWarp warp, const Accumulator &sum) const {
+    __forceinline__ void write(const Tile &tile, bool is_last, ConsumerWarp warp, const Accumulator &sum) const {
+        // The tile's slot tells how often the room has come back, which spares a register.
+        static_assert(TILE_SLOTS % 2 == 0);
+        u32 parity = (&tile - shared_pointer<Tile>(TILES)) * (holds_all() ? 1 : Subtile::COUNT) & 1;
 #pragma unroll
         for (int index = 0; index < Subtile::COUNT; index++) {
             const int y = index % Subtile::IN_A_PASS * Subtile::Y;
@@ -250,7 +253,7 @@ struct StoreTile {
     using Params = StoreParams;
     static constexpr bool USES_STORE_WARP = STAGED || AFFINE || HAS_C || HAS_PADDING;
     TermsRing::Consumer terms_ring;
-    u32 staging_parity = 0, lent_slot = 0;
+    u32 lent_slot = 0;
 
     static __forceinline__ TileTerms &terms(const Params &p, u32 slot) {
         return shared_pointer<TileTerms>(p.terms_offset)[slot];
@@ -405,7 +408,7 @@ struct StoreTile {
             }
         if constexpr (STAGED) {
             lent_slot = lends_stage(stages.shape) ? stages.take().slot : 0;
-            Staging{p, stages.shape, lent_slot}.write(staging_parity, is_last && !reports_progress(p), warp, sum);
+            Staging{p, stages.shape, lent_slot}.write(tile, is_last && !reports_progress(p), warp, sum);
         } else {
             const TileOutput d(p, p.out.d, tile);
             for_each_fragment(

@@ -22,7 +22,7 @@ static void no_call_differs_from_its_quiet_run(void **state) {
     assert_contains(result.out, "kernels of other processes ran in between");
     /* Blocks that lend a stage, and in turn share B and load their own. */
     const command_result lending =
-        expect_dgjit(0, "check --stress --calls 500 --config 'tile_n=256 stages=4 cluster_m=2' "
+        expect_dgjit(0, "check --stress --calls 500 --config tile_n=256\tstages=4\tcluster_m=2 "
                         "fp8_contiguous groups=12 rows=330 n=4352 k=640");
     assert_contains(lending.out, "500 disturbed calls, 0 mismatches");
 }
