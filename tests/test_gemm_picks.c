@@ -94,9 +94,9 @@ typedef struct {
 
 /* They are half a point above the mean loss of the committed fit, and about three above its worst. */
 static const family_limits limits[FAMILY_COUNT] = {
-    [FAMILY_DENSE] = {62, 0.019, 0.14},      [FAMILY_REDUCED] = {30, 0.06, 0.55}, [FAMILY_MASKED] = {15, 0.019, 0.15},
-    [FAMILY_CONTIGUOUS] = {13, 0.023, 0.11}, [FAMILY_MXFP4] = {28, 0.022, 0.26},  [FAMILY_PACKED] = {51, 0.023, 0.25},
-    [FAMILY_MEGA_MOE] = {16, 0.029, 0.2}};
+    [FAMILY_DENSE] = {62, 0.022, 0.19},      [FAMILY_REDUCED] = {30, 0.028, 0.23}, [FAMILY_MASKED] = {15, 0.012, 0.07},
+    [FAMILY_CONTIGUOUS] = {13, 0.015, 0.06}, [FAMILY_MXFP4] = {28, 0.018, 0.18},   [FAMILY_PACKED] = {51, 0.019, 0.13},
+    [FAMILY_MEGA_MOE] = {16, 0.02, 0.18}};
 
 static void held_out_picks_are_near_the_best(void **state) {
     (void)state;
