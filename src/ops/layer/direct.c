@@ -111,6 +111,10 @@ typedef struct {
     double bytes; /* Expected, of all weights. */
 } direct_work;
 
+static int64_t half_share(const device_info *device) {
+    return device->shared_bytes_per_sm / 2 - STATIC_BYTES;
+}
+
 /* Half an SM leaves room for a block of the other linear. For 4-bit weights a third is a little faster, where it holds
  * a whole slab of the second linear. */
 static int64_t block_share(const layer_problem *layer, const device_info *device) {
@@ -118,7 +122,7 @@ static int64_t block_share(const layer_problem *layer, const device_info *device
     const int64_t slot = slot_bytes(layer, LINEAR_2);
     return slot < (int64_t)DIRECT_SLAB_ROWS * DIRECT_UNIT_K && units_of(layer, LINEAR_2) * slot <= third
                ? third
-               : device->shared_bytes_per_sm / 2 - STATIC_BYTES;
+               : half_share(device);
 }
 
 static direct_work work_of(const layer_problem *layer, int linear, const device_info *device) {
@@ -317,13 +321,20 @@ static void add_linear_step(op_plan *plan, const layer_problem *layer, int linea
     }
 }
 
-/* The second linear's blocks start while the first's run, and would crowd onto the SMs that those leave idle. Over half
- * of an SM's shared memory keeps them apart. */
-static void spread_second(plan_step *second, const plan_step *first, const device_info *device) {
+/* A linear's blocks start while the kernel before runs, and would crowd onto the SMs that it leaves idle. Over half of
+ * an SM's shared memory keeps them apart. For both linears, it also keeps the second from starting beside the first.
+ * That start is worth more if the second's weights would fit in half of every SM. */
+static void spread_blocks(op_plan *plan, const layer_problem *layer, const device_info *device) {
+    const bool is_brief = expected_bytes(layer, LINEAR_2) <= (double)device->sm_count * (double)half_share(device);
     const int64_t over_half = device->shared_bytes_per_sm / 2 - RESERVED_SHARED_BYTES;
-    if ((int64_t)second->grid[0] * second->grid[1] <= device->sm_count &&
-        first->shared_bytes + over_half + 2 * (int64_t)STATIC_BYTES <= device->shared_bytes_per_sm)
-        second->shared_bytes = (uint32_t)over_half;
+    const bool second_fits_beside =
+        plan->steps[LINEAR_1].shared_bytes + over_half + 2 * (int64_t)STATIC_BYTES <= device->shared_bytes_per_sm;
+    for (int linear = 0; linear < 2; linear++) {
+        plan_step *step = &plan->steps[linear];
+        if ((int64_t)step->grid[0] * step->grid[1] <= device->sm_count &&
+            (!is_brief || (linear == LINEAR_2 && second_fits_beside)))
+            step->shared_bytes = (uint32_t)over_half;
+    }
 }
 
 void layer_direct_plan(const layer_problem *layer, const device_info *device, const layer_choices *config,
@@ -334,5 +345,5 @@ void layer_direct_plan(const layer_problem *layer, const device_info *device, co
     at.gates = plan_reserve_workspace(plan, (uint64_t)layer->tokens * sizeof(float));
     for (int linear = 0; linear < 2; linear++)
         add_linear_step(plan, layer, linear, device, config->blocks[linear], &at);
-    spread_second(&plan->steps[LINEAR_2], &plan->steps[LINEAR_1], device);
+    spread_blocks(plan, layer, device);
 }
