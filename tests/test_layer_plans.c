@@ -133,16 +133,48 @@ static void the_shared_experts_are_prefetched_only_within_their_matrices(void **
     }
 }
 
-static void one_token_with_shared_experts_gives_each_block_an_sm(void **state) {
+static void direct_blocks_that_can_have_an_sm_each_do(void **state) {
     (void)state;
     const device_info device = h100();
-    const op_call call = layer_call("weights=fp8 experts=256 topk=8 hidden=7168 inter=256 shared_inter=256", 1);
-    make_plan(&call, &device);
-    assert_int_equal(plan.step_count, 2);
-    const plan_step *first = &plan.steps[0], *second = &plan.steps[1];
-    assert_in_range(first->grid[0] * first->grid[1], 2 * device.sm_count / 3, device.sm_count);
-    assert_true(second->shared_bytes >= device_shared_room(&device, 2));
-    assert_true(first->shared_bytes < device_shared_room(&device, 2));
+    static const struct {
+        const char *weights;
+        int tokens;
+        bool overlaps; /* The layer is so brief that its linears share SMs. */
+    } cases[] = {{"fp8", 1, false}, {"fp8", 2, false}, {"int4", 1, true}, {"int4", 2, false}, {"int4", 4, false}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const op_call call = layer_call(
+            scratch_format("weights=%s experts=256 topk=8 hidden=7168 inter=256 shared_inter=256", cases[i].weights),
+            cases[i].tokens);
+        make_plan(&call, &device);
+        assert_int_equal(plan.step_count, 2);
+        const plan_step *first = &plan.steps[0], *second = &plan.steps[1];
+        assert_in_range(first->grid[0] * first->grid[1], device.sm_count / 2, device.sm_count);
+        assert_true(second->shared_bytes >= device_shared_room(&device, 2));
+        assert_int_equal(first->shared_bytes < device_shared_room(&device, 2), cases[i].overlaps);
+    }
+}
+
+/* Either would put x behind a ring of weights. */
+static void a_converting_gemm_neither_fences_nor_hurries_its_constant_weights(void **state) {
+    (void)state;
+    const device_info device = h100();
+    typedef struct {
+        TmaParams b;
+        converting_params a;
+        StoreParams epilogue;
+        PipelineParams pipeline;
+    } first_params;
+    for (int constant = 0; constant < 2; constant++) {
+        const op_call call = parsed_call(scratch_format("linear weights=fp8 m=1 n=2112 k=7168 constant=%d", constant));
+        make_plan(&call, &device);
+        assert_int_equal(plan.step_count, 1);
+        PipelineParams pipeline;
+        memcpy(&pipeline, plan.steps[0].params + offsetof(first_params, pipeline), sizeof pipeline);
+        assert_int_equal(pipeline.cluster_n * pipeline.cluster_m * pipeline.split, max64(plan.steps[0].cluster, 1));
+        assert_false(pipeline.b_is_settled);
+        assert_int_equal(pipeline.b_is_constant, constant);
+        assert_int_equal(pipeline.b_delay > 0, constant);
+    }
 }
 
 static void constant_weights_change_only_the_length_of_the_ring(void **state) {
@@ -247,7 +279,8 @@ int main(void) {
                                        scratch_test(the_second_linear_fits_where_the_first_was),
                                        scratch_test(the_gather_prefetches_only_within_a_matrix),
                                        scratch_test(the_shared_experts_are_prefetched_only_within_their_matrices),
-                                       scratch_test(one_token_with_shared_experts_gives_each_block_an_sm),
+                                       scratch_test(direct_blocks_that_can_have_an_sm_each_do),
+                                       scratch_test(a_converting_gemm_neither_fences_nor_hurries_its_constant_weights),
                                        scratch_test(constant_weights_change_only_the_length_of_the_ring),
                                        scratch_test(gemms_expect_the_rows_of_a_local_expert),
                                        scratch_test(any_size_takes_five_launches),

@@ -61,6 +61,9 @@ typedef struct {
     int next_starts_at_once;
     /* B and the schedule's memory are [settled], so B is loaded while the kernel before still runs. */
     int b_is_settled;
+    /* No kernel that may still run writes B, so it is loaded early too, and with no fence to hold up A's loads. */
+    int b_is_constant;
+    int b_delay;     /* In cycles, before a constant B's first load. */
     int lends_stage; /* Each tile is followed by an empty stage, in which the epilogue stages half of its results. */
 } PipelineParams;
 

@@ -53,7 +53,7 @@ __forceinline__ void sync_block() {
     jitter();
 }
 
-// [grid]. Only L2 prefetches, [settled] reads and [guess] may touch global memory before it.
+// [grid]. Only L2 prefetches, [settled] reads, [guess] and copies of constant weights may touch global memory first.
 __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

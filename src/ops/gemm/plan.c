@@ -229,6 +229,8 @@ static void add_main_step(op_plan *plan, const main_launch *launch) {
     pipeline.next_starts_late = !launch->links->next_starts_early && gemm_next_starts_late(gemm, launch->config);
     pipeline.next_starts_at_once = launch->links->next_starts_at_once;
     pipeline.b_is_settled = launch->links->b_is_settled;
+    pipeline.b_is_constant = launch->links->b_is_constant;
+    pipeline.b_delay = launch->links->b_delay;
     plan_step *step = gemm_begin_step(plan, &policies, gemm, launch->config, &launch->kernel);
     append_operand(step, launch, GEMM_B);
     if (gemm->a_loading == A_GATHERED)
@@ -324,7 +326,7 @@ static void lengthen_ring(const gemm_problem *gemm, const device_info *device, g
 }
 
 void gemm_load_ahead(const gemm_problem *gemm, const device_info *device, gemm_config *config, gemm_links *links) {
-    links->b_is_settled = true;
+    links->b_is_constant = true;
     if (gemm->m > FEW_ROWS || gemm_is_empty(gemm))
         return;
     lengthen_ring(gemm, device, config);

@@ -15,9 +15,10 @@ void gemm_plan(const op_problem *problem, const device_info *device, const op_co
 
 /* How a GEMM works with the kernels around it in a larger plan. Offsets are in the workspace. */
 typedef struct {
-    bool b_is_settled;        /* As in PipelineParams. */
-    bool next_starts_early;   /* Whatever the config. */
-    bool next_starts_at_once; /* As in PipelineParams. */
+    /* As in PipelineParams. */
+    bool b_is_settled, b_is_constant, next_starts_at_once;
+    int b_delay;
+    bool next_starts_early; /* Whatever the config. */
     /* For A_CONVERTED alone: the ALoader, and what appends its parameters and constants, and adds its shared memory. */
     const char *a_loader, *a_loader_path;
     void (*append_a)(plan_step *step, const void *user);

@@ -10,6 +10,9 @@
 #include <math.h>
 
 enum { MOST_CONVERTED_ROWS = 16, MOST_CONVERTED_BYTES = 36 << 10, RUN_BYTES = 16 };
+/* A GEMM that converts x leaves memory to its prefetch for so long. After a brief kernel such as a norm, x would
+ * otherwise arrive behind a whole ring of weights. */
+enum { PREFETCH_CYCLES = 900 };
 
 /* In microseconds. */
 #define LAUNCH_TIME 2.1
@@ -175,7 +178,7 @@ static void add_linear(op_plan *plan, const layer_problem *layer, int linear, co
         layer_add_activate_step(plan, layer, device, &own.job);
 
     linked_gemm gemm = layer_gemm_with(layer, linear, layer_chunks_of(layer), device, way.tile, (layer_links){0});
-    gemm.links = (gemm_links){.b_is_settled = was_settled,
+    gemm.links = (gemm_links){.b_is_settled = was_settled && !layer->has_constant_weights,
                               .next_starts_early = layer->has_constant_weights && layer_reads_x(layer, linear),
                               .a_loader = "ConvertingALoader",
                               .a_loader_path = "layer/load_converted.cuh",
@@ -187,6 +190,7 @@ static void add_linear(op_plan *plan, const layer_problem *layer, int linear, co
         const int64_t k_blocks = ceil_div(gemm_k_blocks(&gemm.problem), gemm.config.split);
         gemm.problem.a_loading = A_CONVERTED;
         gemm.links.append_a = append_conversion;
+        gemm.links.b_delay = layer->has_constant_weights && linear == LINEAR_1 ? PREFETCH_CYCLES : 0;
         own.value_bytes = value_bytes(&gemm.problem, layer->tokens, k_blocks);
         own.bytes = converted_bytes(&gemm.problem, &gemm.config.tile, layer->tokens, k_blocks);
         make_room(&gemm, device, own.bytes);
