@@ -56,8 +56,8 @@ struct Block {
     u32 row(u32 index) const {
         const u32 among_all = blockIdx.x * p.slabs * DIRECT_SLAB_ROWS + index;
         if constexpr (GATE_ROWS > 0)
-            return among_all / (2 * GATE_ROWS) * GATE_ROWS + among_all % GATE_ROWS +
-                   among_all / GATE_ROWS % 2 * (own().n / 2);
+            return among_all / (2 * ADJACENT_ROWS) * ADJACENT_ROWS + among_all % ADJACENT_ROWS +
+                   among_all / ADJACENT_ROWS % 2 * (own().n / 2);
         return among_all;
     }
 
