@@ -60,9 +60,12 @@ static conditions conditions_of(const stress_run *run, int64_t call) {
     drawn.jitter = random_below(&drawn.random, 4) == 0 && run->options->jittery;
     if (random_below(&drawn.random, 2) == 0 && run->tensor_count > 0)
         drawn.late = (int)random_below(&drawn.random, run->tensor_count);
-    if (drawn.late != NONE && run->trial->constant &&
-        run->tensors[drawn.late].range.start == gpu_allocation_of(run->trial->gpu, run->trial->constant).start)
-        drawn.late = NONE;
+    for (int i = 0; i < COUNT_OF(run->trial->constants); i++) {
+        const void *const constant = run->trial->constants[i];
+        if (drawn.late != NONE && constant &&
+            run->tensors[drawn.late].range.start == gpu_allocation_of(run->trial->gpu, constant).start)
+            drawn.late = NONE;
+    }
     return drawn;
 }
 

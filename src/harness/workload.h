@@ -28,7 +28,8 @@ typedef struct {
     bool computes_in_fp8;
     void *state;          /* From gpu_alloc_host. */
     const void *scratch;  /* Optional: an argument, from gpu_alloc, that runs may leave with different bytes. */
-    const void *constant; /* Optional: one that the call declares constant, and so is never written late. */
+    /* Optional: those that the call declares constant, and so are never written late. */
+    const void *constants[2];
 
     /* Set by trial_rotate. */
     int copies;

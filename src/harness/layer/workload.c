@@ -213,7 +213,10 @@ static dg_status create(op_trial *trial) {
         TRY(create_weights(trial, linear));
         create_bias(trial, linear);
     }
-    trial->constant = layer->has_constant_weights ? state->args.routed.l1.data.data : NULL;
+    if (layer->has_constant_weights) {
+        trial->constants[0] = state->args.routed.l1.data.data;
+        trial->constants[1] = state->args.routed.l2.data.data;
+    }
     create_tokens(trial);
     if (layer->mapped_experts)
         layer_draw_expert_map(trial);

@@ -116,7 +116,7 @@ static dg_status create(op_trial *trial) {
         fill_ids(trial, token_ids, 1, tokens, gate->vocabulary);
         fill_ids(trial, table, gate->vocabulary, routed, experts);
     }
-    trial->constant = router->is_constant ? matrix->tensor.data : NULL;
+    trial->constants[0] = router->is_constant ? matrix->tensor.data : NULL;
     trial_rotate(trial, matrix->tensor.data, matrix->bytes, state->copies);
     trial->bytes += (double)(x->bytes + matrix->bytes);
     trial->flops = 2 * (double)tokens * (double)experts * (double)hidden;
