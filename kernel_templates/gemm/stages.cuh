@@ -156,6 +156,12 @@ struct TileReader {
 
     __forceinline__ const Tile &tile() const { return shared_pointer<Tile>(TILES)[ring.at.slot]; }
 
+    // The block's earlier tiles, modulo 4. Places in shorter rings follow from that, and so take no registers.
+    __forceinline__ u32 count() const {
+        static_assert(TILE_SLOTS % 2 == 0);
+        return (ring.at.slot + TILE_SLOTS * ring.at.parity) % 4;
+    }
+
     // The next tile is published once this one's B has been requested.
     __forceinline__ TileReader next() const {
         TileReader ahead = *this;

@@ -131,10 +131,8 @@ struct Staging {
     }
 
     // What a block stages last is not handed over: nothing hides its stores, and four warps are quicker than one.
-    __forceinline__ void write(const Tile &tile, bool is_last, ConsumerWarp warp, const Accumulator &sum) const {
-        // The tile's slot tells how often the room has come back, which spares a register.
-        static_assert(TILE_SLOTS % 2 == 0);
-        u32 parity = (&tile - shared_pointer<Tile>(TILES)) * (holds_all() ? 1 : Subtile::COUNT) & 1;
+    __forceinline__ void write(u32 tiles_before, bool is_last, ConsumerWarp warp, const Accumulator &sum) const {
+        u32 parity = tiles_before * (holds_all() ? 1 : Subtile::COUNT) % 2;
 #pragma unroll
         for (int index = 0; index < Subtile::COUNT; index++) {
             const int y = index % Subtile::IN_A_PASS * Subtile::Y;
@@ -252,7 +250,6 @@ struct StagedStore {
 struct StoreTile {
     using Params = StoreParams;
     static constexpr bool USES_STORE_WARP = STAGED || AFFINE || HAS_C || HAS_PADDING;
-    TermsRing::Consumer terms_ring;
     u32 lent_slot = 0;
 
     static __forceinline__ TileTerms &terms(const Params &p, u32 slot) {
@@ -383,8 +380,11 @@ struct StoreTile {
     }
 
     // All of C is read before any of D is written: they may be the same memory, so mixing would serialize the loads.
-    __forceinline__ void write_tile(const Params &p, const Tile &tile, bool is_last, ConsumerWarp warp,
+    __forceinline__ void write_tile(const Params &p, const TileReader &tiles, bool is_last, ConsumerWarp warp,
                                     Accumulator &sum, StageReader &stages) {
+        static_assert(GEMM_TERMS_SLOTS == 2);
+        const Tile &tile = tiles.tile();
+        const TermsRing::Consumer terms_ring{.at = {tiles.count() % 2, tiles.count() / 2}};
         if constexpr (AFFINE)
             terms_ring.wait();
         // Dead code costs compile time, as it is unrolled and inlined before it is dropped.
@@ -393,10 +393,8 @@ struct StoreTile {
                 sum.set_fragment(pass, index,
                                  terms(p, terms_ring.at.slot).finish(p.out, x, y, sum.fragment(pass, index)));
             });
-        if constexpr (AFFINE) {
+        if constexpr (AFFINE)
             TermsRing::release(terms_ring.at.slot);
-            terms_ring.advance();
-        }
         if constexpr (HAS_C && UNALIGNED_OUTPUT && !SWAPPED)
             add_unaligned_c(p, tile, warp, sum);
         else if constexpr (HAS_C)
@@ -408,7 +406,7 @@ struct StoreTile {
             }
         if constexpr (STAGED) {
             lent_slot = lends_stage(stages.shape) ? stages.take().slot : 0;
-            Staging{p, stages.shape, lent_slot}.write(tile, is_last && !reports_progress(p), warp, sum);
+            Staging{p, stages.shape, lent_slot}.write(tiles.count(), is_last && !reports_progress(p), warp, sum);
         } else {
             const TileOutput d(p, p.out.d, tile);
             for_each_fragment(

@@ -286,8 +286,9 @@ struct ExpertsEpilogue {
             return tile.columns / (TILE_N / PAIR_CHANNELS);
     }
 
-    static __forceinline__ void write_tile(const Params &p, const Tile &tile, bool, ConsumerWarp warp, Accumulator &sum,
-                                           StageReader &) {
+    static __forceinline__ void write_tile(const Params &p, const TileReader &tiles, bool, ConsumerWarp warp,
+                                           Accumulator &sum, StageReader &) {
+        const Tile &tile = tiles.tile();
         const SwiGlu part(p, tile, warp);
         const int role = uniform(tile.d_batch);
         if (part.in_use() || part.helps_partner(tile, role)) {
