@@ -121,7 +121,7 @@ __forceinline__ void prefetch_row_data(const LogitsParams &p) {
 // One of the first pages of all sequences, which a warp prefetches into L2. Warps take one each by position alone,
 // whichever block will use it.
 struct EarlyPage {
-    static constexpr u32 BYTES = (PAGE_KEYS < 128 ? PAGE_KEYS : 128) * (DIM + 4);
+    static constexpr int BYTES = (PAGE_KEYS < 128 ? PAGE_KEYS : 128) * (DIM + 4);
     int item, index;
     bool exists;
 
@@ -138,7 +138,7 @@ struct EarlyPage {
     static constexpr u32 GUESSING_WARPS = PAGE_KEYS <= 64 ? 8 : 4;
 
     __forceinline__ void guess(const LogitsParams &p) const {
-        constexpr u32 STEP = 64;
+        constexpr int STEP = 64;
         if (!exists)
             return;
         const u32 page = load_settled(p.table + item * p.table_stride + index);
@@ -146,8 +146,8 @@ struct EarlyPage {
         if ((page >= p.pages) | (index * PAGE_KEYS >= length) | (length < p.long_length))
             return;
 #pragma unroll
-        for (u32 first = 0; first < BYTES; first += 32 * STEP)
-            if (const u32 offset = first + lane_index() * STEP; offset < BYTES)
+        for (int first = 0; first < BYTES; first += 32 * STEP)
+            if (const int offset = first + lane_index() * STEP; offset < BYTES)
                 prefetch_line(p.cache + page * p.page_stride + offset);
     }
 
