@@ -26,8 +26,8 @@ typedef struct {
     dg_function function;
     double bytes, flops; /* The least that one call must move and compute. */
     bool computes_in_fp8;
-    void *state;          /* From gpu_alloc_host. */
-    const void *scratch;  /* Optional: an argument, from gpu_alloc, that runs may leave with different bytes. */
+    void *state;         /* From gpu_alloc_host. */
+    const void *scratch; /* Optional: an argument, from gpu_alloc, that runs may leave with different bytes. */
     /* Optional: those that the call declares constant, and so are never written late. */
     const void *constants[2];
 
