@@ -136,12 +136,16 @@ struct StageReader {
     }
 };
 
-// For a whole warp, in place of all the consumers. Every access to the stage must be [done].
+// For a whole warp, in place of all the consumers. Every access to the stage must be [done]. A block needs no bytes
+// from its peer to finish with a lent stage, so the peer's barrier may still lack a last arrival of the phase before.
+// Single arrivals then only change places, where one for several would overdraw that phase, and fault.
 __forceinline__ void release_for_consumers(const ClusterPlace &place, u32 slot) {
     barrier_arrive(StageRing::empty(slot), TILE_WARPS);
     __syncwarp();
-    if (lane_index() < place.group_size)
-        barrier_arrive_at_peer(peer_address(StageRing::empty(slot), place.group_first + lane_index()), TILE_WARPS);
+#pragma unroll 1
+    for (int left = lane_index() < place.group_size ? TILE_WARPS : 0; left > 0; left--)
+        barrier_arrive_at_peer(peer_address(StageRing::empty(slot), place.group_first + lane_index()));
+    __syncwarp();
 }
 
 // A tile stays in shared memory, so its members take no registers until they are needed.

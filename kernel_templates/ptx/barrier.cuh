@@ -38,15 +38,10 @@ __forceinline__ void barrier_arrive_at_peer(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// The same two, for `count` threads at once.
+// As barrier_arrive, for `count` threads at once. The phase must still lack so many.
 __forceinline__ void barrier_arrive(u32 barrier, u32 count) {
     jitter();
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
-}
-
-__forceinline__ void barrier_arrive_at_peer(u32 barrier, u32 count) {
-    jitter();
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
 }
 
 __forceinline__ void barrier_arrive_expecting(u32 barrier, u32 bytes) {
