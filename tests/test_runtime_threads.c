@@ -24,14 +24,21 @@ static void *run_worker(void *argument) {
     return NULL;
 }
 
-/* Each thread has a 64 KiB stack and no current CUDA context. Returns how many passed. */
+/* What the C API promises. AddressSanitizer keeps data of its own there, and makes printf's frames larger. */
+#ifdef __SANITIZE_ADDRESS__
+enum { STACK_BYTES = (64 + 16) << 10 };
+#else
+enum { STACK_BYTES = 64 << 10 };
+#endif
+
+/* Each thread has such a stack and no current CUDA context. Returns how many passed. */
 static int run_threads(bool (*work)(int index)) {
     pthread_attr_t attributes;
     pthread_barrier_t start;
     pthread_t threads[THREADS];
     worker workers[THREADS];
     pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, (size_t)64 << 10);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     pthread_barrier_init(&start, NULL, THREADS);
     for (int i = 0; i < THREADS; i++) {
         workers[i] = (worker){i, work, &start, false};
