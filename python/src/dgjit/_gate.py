@@ -9,7 +9,7 @@ from ._constants import DG, words_for
 from ._errors import choose
 from ._framework import backend
 from ._options import DEFAULT, Options
-from ._outputs import Layouts, new_outputs
+from ._outputs import Layouts, contiguous, new_outputs
 from ._selections import new_or_given, selections
 
 Score = Literal["sigmoid", "sqrtsoftplus", "softmax"]
@@ -17,7 +17,7 @@ SCORES = {word.replace("_", ""): code for word, code in words_for("DG_SCORE_").i
 
 
 def _ids_of(weights: Tensor, dtype: torch.dtype) -> Layouts:
-    return ((weights.shape, dtype, None),)
+    return contiguous(weights.shape, dtype)
 
 
 def results_of(

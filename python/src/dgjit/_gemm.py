@@ -9,7 +9,7 @@ from ._constants import DG, words_for
 from ._errors import InvalidError, choose
 from ._framework import backend
 from ._options import DEFAULT, Options
-from ._outputs import Layouts, new_outputs, zero
+from ._outputs import Layouts, contiguous, new_outputs, zero
 from ._weights import PackedWeights
 
 Grouping = Literal["ids", "prefix_sums", "offsets", "masked", "along_k"]
@@ -21,7 +21,15 @@ def _product(a: Tensor, b: Tensor | int, c: Tensor | None, dtype: torch.dtype | 
     if dtype is None:
         dtype = c.dtype if c is not None else torch.float16 if a.dtype == torch.float16 else torch.bfloat16
     columns = b if isinstance(b, (int, torch.SymInt)) else b.shape[-2] if len(b.shape) > 1 else 0
-    return (((*a.shape[:-1], columns)[first_dim:], dtype, None),)
+    return contiguous((*a.shape[:-1], columns)[first_dim:], dtype)
+
+
+def _unpack(b: Tensor | PackedWeights) -> tuple[Tensor | None, Tensor | None, str | None, Tensor | int]:
+    """The extension's b, weights and format, and what `_product` takes for b."""
+    if type(b) is PackedWeights:
+        # `b.data` would pass through Module.__getattr__, which takes half a microsecond.
+        return None, b._buffers["data"], b._word, b._format.n
+    return b, None, None, b
 
 
 def gemm(
@@ -58,12 +66,11 @@ def gemm(
     `constant_weights` promises that no kernel which may still run writes `b` or its scales, so they load sooner.
     """
     left, mid, right = head_splits
+    plain, weights, format, rows = _unpack(b)
     if d is None:
         if mid:
             raise InvalidError("d is left out: must be given with head_splits, which leave its gaps untouched")
-        (d,) = new_outputs(_product, a, b._format.n if type(b) is PackedWeights else b, c, out_dtype)
-    # `b.data` would pass through Module.__getattr__, which takes half a microsecond.
-    plain, weights, format = (None, b._buffers["data"], b._word) if type(b) is PackedWeights else (b, None, None)
+        (d,) = new_outputs(_product, a, rows, c, out_dtype)
     backend().gemm(
         options.code,
         a,
@@ -168,11 +175,11 @@ def grouped_gemm(
     are as in `batched_gemm`. With groups of rows, `b` may be experts from `pack_weights`.
     """
     code = choose("grouping", grouping, _GROUPINGS)
-    plain, weights, format = (None, b._buffers["data"], b._word) if type(b) is PackedWeights else (b, None, None)
+    plain, weights, format, rows = _unpack(b)
     if d is None:
         if grouping == "along_k":
             raise InvalidError("d is left out: must be given with grouping = 'along_k', which takes M and N from it")
-        (d,) = new_outputs(_product, a, b._format.n if type(b) is PackedWeights else b, c, out_dtype)
+        (d,) = new_outputs(_product, a, rows, c, out_dtype)
         # The kernel can zero the padding among ids, which spares a pass over all of d.
         if grouping == "ids" and not keep_padding:
             zero_all_padding = True

@@ -7,7 +7,7 @@ from ._constants import DG
 from ._errors import InvalidError
 from ._framework import backend
 from ._options import DEFAULT, Options
-from ._outputs import Layouts, new_outputs, row_count
+from ._outputs import Layouts, contiguous, new_outputs, row_count
 from ._selections import new_or_given
 
 _ROW_ALIGNMENT_BYTES = 1024  # Engines' own top-k kernels rely on it.
@@ -18,7 +18,7 @@ def _padded_logits(q: Tensor, is_paged: bool, name: str, columns: int, dtype: to
         raise InvalidError(f"{name} = {columns}: must not be negative")
     step = _ROW_ALIGNMENT_BYTES // dtype.itemsize
     rows = row_count(q) * (q.shape[1] if q.ndim > 1 else 0) if is_paged else row_count(q)
-    return (((rows, max((columns + step - 1) // step, 1) * step), dtype, None),)
+    return contiguous((rows, max((columns + step - 1) // step, 1) * step), dtype)
 
 
 def _new_logits(q: Tensor, is_paged: bool, name: str, columns: int, dtype: torch.dtype) -> Tensor:
@@ -29,11 +29,11 @@ def _new_logits(q: Tensor, is_paged: bool, name: str, columns: int, dtype: torch
 
 
 def _prenorm_outputs(a: Tensor, b: Tensor) -> Layouts:
-    return ((row_count(a), row_count(b)), torch.float32, None), ((row_count(a),), torch.float32, None)
+    return contiguous((row_count(a), row_count(b)), torch.float32) + contiguous((row_count(a),), torch.float32)
 
 
 def _square_sums(d: Tensor) -> Layouts:
-    return ((tuple(d.shape)[:-1], torch.float32, None),)
+    return contiguous(tuple(d.shape)[:-1], torch.float32)
 
 
 def mqa_logits(

@@ -10,7 +10,7 @@ from ._errors import InvalidError, choose
 from ._framework import backend
 from ._moe_layer import ACTIVATIONS, PRECISIONS, Activation, Experts, Gating, Precision, flags_of, members_of
 from ._options import DEFAULT, Options
-from ._outputs import Layouts, as_input, new_outputs
+from ._outputs import Layouts, as_input, contiguous, new_outputs
 from ._weights import PackedWeights
 
 OutputScales = Literal["1x128", "token"]
@@ -18,7 +18,7 @@ _SCALE_COLUMNS = {"1x128": 128, "token": 1 << 30}
 
 
 def _output(x: Tensor, columns: int, quantize: OutputScales | None) -> Layouts:
-    return (((*x.shape[:-1], columns), x.dtype if quantize is None else torch.float8_e4m3fn, None),)
+    return contiguous((*x.shape[:-1], columns), x.dtype if quantize is None else torch.float8_e4m3fn)
 
 
 def _scales(x: Tensor, columns: int, quantize: OutputScales) -> Layouts:

@@ -17,7 +17,7 @@ from ._errors import InvalidError, choose
 from ._framework import define_operator, raise_versions
 from ._moe_memory import Lease, meet, reclaim
 from ._options import DEFAULT, Options, launches, with_rows_up_to
-from ._outputs import Layouts, new_outputs
+from ._outputs import Layouts, contiguous, new_outputs
 from ._quantize import ValueFormat
 
 if TYPE_CHECKING:
@@ -225,7 +225,7 @@ define_operator(
 
 
 def _output(_: Tensor, tokens: int, hidden: int, dtype: torch.dtype) -> Layouts:
-    return (((tokens, hidden), dtype, None),)
+    return contiguous((tokens, hidden), dtype)
 
 
 def mega_moe(

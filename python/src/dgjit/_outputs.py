@@ -62,8 +62,13 @@ def zero(output: Tensor) -> None:
         output.zero_()
 
 
+def contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> Layouts:
+    """A rule's answer for one row-major output."""
+    return ((shape, dtype, None),)
+
+
 def as_input(input: Tensor) -> Layouts:
-    return ((input.shape, input.dtype, None),)
+    return contiguous(input.shape, input.dtype)
 
 
 def row_count(matrix: Tensor) -> int:
