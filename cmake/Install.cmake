@@ -7,7 +7,7 @@ install(TARGETS dgjit_shared dgjit_static dgjit_cli EXPORT dgjit INCLUDES DESTIN
 install(DIRECTORY include/dgjit TYPE INCLUDE)
 install(DIRECTORY cache/manifests DESTINATION "${CMAKE_INSTALL_DATADIR}/dgjit")
 install(DIRECTORY docs TYPE DOC)
-install(FILES README.md TYPE DOC OPTIONAL)
+install(FILES README.md CHANGELOG.md TYPE DOC OPTIONAL)
 install(FILES python/extension/NOTICE TYPE DOC)
 
 # The targets name no other package, so they are the whole of ours.
