@@ -13,6 +13,8 @@ static void every_command_has_help(void **state) {
     static const char *const commands[] = {"info", "plan", "warmup", "cache", "check", "bench", "tune"};
     assert_string_equal(expect_dgjit(0, "--version").out, "dgjit " DGJIT_VERSION "\n");
     const char *overview = expect_dgjit(0, "--help").out;
+    assert_contains(overview, "2 bad input or a call that is not served");
+    expect_dgjit(2, "plan bmk_bnk_mn s=4 m=128 n=128 k=128 --device h100 --batch-invariant");
     for (int i = 0; i < COUNT_OF(commands); i++) {
         assert_contains(overview, scratch_format("\n  %s ", commands[i]));
         const char *help = expect_dgjit(0, "%s --help", commands[i]).out;

@@ -10,7 +10,7 @@ void help_print_overview(const cli_command *const *commands, FILE *to) {
           to);
     for (; *commands; commands++)
         fprintf(to, "  %-8s %s\n", (*commands)->name, (*commands)->summary);
-    fputs("\nEvery command has --help. Exit status: 0 done, 1 failed, 2 bad usage or bad input.\n", to);
+    fputs("\nEvery command has --help. Exit status: 0 done, 1 failed, 2 bad input or a call that is not served.\n", to);
 }
 
 static void print_option(const cli_option *option) {
