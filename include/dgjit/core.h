@@ -112,7 +112,7 @@ enum {
 typedef struct dg_queue {
     uint32_t size, flags;
     void *stream;    /* A CUstream or cudaStream_t. */
-    void *workspace; /* Uninitialized GPU memory, 256-byte aligned. Null: the library takes stream-ordered memory. */
+    void *workspace; /* Uninitialized GPU memory, 256-byte aligned. Null: get_workspace, or a stream's pool. */
     uint64_t workspace_bytes;
     int32_t sm_budget; /* The most SMs for a GEMM, Mega MoE or logits to occupy. 0: all that the stream has. */
     int32_t reserved;

@@ -63,11 +63,11 @@ typedef struct dg_gemm_args {
  * one for each 32, as UE8M0 or UE8M0X4. See docs/fp4.md. */
 DG_API dg_status dg_gemm(dg_context *context, const dg_gemm_args *args, const dg_queue *queue);
 
-/* bmk,bnk->mn: D [M, N] = C + the sum over s of A[s] B[s]^T, with 16-bit A [S, M, K] and B [S, N, K].
+/* bmk,bnk->mn: the product for D [M, N] is the sum over s of A[s] B[s]^T, with 16-bit A [S, M, K] and B [S, N, K].
  * To add to D, pass it as C too. */
 DG_API dg_status dg_batch_reduce_gemm(dg_context *context, const dg_gemm_args *args, const dg_queue *queue);
 
-/* D[h] = C[h] + A[h] B[h]^T: every tensor has one more, leading dimension, of any stride. */
+/* D[h] is the product of A[h] and B[h]: every tensor has one more, leading dimension, of any stride. */
 DG_API dg_status dg_batched_gemm(dg_context *context, const dg_gemm_args *args, const dg_queue *queue);
 
 /* Values of dg_grouped_gemm_args.grouping, with what `layout` holds. B is [G, N, K] unless noted. */
@@ -80,7 +80,7 @@ enum {
     DG_GROUP_BY_OFFSETS = 2,
     /* A [G, max M, K], D [G, max M, N]; layout [G]: each group's row count. */
     DG_GROUP_MASKED = 3,
-    /* FP32 D [G, M, N]; layout [G]: the size of each group's slice of K. BF16: A [sum K, M], B [sum K, N].
+    /* FP32 D [G, M, N]; layout [G]: the size of each group's slice of K. 16-bit: A [sum K, M], B [sum K, N].
      * E4M3: flat arrays of [M, K_g] and [N, K_g] blocks, with scales [M, S] and [N, S], in which each group has
      * ceil(K_g / 128) columns. If S is too small for that, D is NaN. */
     DG_GROUP_ALONG_K = 4
