@@ -1,6 +1,7 @@
 /* A search that leaves out what cannot be the cheapest finds what a look at every candidate does. */
 #include "base/arith.h"
 #include "ops/config.h"
+#include "ops/gemm/planner.h"
 #include "support/planning.h"
 #include "support/scratch.h"
 #include "support/test.h"
@@ -93,6 +94,41 @@ static void gemms_find_the_cheapest(void **state) {
     }
 }
 
+typedef struct {
+    config_sink sink;
+    gemm_model model;
+    const char *line;
+} floor_check;
+
+static void expect_above_floor(config_sink *sink, const op_config *untyped, double cost) {
+    const floor_check *check = (const floor_check *)sink;
+    const gemm_config *config = (const gemm_config *)untyped;
+    const gemm_floors floors = gemm_floors_for(&check->model, &config->tile);
+    if (!(gemm_floor_at(&floors, config->split) <= cost))
+        fail_test("%s: %d x %d in %d parts costs %g, under its floor of %g", check->line, config->tile.m,
+                  config->tile.n, config->split, cost, gemm_floor_at(&floors, config->split));
+}
+
+/* A floor that is too high loses a pick only where its config is the cheapest, which a sample of calls may miss. */
+static void no_config_costs_less_than_its_floor(void **state) {
+    (void)state;
+    static const char *const formats[][2] = {
+        {"bf16", ""}, {"fp8", ""}, {"fp4", ""}, {"quant", "weights=int4 acts=bf16"}};
+    for (int round = 0; round < 8 * ROUNDS; round++) {
+        const char *const *format = formats[below(COUNT_OF(formats))];
+        const int n = 32 * any_size(10), k = 128 * any_size(7);
+        const char *line = round % 4 ? scratch_format("%s_dense %s m=%d n=%d k=%d out=%s", format[0], format[1],
+                                                      any_size(14), n, k, below(4) ? "bf16" : "fp32")
+                                     : scratch_format("%s_masked %s groups=%d rows=%d n=%d k=%d", format[0], format[1],
+                                                      any_size(6), any_size(10), n, k);
+        const op_call call = parsed_call(line);
+        const device_info device = any_device();
+        assert_ok(op_check(&call, &device));
+        floor_check check = {{expect_above_floor}, gemm_model_for(as_gemm(&call.problem), &device), line};
+        call.op->candidates(&call.problem, &device, &check.sink);
+    }
+}
+
 static void layers_find_the_cheapest(void **state) {
     (void)state;
     static const char *const formats[] = {"16_bit", "fp8", "e4m3_channel", "mxfp8", "mxfp4", "nvfp4", "int4"};
@@ -144,6 +180,7 @@ static void plans_do_not_depend_on_the_search_before(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(gemms_find_the_cheapest),
+        scratch_test(no_config_costs_less_than_its_floor),
         scratch_test(layers_find_the_cheapest),
         scratch_test(plans_do_not_depend_on_the_search_before),
     };

@@ -57,13 +57,16 @@ static void offer_grids(search *in) {
 static void add_grid(search *in, const gemm_load *load, int least_resident) {
     const gemm_config *config = &in->config;
     const gemm_load roomiest = gemm_load_with(load, kernel_of(in)->blocks_per_sm);
-    const double least = in->sink->filter ? gemm_least_cost(in->tiling, config, &roomiest, in->sink->bound) : 0;
+    const gemm_least_costs costs =
+        in->sink->filter ? gemm_least_costs_for(in->tiling, config, &roomiest, in->sink->bound) : (gemm_least_costs){0};
+    const double least = costs.plain < costs.streaming ? costs.plain : costs.streaming;
     if (!config_sink_may_take(in->sink, least))
         return;
     in->grids[in->grid_count++] = (gemm_grid){.kernel = kernel_of(in),
                                               .tiling = in->tiling,
                                               .load = gemm_load_with(load, load->resident),
                                               .least_cost = least,
+                                              .least_costs = costs,
                                               .least_resident = least_resident,
                                               .cluster_m = config->cluster_m,
                                               .cluster_n = config->cluster_n,
@@ -87,9 +90,8 @@ static void add_grids_of_waves(search *in, gemm_load load) {
     load.waves = (int64_t)ceil(load.cluster_tiles / most);
     config->blocks = size * (evens ? (int)ceil(load.cluster_tiles / (double)load.waves) : most);
     add_grid(in, &load, 1);
-    /* Narrow tiles wait for latencies, which more blocks on each SM hide. */
     load.fills_sms = true;
-    for (; !reduces && config->tile.m <= 32 && size == 1 && has_all && load.resident > 1; load.resident--) {
+    for (; !reduces && gemm_may_fill_sms(&config->tile) && size == 1 && has_all && load.resident > 1; load.resident--) {
         config->blocks = most * load.resident;
         load.waves = (int64_t)ceil(load.cluster_tiles / config->blocks);
         add_grid(in, &load, load.resident);
@@ -182,20 +184,21 @@ static void add_clusters(search *in, int multicast) {
     config->cluster_n = multicasts[multicast][1];
     if (!can_multicast(in->gemm, config))
         return;
-    in->tilings[multicast] = gemm_tiling_for(in->model, &in->kernels[0], config);
+    gemm_fill_tiling(in->model, &in->kernels[0], config, &in->tilings[multicast]);
     in->tiling = &in->tilings[multicast];
     if (reduces && !config_sink_may_take(in->sink, gemm_reduced_floor(in->tiling, config)))
         return;
     const int largest = device_max_cluster(in->device, GEMM_MAX_CLUSTER);
     const bool may_split = in->kernels[0].can_split && config_sink_may_take(in->sink, in->floors.split);
     const int end = may_split ? COUNT_OF(splits) : 1;
-    for (int split = !config_sink_may_take(in->sink, in->floors.whole); split < end; split++) {
+    for (int split = 0; split < end; split++) {
         if (in->grid_count > MOST_WAITING_GRIDS - 2 * (GEMM_MAX_RESIDENT + 1))
             offer_grids(in);
         config->split = splits[split];
         if (gemm_cluster_size(config) > largest)
             break;
-        if (multicast > 0 && wastes_sms(config))
+        if ((multicast > 0 && wastes_sms(config)) ||
+            !config_sink_may_take(in->sink, gemm_floor_at(&in->floors, config->split)))
             continue;
         if (reduces)
             add_reductions(in);
@@ -215,10 +218,10 @@ void gemm_tile_candidates(const gemm_model *model, const gemm_tile *tile, gemm_f
                        : gemm->kind == GEMM_ALONG_K    ? ceil_div(model->k_blocks, gemm->batches)
                                                        : model->k_blocks;
     in.config = (gemm_config){.tile = *tile, .partials = 1};
-    in.kernels[0] = gemm_kernel_for(gemm, tile);
+    gemm_fill_kernel(gemm, tile, model->a_row, model->b_row, &in.kernels[0]);
     if (gemm->kind == GEMM_BATCH_REDUCE) {
         const gemm_problem to_partials = gemm_main_problem(gemm, 2);
-        in.kernels[1] = gemm_kernel_for(&to_partials, tile);
+        gemm_fill_kernel(&to_partials, tile, model->a_row, model->b_row, &in.kernels[1]);
     }
     in.grid_count = 0;
     for (int multicast = 0; multicast < COUNT_OF(multicasts); multicast++)

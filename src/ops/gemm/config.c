@@ -22,7 +22,7 @@ enum {
 
 /* As many blocks as the registers allow, so that the next kernel can start beside this one. */
 static void budget_registers(const gemm_tile *tile, int needed, gemm_kernel *kernel) {
-    kernel->blocks_per_sm = tile->warpgroups == 1 ? GEMM_MAX_RESIDENT : 2;
+    kernel->blocks_per_sm = gemm_most_resident(tile);
     for (;; kernel->blocks_per_sm--) {
         const int even_share = SM_REGISTERS / (kernel->threads * kernel->blocks_per_sm) / 8 * 8;
         const int uneven_share = (even_share * (tile->warpgroups + 1) - PRODUCER_REGISTERS) / tile->warpgroups / 8 * 8;
@@ -41,69 +41,80 @@ static void budget_registers(const gemm_tile *tile, int needed, gemm_kernel *ker
 
 /* Weights that are decoded in registers come in few widths along N. So the tiles' rows are fitted to the SMs instead,
  * and one kernel serves several heights. */
-static bool has_free_height(const gemm_problem *gemm, const gemm_tile *tile) {
-    return tile->m > 64 && tile->n > 64 && !gemm_groups_rows(gemm) && gemm_format_of(gemm)->decoder;
+static bool has_free_height(const gemm_problem *gemm, const gemm_format *format, const gemm_tile *tile) {
+    return tile->m > 64 && tile->n > 64 && !gemm_groups_rows(gemm) && format->decoder;
 }
 
-gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given) {
+bool gemm_can_split(const gemm_problem *gemm, const gemm_format *format, const gemm_tile *tile) {
+    return !gemm_groups_rows(gemm) && gemm->kind != GEMM_ALONG_K &&
+           (has_free_height(gemm, format, tile) || tile->m * tile->n <= 128 * 192);
+}
+
+gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile) {
+    gemm_kernel kernel;
+    gemm_fill_kernel(gemm, tile, gemm_row_bytes(gemm, GEMM_A), gemm_row_bytes(gemm, GEMM_B), &kernel);
+    return kernel;
+}
+
+void gemm_fill_kernel(const gemm_problem *gemm, const gemm_tile *given, int a_row, int b_row,
+                      gemm_kernel *restrict kernel) {
+    const gemm_format *format = gemm_format_of(gemm);
     const gemm_math *math = gemm_math_of(gemm);
-    const bool free_height = has_free_height(gemm, given);
+    const int out_bytes = dtype_bytes(gemm->out);
+    const bool free_height = has_free_height(gemm, format, given);
     gemm_tile compiled = *given;
     compiled.m = free_height ? (int32_t)power_of_two_from(given->m) : given->m;
     const gemm_tile *tile = &compiled;
     const bool is_affine = gemm_is_affine(gemm);
-    gemm_kernel kernel = {
+    *kernel = (gemm_kernel){
         .rows = tile->m,
         .x_passes = (tile->swapped ? tile->n : tile->m) * gemm_k_warpgroups(tile) / (64 * tile->warpgroups),
         .y_rows = tile->swapped ? tile->m : tile->n,
         .threads = 128 * (tile->warpgroups + 1),
-        .operand_bytes = (int)round_up(tile->m * gemm_row_bytes(gemm, GEMM_A) + tile->n * gemm_row_bytes(gemm, GEMM_B),
-                                       SWIZZLE_ALIGNMENT),
+        .operand_bytes = (int)round_up(tile->m * a_row + tile->n * b_row, SWIZZLE_ALIGNMENT),
         .scale_bytes = math->scale_bytes(gemm, tile),
         .row_table_bytes = gemm->a_loading == A_GATHERED ? (int)(sizeof(int32_t) * round_up(tile->m, 32)) : 0,
         .mailbox_bytes = gemm->claims_tiles ? (int)sizeof(int32_t) * GEMM_MAILBOX_SLOTS : 0,
         .terms_bytes = is_affine ? GEMM_TERMS_SLOTS * (int)sizeof(float) * (tile->m + 2 * tile->n) : 0};
-    kernel.mma_width = kernel.y_rows > math->widest_mma ? kernel.y_rows / 2 : kernel.y_rows;
-    const bool ragged = gemm_groups_rows(gemm) && tile->swapped && kernel.mma_width >= 32;
-    kernel.width_step = free_height                                      ? 16
-                        : !ragged                                        ? kernel.mma_width
-                        : kernel.mma_width > 96 && !math->has_short_loop ? 32
-                                                                         : 16;
-    kernel.least_width = kernel.width_step + (free_height ? kernel.mma_width / 2 : 0);
+    kernel->mma_width = kernel->y_rows > math->widest_mma ? kernel->y_rows / 2 : kernel->y_rows;
+    const bool ragged = gemm_groups_rows(gemm) && tile->swapped && kernel->mma_width >= 32;
+    kernel->width_step = free_height                                       ? 16
+                         : !ragged                                         ? kernel->mma_width
+                         : kernel->mma_width > 96 && !math->has_short_loop ? 32
+                                                                           : 16;
+    kernel->least_width = kernel->width_step + (free_height ? kernel->mma_width / 2 : 0);
     if (gemm_expects_few_rows(gemm, tile))
-        kernel.least_width = GEMM_FEW_ROWS;
+        kernel->least_width = GEMM_FEW_ROWS;
 
     const bool only_rounds = !gemm->has_c && !is_affine && gemm->activation == DG_ACTIVATION_IDENTITY;
     const bool scales_along_y = tile->swapped ? scaled_in_loop(&gemm->a_format) : gemm_b_has_row_blocks(gemm);
-    int registers = kernel.x_passes * kernel.y_rows / 2 + OTHER_REGISTERS + (only_rounds ? 0 : EPILOGUE_REGISTERS);
+    int registers = kernel->x_passes * kernel->y_rows / 2 + OTHER_REGISTERS + (only_rounds ? 0 : EPILOGUE_REGISTERS);
     if (math->product_registers)
-        registers += math->product_registers(gemm, tile, kernel.mma_width);
+        registers += math->product_registers(gemm, tile, kernel->mma_width);
     else if (math->promotes)
-        registers +=
-            kernel.mma_width / 2 * (tile->loop == LOOP_IN_PAIRS ? 2 : 1) + (scales_along_y ? kernel.mma_width / 4 : 0);
+        registers += kernel->mma_width / 2 * (tile->loop == LOOP_IN_PAIRS ? 2 : 1) +
+                     (scales_along_y ? kernel->mma_width / 4 : 0);
     else if (math->b_in_registers)
-        registers += math->conversion_registers * (kernel.x_passes - 1) - (tile->m <= 16 ? 12 : 0);
-    if (gemm->has_c && gemm->out == DG_FP32 && gemm_format_of(gemm)->decoder)
-        registers += kernel.y_rows / 2; /* C, which such a tile reads straight into registers. */
-    budget_registers(tile, registers + math->conversion_registers, &kernel);
+        registers += math->conversion_registers * (kernel->x_passes - 1) - (tile->m <= 16 ? 12 : 0);
+    if (gemm->has_c && gemm->out == DG_FP32 && format->decoder)
+        registers += kernel->y_rows / 2; /* C, which such a tile reads straight into registers. */
+    budget_registers(tile, registers + math->conversion_registers, kernel);
 
     /* With fewer rows, stores straight from registers finish sooner. */
     if (tile->m >= 32 && gemm_k_warpgroups(tile) == 1 && (gemm->out != DG_FP32 || !tile->swapped)) {
-        const int subtile_y = kernel.y_rows > 192 ? 128 : kernel.y_rows;
-        kernel.subtiles = kernel.x_passes * (int)ceil_div(kernel.y_rows, subtile_y);
-        kernel.subtile_bytes = 64 * subtile_y * dtype_bytes(gemm->out);
+        const int subtile_y = kernel->y_rows > 192 ? 128 : kernel->y_rows;
+        kernel->subtiles = kernel->x_passes * (int)ceil_div(kernel->y_rows, subtile_y);
+        kernel->subtile_bytes = 64 * subtile_y * out_bytes;
     }
     /* Shorter tiles have room for a long ring anyway. */
-    kernel.may_lend = tile->m > 64 && !gemm_has_unaligned_output(gemm) && kernel.subtiles == 2 &&
-                      tile->warpgroups * kernel.subtile_bytes <= kernel.operand_bytes;
-    kernel.strip_columns = (int)common_power_of_two(tile->n, GEMM_STRIP_BYTES / dtype_bytes(gemm->out));
-    kernel.can_split =
-        !gemm_groups_rows(gemm) && gemm->kind != GEMM_ALONG_K && (free_height || tile->m * tile->n <= 128 * 192);
+    kernel->may_lend = tile->m > GEMM_SHORT_TILE_ROWS && !gemm_has_unaligned_output(gemm) && kernel->subtiles == 2 &&
+                       tile->warpgroups * kernel->subtile_bytes <= kernel->operand_bytes;
+    kernel->strip_columns = (int)common_power_of_two(tile->n, GEMM_STRIP_BYTES / out_bytes);
+    kernel->can_split = gemm_can_split(gemm, format, tile);
     /* Longer runs make wider stores, but leave warps idle if a narrow tile has many parts. */
     const bool has_wide_stores =
-        kernel.can_split && !tile->swapped && gemm->out != DG_FP32 && !gemm_has_unaligned_output(gemm);
-    kernel.split_run = !has_wide_stores ? 1 : tile->n > 64 && tile->n % 32 == 0 ? 4 : 2;
-    return kernel;
+        kernel->can_split && !tile->swapped && gemm->out != DG_FP32 && !gemm_has_unaligned_output(gemm);
+    kernel->split_run = !has_wide_stores ? 1 : tile->n > 64 && tile->n % 32 == 0 ? 4 : 2;
 }
 
 gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_config *config) {

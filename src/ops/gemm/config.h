@@ -6,6 +6,7 @@
 
 enum { GEMM_STRIP_BYTES = 128 /* The widest row that TMA swizzles. */, GEMM_MAX_RESIDENT = 3 /* Blocks on an SM. */ };
 enum { GEMM_FEW_ROWS = 8 };
+enum { GEMM_SHORT_TILE_ROWS = 64 }; /* Such a tile has room both for many rows and for a long ring. */
 
 enum { GEMM_LEAST_DEALT = 100 }; /* Batches for each part. */
 
@@ -20,6 +21,16 @@ typedef struct {
 /* The warpgroups that take turns at a tile's stages. Their sums meet as those of a split do. */
 static inline int gemm_k_warpgroups(const gemm_tile *tile) {
     return tile->swapped && tile->n < 64 * tile->warpgroups ? 64 * tile->warpgroups / tile->n : 1;
+}
+
+/* Blocks on an SM, if they need few registers. */
+static inline int gemm_most_resident(const gemm_tile *tile) {
+    return tile->warpgroups == 1 ? GEMM_MAX_RESIDENT : 2;
+}
+
+/* Whether several may each take several tiles. Narrow tiles wait for latencies, which more blocks on each SM hide. */
+static inline bool gemm_may_fill_sms(const gemm_tile *tile) {
+    return tile->m <= 32;
 }
 
 typedef enum {
@@ -73,10 +84,14 @@ typedef struct {
  * least width takes. It loads and multiplies just so many where it can. */
 static inline bool gemm_expects_few_rows(const gemm_problem *gemm, const gemm_tile *tile) {
     return gemm_groups_rows(gemm) && !gemm->trusts_rows && gemm->group_rows <= GEMM_FEW_ROWS && tile->swapped &&
-           tile->m >= 64;
+           tile->m >= GEMM_SHORT_TILE_ROWS;
 }
 
-gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *given);
+gemm_kernel gemm_kernel_for(const gemm_problem *gemm, const gemm_tile *tile);
+/* The same for a search: in place, and from the operands' gemm_row_bytes, which it has at hand. */
+void gemm_fill_kernel(const gemm_problem *gemm, const gemm_tile *given, int a_row, int b_row, gemm_kernel *kernel);
+/* The kernel's `can_split`. `format` is the problem's. */
+bool gemm_can_split(const gemm_problem *gemm, const gemm_format *format, const gemm_tile *tile);
 gemm_shared_layout gemm_lay_out_shared(const gemm_kernel *kernel, const gemm_config *config);
 /* The blocks that fit an SM together. */
 int gemm_resident_blocks(const gemm_kernel *kernel, const gemm_config *config, const device_info *device);

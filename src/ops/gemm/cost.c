@@ -296,11 +296,12 @@ static double widest_window(void) {
     return greater(PREFETCH_WINDOW, greater(EARLY_PREFETCH_WINDOW, LATE_PREFETCH_WINDOW));
 }
 
-/* The most that a prefetch gains within a window, if it saves `given` for nothing, and up to `more` at a price for each
- * microsecond. Savings count ever less, so beyond some point they are not worth that. */
-static double most_gain(double window, double given, double more, double price) {
-    const double worthwhile = greater(window / sqrt(price) - window - given, 0), bought = lesser(worthwhile, more);
-    return within_window(given + bought, window) - price * bought;
+/* The most that a prefetch gains within a window, if it saves `given` for nothing, and up to `more` by `saving` for
+ * each `delay`. Savings count ever less, so beyond some point they are not worth that. */
+static double most_gain(double window, double given, double more, double saving, double delay) {
+    const double worthwhile = greater(window * sqrt(saving * (1 / delay)) - window - given, 0);
+    const double bought = lesser(worthwhile, more);
+    return within_window(given + bought, window) - delay / saving * bought;
 }
 
 /* B's largest share in the limits, where memory's is at least B's own and the others are at least as given. */
@@ -323,19 +324,19 @@ static double most_early_gain(const launch *run, double per_byte, double other_l
     const double time = time_of_prefetch(run), b_time = model->b * model->time_per_byte;
     const double saving = prefetch_saving(time, run->tiling->m_tiles,
                                           most_b_share(model->b * (per_byte + model->most_ring_loss), other_limits));
-    const double price = prefetch_delay(model, time) / saving;
+    const double delay = prefetch_delay(model, time);
     const double most = saving * (double)min64(model->deepest_prefetch, run->load->tile_blocks);
-    const double without_room = most_gain(PREFETCH_WINDOW, 0, most, price) - prologue;
+    const double without_room = most_gain(PREFETCH_WINDOW, 0, most, saving, delay) - prologue;
     if (!run->leaves_room)
         return without_room;
     const double window = greater(LATE_PREFETCH_WINDOW, EARLY_PREFETCH_WINDOW / (1 + b_time / EARLY_PREFETCH_HALVING));
-    return greater(most_gain(window, 0, most, price), without_room);
+    return greater(most_gain(window, 0, most, saving, delay), without_room);
 }
 
 /* Each term is the estimate's own, with the ring that suits it best: none for its start, and the longest for latency.
  * Spare places and raster groups only add to the time. */
-__attribute__((flatten)) double gemm_least_cost(const gemm_tiling *tiling, const gemm_config *config,
-                                                const gemm_load *load, double bound) {
+__attribute__((flatten)) gemm_least_costs gemm_least_costs_for(const gemm_tiling *tiling, const gemm_config *config,
+                                                               const gemm_load *load, double bound) {
     const launch run = launch_of(tiling, config, load);
     const double outside = launching(&run) + results(&run, 0) + sum_of_partials(&run, true) - ROUNDING;
     const double slowdown = loop_slowdown(&run) * (1 - ROUNDING);
@@ -345,19 +346,27 @@ __attribute__((flatten)) double gemm_least_cost(const gemm_tiling *tiling, const
     /* Most are ruled out before the roots and divisions, which take as long as all the rest. */
     const double room = bound - outside + (has_more_hints(run.gemm) ? most_saving(&run) : 0);
     if (room < 0 || fourth_power(room) < fourth_power(slowdown) * limits)
-        return INFINITY;
-    return outside + slowdown * sqrt(sqrt(limits)) - most_early_gain(&run, per_byte, others);
+        return (gemm_least_costs){INFINITY, INFINITY};
+    const double least = outside + slowdown * sqrt(sqrt(limits)) - most_early_gain(&run, per_byte, others);
+    if (run.gemm->kind != GEMM_BATCH_REDUCE)
+        return (gemm_least_costs){least, least};
+    const double streaming = others + fourth_power(tiling->from_memory[1] * per_byte);
+    return (gemm_least_costs){least + (sum_of_partials(&run, false) - sum_of_partials(&run, true)),
+                              least + slowdown * (sqrt(sqrt(streaming)) - sqrt(sqrt(limits)))};
 }
 
-/* A loop's least time, less the most that a prefetch gains on any grid. Clusters may halve the tiles along M. */
-static double least_loop_time(const gemm_model *model, double m_tiles, double other_limits) {
+static double least_loop_time(const gemm_model *model, double other_limits) {
     const double memory = (model->b + written_bytes(model)) * model->time_per_byte;
+    return lesser(FILLED_SM_SLOWDOWN, 1) * sqrt(sqrt(other_limits + fourth_power(memory)));
+}
+
+/* The most that a prefetch gains on any grid. Clusters may halve the tiles along M. */
+static double most_gain_of_tile(const gemm_model *model, double m_tiles, double other_limits) {
     const double weight =
         prefetch_saving(0, 1, most_b_share(model->b * model->slowest_byte, other_limits)) * (1 / PREFETCH_LATENCY);
     const double blocks = (double)min64(model->deepest_prefetch, model->k_blocks);
-    return lesser(FILLED_SM_SLOWDOWN, 1) * sqrt(sqrt(other_limits + fourth_power(memory))) -
-           most_gain(widest_window(), blocks * weight * PREFETCH_LATENCY, INFINITY,
-                     prefetch_delay(model, greater(m_tiles / 2, 1)) / weight);
+    return most_gain(widest_window(), blocks * weight * PREFETCH_LATENCY, INFINITY, weight,
+                     prefetch_delay(model, greater(m_tiles / 2, 1)));
 }
 
 /* Of a batch-reduced product whose SMs share `steps` K blocks evenly, which read `from_l2` in all. */
@@ -382,36 +391,73 @@ double gemm_reduced_floor(const gemm_tiling *tiling, const gemm_config *config) 
     return least_reduced_time(model, &config->tile, steps, &tiling->step, tiling->intake, steps * from_l2);
 }
 
-/* The SMs share the steps evenly, but for whole tiles. L2 is left out, as multicast may relieve it. */
+/* What a tile's floors share. The last three are sums of fourth powers of limits. */
+typedef struct {
+    double area, m_tiles, per_sm, outside;
+    double throughput, latency; /* Of one whole tile. */
+    double overall;             /* Of all tiles together. */
+} tile_work;
+
+/* The busiest SM takes its tiles in turn, or if they are few all at once. */
+static double whole_floor(const gemm_model *model, const gemm_tile *tile, const tile_work *work) {
+    const int most = gemm_most_resident(tile);
+    const double tiles = ceil(work->per_sm), waves = gemm_may_fill_sms(tile) ? ceil(tiles / most) : tiles;
+    const double last = lesser(LAST_STORE_PER_AREA, UNSTAGED_STORE_PER_AREA) * work->area;
+    const double store = model->gemm->out == DG_FP32 ? FP32_STORE_PER_AREA : BF16_STORE_PER_AREA;
+    const double in_turn = (waves - 1) * (store * work->area + NEXT_TILE);
+    const double at_once = tiles <= most ? (tiles - 1) * (SHARED_STORES * last + SECOND_BLOCK) : INFINITY;
+    const double limits = work->overall + fourth_power(tiles) * work->throughput + work->latency;
+    return work->outside + last + lesser(in_turn, at_once) + least_loop_time(model, limits) -
+           most_gain_of_tile(model, work->m_tiles, limits);
+}
+
+/* A split has a single wave. With each count of blocks on the busiest SM, the most parts that fit serve best. */
+static void set_split_floors(const gemm_model *model, const gemm_tile *tile, const tile_work *work,
+                             gemm_floors *floors) {
+    const int most = gemm_most_resident(tile);
+    if (2 * work->per_sm > most || !gemm_can_split(model->gemm, model->format, tile))
+        return;
+    const int fewest = (int)ceil(2 * work->per_sm);
+    const double parts_for_each = (1 + ROUNDING) / work->per_sm;
+    double part = 1, tiles = INFINITY;
+    for (int sharers = fewest; sharers <= most; sharers++) {
+        part = 1.0 / (int)lesser(sharers * parts_for_each, GEMM_MAX_CLUSTER);
+        tiles = lesser(tiles, sharers * part);
+    }
+    const double area = work->area * (1 + SHARED_STORES * (fewest - 1));
+    const double limits = work->overall + fourth_power(tiles) * work->throughput + fourth_power(part) * work->latency;
+    floors->outside_part = work->outside + CLUSTER_LAUNCH + meeting_of_parts(2, area, lesser(SPLIT_IN_RUNS_SHARE, 1)) -
+                           most_gain_of_tile(model, work->m_tiles, limits);
+    floors->alone = sqrt(sqrt(work->throughput + work->latency));
+    floors->split = floors->outside_part + least_loop_time(model, limits);
+}
+
+/* The SMs share the steps evenly, but for whole tiles. Groups of rows count only the reading of B. */
 __attribute__((flatten)) gemm_floors gemm_floors_for(const gemm_model *model, const gemm_tile *tile) {
     const gemm_problem *gemm = model->gemm;
-    if (gemm_groups_rows(gemm) || gemm->kind == GEMM_ALONG_K)
+    if (gemm->kind == GEMM_ALONG_K)
         return (gemm_floors){0};
+    if (gemm_groups_rows(gemm))
+        return (gemm_floors){LAUNCH + lesser(FILLED_SM_SLOWDOWN, 1) * model->b * model->time_per_byte, INFINITY};
     const double area = tile->m * tile->n / AREA, k_blocks = (double)model->k_blocks;
     const double m_tiles = (double)ceil_div(gemm->m, tile->m);
-    const double tiles = m_tiles * (double)(ceil_div(gemm->n, tile->n) * gemm->batches);
-    const double per_sm = tiles / model->device->sm_count;
+    const double tiles = m_tiles * (double)(ceil_div(gemm->n, tile->n) * gemm->batches), steps = tiles * k_blocks;
     const gemm_step step = gemm_step_for(model, tile, area);
     const double intake = intake_of(model, tile, lesser(tile->m, (double)gemm->m));
     if (gemm->kind == GEMM_BATCH_REDUCE) {
-        const double least = least_reduced_time(model, tile, tiles * k_blocks, &step, intake, 0);
+        const double least = least_reduced_time(model, tile, steps, &step, intake, 0);
         return (gemm_floors){least, least};
     }
-    const double throughput = fourth_power(k_blocks * (STEP + step.busy)) + fourth_power(k_blocks * intake);
-    const double latency = fourth_power(k_blocks * (step.least + step.decoding));
-    const double power = fourth_power(tiles * k_blocks * powering_of(model, tile->m * tile->n));
-    const double outside = LAUNCH + meeting_of_turns(tile, area) - ROUNDING;
-
-    const double whole = power + fourth_power(ceil(per_sm)) * throughput + latency;
-    gemm_floors floors = {outside + lesser(LAST_STORE_PER_AREA, UNSTAGED_STORE_PER_AREA) * area +
-                              least_loop_time(model, m_tiles, whole),
-                          INFINITY};
-    /* A split has a single wave. */
-    if (2 * per_sm <= GEMM_MAX_RESIDENT) {
-        const double split = power + fourth_power(greater(per_sm, 1.0 / GEMM_MAX_CLUSTER)) * throughput +
-                             fourth_power(greater(per_sm / GEMM_MAX_RESIDENT, 1.0 / GEMM_MAX_CLUSTER)) * latency;
-        floors.split = outside + CLUSTER_LAUNCH + meeting_of_parts(2, area, lesser(SPLIT_IN_RUNS_SHARE, 1)) +
-                       least_loop_time(model, m_tiles, split);
-    }
+    const tile_work work = {.area = area,
+                            .m_tiles = m_tiles,
+                            .per_sm = tiles / model->device->sm_count,
+                            .outside = LAUNCH + meeting_of_turns(tile, area) - ROUNDING,
+                            .throughput = fourth_power(k_blocks * (STEP + step.busy)) + fourth_power(k_blocks * intake),
+                            .latency = fourth_power(k_blocks * (step.least + step.decoding)),
+                            .overall =
+                                fourth_power(steps * powering_of(model, tile->m * tile->n)) +
+                                fourth_power(steps * gemm_least_step_from_l2(model, tile, m_tiles) * (1 / L2_RATE))};
+    gemm_floors floors = {whole_floor(model, tile, &work), INFINITY};
+    set_split_floors(model, tile, &work, &floors);
     return floors;
 }

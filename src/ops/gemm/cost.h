@@ -37,8 +37,8 @@ typedef struct {
     /* For plain loads of B, the share of A and D that L2 would have kept. For evict-first ones, how crowded they are.
      */
     double kept, crowded;
-    bool is_corrected; /* See correction.h. */
-    network_units correction;
+    bool is_corrected;        /* See correction.h. */
+    network_units correction; /* Set only then. */
 } gemm_model;
 
 gemm_model gemm_model_for(const gemm_problem *gemm, const device_info *device);
@@ -67,8 +67,21 @@ typedef struct {
     const gemm_kernel *kernel;
 } gemm_tiling;
 
-/* `kernel` is that of the config's tile. Of the rest of the config, only the multicast counts. */
-gemm_tiling gemm_tiling_for(const gemm_model *model, const gemm_kernel *kernel, const gemm_config *config);
+/* `kernel` is that of the config's tile. Of the rest of the config, only the multicast counts. It fills `tiling` in
+ * place, as a copy would wait for the stores that have just set it. */
+void gemm_fill_tiling(const gemm_model *model, const gemm_kernel *kernel, const gemm_config *config,
+                      gemm_tiling *tiling);
+
+static inline gemm_tiling gemm_tiling_for(const gemm_model *model, const gemm_kernel *kernel,
+                                          const gemm_config *config) {
+    gemm_tiling tiling;
+    gemm_fill_tiling(model, kernel, config, &tiling);
+    return tiling;
+}
+
+/* At most the `step_from_l2` of any of the tile's tilings, less the neighbours' share. For a product without groups
+ * that is not batch-reduced, and has so many tiles along M. */
+double gemm_least_step_from_l2(const gemm_model *model, const gemm_tile *tile, double m_tiles);
 
 /* The times that a main loop would take under each limit but memory's. */
 typedef struct {
@@ -94,7 +107,7 @@ typedef struct {
     bool leaves_room; /* All the next kernel's blocks can start beside this one's. */
 } gemm_estimate;
 
-/* It fills `estimate` in place, as a copy would wait for the stores that have just set it. */
+/* In place too. */
 void gemm_estimate_for(const gemm_tiling *tiling, const gemm_config *config, const gemm_load *load,
                        gemm_estimate *estimate);
 /* With one raster group, and no prefetch. */
@@ -106,12 +119,19 @@ double gemm_cost_of_prefetch(const gemm_estimate *estimate, int prefetch_blocks)
 /* Less than any config of a tile costs, under any SM budget: without and with a split of K over blocks. */
 typedef struct {
     double whole, split;
+    double outside_part, alone; /* With a split: the time besides a block's main loop, and the loop of a whole tile. */
 } gemm_floors;
 
 gemm_floors gemm_floors_for(const gemm_model *model, const gemm_tile *tile);
 
 static inline double gemm_least_floor(gemm_floors floors) {
     return floors.whole < floors.split ? floors.whole : floors.split;
+}
+
+/* For the configs with this split. */
+static inline double gemm_floor_at(const gemm_floors *floors, int split) {
+    const double in_parts = floors->outside_part + floors->alone / split;
+    return split == 1 ? floors->whole : in_parts > floors->split ? in_parts : floors->split;
 }
 
 /* Less than any config of a tiling costs. It counts L2, and is only worth its time for a batch-reduced product. */
@@ -122,7 +142,13 @@ static inline double gemm_least_steps_time(const gemm_tiling *tiling, int64_t ti
     return (double)tile_blocks * tiling->step.least;
 }
 
-/* Less than a config costs, whatever its stages, scratch and hints, with at most the load's `resident`. It takes the
- * quick parts of the estimate, and the best case of the others. It leaves out the config's own `b_streams`. It may be
- * infinite where it is above `bound`. */
-double gemm_least_cost(const gemm_tiling *tiling, const gemm_config *config, const gemm_load *load, double bound);
+/* Without and with `b_streams`. */
+typedef struct {
+    double plain, streaming;
+} gemm_least_costs;
+
+/* Less than a config costs, whatever its stages, scratch and other hints, with at most the load's `resident`. It takes
+ * the quick parts of the estimate, and the best case of the others. They may be infinite where they are above `bound`.
+ */
+gemm_least_costs gemm_least_costs_for(const gemm_tiling *tiling, const gemm_config *config, const gemm_load *load,
+                                      double bound);

@@ -32,17 +32,16 @@ static double output_bytes(const gemm_problem *gemm) {
 }
 
 __attribute__((flatten)) gemm_model gemm_model_for(const gemm_problem *gemm, const device_info *device) {
-    gemm_model model = {gemm,
-                        device,
-                        gemm_format_of(gemm),
-                        gemm_row_bytes(gemm, GEMM_A),
-                        gemm_row_bytes(gemm, GEMM_B),
-                        gemm_k_blocks(gemm)};
+    gemm_model model; /* Set member by member, as zeroing the correction would take as long as all the rest. */
+    model.gemm = gemm, model.device = device, model.format = gemm_format_of(gemm), model.is_corrected = false;
+    model.a_row = gemm_row_bytes(gemm, GEMM_A), model.b_row = gemm_row_bytes(gemm, GEMM_B);
+    model.k_blocks = gemm_k_blocks(gemm);
+    model.usable_sms[0] = 0;
 #pragma GCC unroll 8 /* Then no division is left. */
     for (int size = 1; size <= GEMM_MAX_CLUSTER; size++)
         model.usable_sms[size] = gemm_usable_sms(device, size);
     const int64_t matrices = gemm->kind == GEMM_ALONG_K ? 1 : gemm->batches;
-    const bool in_panels = gemm_format_of(gemm)->in_panels;
+    const bool in_panels = model.format->in_panels;
     /* A panel's K block is small, and any number of them takes one instruction. */
     model.deepest_prefetch = in_panels ? 8 : 4;
     model.pairs_odd_tiles = true;
@@ -91,6 +90,26 @@ static double multiplied_group_rows(const gemm_kernel *kernel, const gemm_config
     return lesser(tile->m, loaded_rows + grain / 2.0);
 }
 
+/* How much a K block of a tile's A and of its B load L2 without multicast, if B is read so many times. Bytes that L2
+ * has yet to fetch, or to copy from its other half, hold it up for longer. */
+static double a_load_on_l2(const gemm_model *model, double loaded_rows, double b_reads) {
+    const double weight = stays_in_l2(model->a, model->device) ? A_WEIGHT_IN_L2 : COLD_A_WEIGHT_IN_L2;
+    return weight * (b_reads - 1 < 0.5 ? ONE_A_WEIGHT : 1) * loaded_rows * model->a_row;
+}
+
+static double b_load_on_l2(const gemm_model *model, const gemm_tile *tile, double b_reads, double m_tiles) {
+    return (b_reads + FIRST_READ_WEIGHT) * tile->n * model->b_row / m_tiles;
+}
+
+/* Either multicast or neighbours spare it a share of one operand. */
+double gemm_least_step_from_l2(const gemm_model *model, const gemm_tile *tile, double m_tiles) {
+    const double rows = lesser(tile->m, (double)model->gemm->m);
+    const double a = lesser(a_load_on_l2(model, rows, m_tiles), a_load_on_l2(model, rows, m_tiles / 2));
+    const double b = b_load_on_l2(model, tile, m_tiles, m_tiles);
+    return greater(a + b - greater(greater(NEIGHBOURS_SHARE_OF_A, 0.5) * a, greater(NEIGHBOURS_SHARE_OF_B, 0.5) * b),
+                   0);
+}
+
 /* B comes from memory, and so does A if it is too large to have stayed in L2. Evict-first loads of B leave A and D in
  * L2. But once those fill it, B is lost before its next use: by another tile, or of the rest of a wide fetch. */
 static void add_usual_traffic(gemm_tiling *tiling, const gemm_config *config, double b_reads) {
@@ -103,11 +122,8 @@ static void add_usual_traffic(gemm_tiling *tiling, const gemm_config *config, do
     tiling->from_memory[0] += either_way + model->kept * (DISPLACED_SHARE * (a + model->d) + UNSTREAMED_LOSS * b);
     tiling->from_memory[1] += either_way + model->crowded * lost * b;
 
-    /* Bytes that L2 has yet to fetch, or to copy from its other half, hold it up for longer. */
-    const double a_weight = (a_stays ? A_WEIGHT_IN_L2 : COLD_A_WEIGHT_IN_L2) * (more_tiles < 0.5 ? ONE_A_WEIGHT : 1);
-    const double a_step = a_weight * tiling->loaded_rows * model->a_row / config->cluster_n;
-    const double b_step =
-        (b_reads + FIRST_READ_WEIGHT) * config->tile.n * model->b_row / (tiling->m_tiles * config->cluster_m);
+    const double a_step = a_load_on_l2(model, tiling->loaded_rows, b_reads) / config->cluster_n;
+    const double b_step = b_load_on_l2(model, &config->tile, b_reads, tiling->m_tiles * config->cluster_m);
     tiling->step_from_l2 = a_step + b_step;
     tiling->neighbours_share[0] = NEIGHBOURS_SHARE_OF_A * a_step;
     tiling->neighbours_share[1] = NEIGHBOURS_SHARE_OF_B * b_step;
@@ -126,33 +142,31 @@ static void add_reduced_traffic(gemm_tiling *tiling) {
     tiling->neighbours_share[0] = tiling->neighbours_share[1] = NEIGHBOURS_SHARE_OF_REREADS * again / greater(steps, 1);
 }
 
-__attribute__((flatten)) gemm_tiling gemm_tiling_for(const gemm_model *model, const gemm_kernel *kernel,
-                                                     const gemm_config *config) {
+__attribute__((flatten)) void gemm_fill_tiling(const gemm_model *model, const gemm_kernel *kernel,
+                                               const gemm_config *config, gemm_tiling *restrict tiling) {
     const gemm_problem *gemm = model->gemm;
     const bool groups = gemm_groups_rows(gemm);
-    const double written = written_bytes(model);
-    gemm_tiling tiling = {
-        model, groups ? group_tiles(gemm, config->tile.m * config->cluster_m) : (double)gemm_m_tiles(gemm, config),
-        (double)gemm_n_tiles(gemm, config), .from_memory = {written, written}};
-    const double b_reads = tiling.m_tiles;
-    if (groups && config->cluster_m > 1 && model->pairs_odd_tiles)
-        tiling.m_tiles = group_tiles(gemm, config->tile.m) / config->cluster_m;
-    tiling.loaded_rows = lesser(config->tile.m, groups ? (double)gemm->group_rows / (tiling.m_tiles * config->cluster_m)
-                                                       : (double)gemm->m);
-    const double rows = groups ? multiplied_group_rows(kernel, config, tiling.loaded_rows) : config->tile.m;
-    tiling.step = gemm_step_for(model, &config->tile, rows * config->tile.n / AREA);
-    tiling.intake = intake_of(model, &config->tile, tiling.loaded_rows);
-    tiling.powering = powering_of(model, rows * config->tile.n);
-    if (gemm->a_loading == A_GATHERED)
-        tiling.gathering = tiling.loaded_rows * model->a_row / GEMM_STRIP_BYTES * GATHERED_STRIP;
+    const double b_reads =
+        groups ? group_tiles(gemm, config->tile.m * config->cluster_m) : (double)gemm_m_tiles(gemm, config);
+    const bool pairs = groups && config->cluster_m > 1 && model->pairs_odd_tiles;
+    tiling->model = model, tiling->kernel = kernel;
+    tiling->m_tiles = pairs ? group_tiles(gemm, config->tile.m) / config->cluster_m : b_reads;
+    tiling->n_tiles = (double)gemm_n_tiles(gemm, config);
+    tiling->loaded_rows = lesser(
+        config->tile.m, groups ? (double)gemm->group_rows / (tiling->m_tiles * config->cluster_m) : (double)gemm->m);
+    const double rows = groups ? multiplied_group_rows(kernel, config, tiling->loaded_rows) : config->tile.m;
+    tiling->step = gemm_step_for(model, &config->tile, rows * config->tile.n / AREA);
+    tiling->intake = intake_of(model, &config->tile, tiling->loaded_rows);
+    tiling->powering = powering_of(model, rows * config->tile.n);
+    tiling->gathering =
+        gemm->a_loading == A_GATHERED ? tiling->loaded_rows * model->a_row / GEMM_STRIP_BYTES * GATHERED_STRIP : 0;
+    tiling->from_memory[0] = tiling->from_memory[1] = written_bytes(model);
     if (gemm->kind == GEMM_BATCH_REDUCE) {
-        add_reduced_traffic(&tiling);
-        tiling.step_from_l2 /= config->cluster_m * config->cluster_n;
+        add_reduced_traffic(tiling);
+        tiling->step_from_l2 /= config->cluster_m * config->cluster_n;
     } else {
-        add_usual_traffic(&tiling, config, b_reads);
+        add_usual_traffic(tiling, config, b_reads);
     }
-    tiling.area = config->tile.m * config->tile.n / AREA;
-    tiling.prefetch_time = config->tile.n * model->b_row * model->time_per_byte / config->cluster_m;
-    tiling.kernel = kernel;
-    return tiling;
+    tiling->area = config->tile.m * config->tile.n / AREA;
+    tiling->prefetch_time = config->tile.n * model->b_row * model->time_per_byte / config->cluster_m;
 }

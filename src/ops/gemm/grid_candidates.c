@@ -167,7 +167,8 @@ void gemm_grid_candidates(const gemm_tile *tile, const gemm_grid *grid, config_s
         for (int resident = grid->load.resident; resident >= grid->least_resident; resident--) {
             const gemm_load load = gemm_load_with(&grid->load, resident);
             config->b_streams = streams;
-            if (!config_sink_may_take(sink, grid->least_cost) || offer_scratch(&in, &load))
+            const double least = streams ? grid->least_costs.streaming : grid->least_costs.plain;
+            if (!config_sink_may_take(sink, least) || offer_scratch(&in, &load))
                 break;
         }
 }

@@ -10,8 +10,9 @@ enum { GEMM_MAX_SUMMED_BLOCKS = 4096 };
 typedef struct {
     const gemm_kernel *kernel;
     const gemm_tiling *tiling;
-    gemm_load load;     /* With the most blocks on an SM for which it is offered. */
-    double least_cost;  /* Of any of its configs. */
+    gemm_load load;    /* With the most blocks on an SM for which it is offered. */
+    double least_cost; /* Of any of its configs. */
+    gemm_least_costs least_costs;
     int least_resident; /* The fewest blocks on an SM for which it is offered. */
     int32_t cluster_m, cluster_n, split, partials, blocks;
 } gemm_grid;
