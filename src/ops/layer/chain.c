@@ -197,18 +197,21 @@ static linked_gemm link_gemm(const chain *in, int linear) {
     return gemm;
 }
 
-static int64_t footprint(const linked_gemm *gemm) {
-    const gemm_kernel kernel = gemm_kernel_for(&gemm->problem, &gemm->config.tile);
-    return gemm_lay_out_shared(&kernel, &gemm->config).total_bytes + RESERVED_SHARED_BYTES;
+static int64_t footprint(const gemm_kernel *kernel, const gemm_config *config) {
+    return gemm_lay_out_shared(kernel, config).total_bytes + RESERVED_SHARED_BYTES;
 }
+
+/* The blocks of a GEMM on one SM. */
+typedef struct {
+    int64_t count, bytes_of_each;
+} sm_blocks;
 
 /* Whether all of a GEMM's blocks find room, if they take the places of an earlier one's one by one. Shared memory is
  * not compacted, and a block that found none would start only once another had ended. */
-static bool fits_in_place_of(const linked_gemm *gemm, const linked_gemm *earlier, const device_info *device) {
-    const int64_t bytes = footprint(gemm), each = ceil_div(gemm->config.blocks, device->sm_count);
-    for (int64_t place = 1; place <= ceil_div(earlier->config.blocks, device->sm_count); place++) {
-        const int64_t below = place * footprint(earlier), above = device->shared_bytes_per_sm - below;
-        if (above >= bytes && below / bytes + above / bytes < each)
+static bool fits_in_place_of(sm_blocks own, sm_blocks earlier, const device_info *device) {
+    for (int64_t place = 1; place <= earlier.count; place++) {
+        const int64_t below = place * earlier.bytes_of_each, above = device->shared_bytes_per_sm - below;
+        if (above >= own.bytes_of_each && below / own.bytes_of_each + above / own.bytes_of_each < own.count)
             return false;
     }
     return true;
@@ -216,13 +219,20 @@ static bool fits_in_place_of(const linked_gemm *gemm, const linked_gemm *earlier
 
 /* Makes it so if a somewhat shorter ring will do, which costs less than a late start. Returns whether it is so. */
 static bool fit_in_place_of(linked_gemm *gemm, const linked_gemm *earlier, const device_info *device) {
-    linked_gemm shorter = *gemm;
-    while (!fits_in_place_of(&shorter, earlier, device)) {
-        shorter.config.stages -= gemm_k_warpgroups(&gemm->config.tile);
-        if (shorter.config.stages < LEAST_SHORTENED_STAGES)
+    const int64_t count = ceil_div(gemm->config.blocks, device->sm_count);
+    if (count == 1)
+        return true;
+    const gemm_kernel kernel = gemm_kernel_for(&gemm->problem, &gemm->config.tile),
+                      earlier_kernel = gemm_kernel_for(&earlier->problem, &earlier->config.tile);
+    const sm_blocks places = {ceil_div(earlier->config.blocks, device->sm_count),
+                              footprint(&earlier_kernel, &earlier->config)};
+    gemm_config shorter = gemm->config;
+    while (!fits_in_place_of((sm_blocks){count, footprint(&kernel, &shorter)}, places, device)) {
+        shorter.stages -= gemm_k_warpgroups(&shorter.tile);
+        if (shorter.stages < LEAST_SHORTENED_STAGES)
             return false;
     }
-    gemm->config = shorter.config;
+    gemm->config = shorter;
     return true;
 }
 

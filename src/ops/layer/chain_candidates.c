@@ -34,7 +34,8 @@ typedef struct {
     int linear;
     int64_t tokens, rows, input_bytes, output_bytes; /* The last two of a row. */
     const layer_gemm_search *gemm;
-    bool only_best; /* Ways that cannot be the best are left out. */
+    bool only_best; /* Ways that cannot be the best are left out, as are those that cost over `most`. */
+    double most;
     way_list *list;
 } linear_search;
 
@@ -77,8 +78,8 @@ static void add_ways(const linear_search *in, int at, bool gathers) {
     const double work = (double)in->rows * (double)in->output_bytes / FOLLOWER_RATE;
     const bool may_follow = in->linear <= LINEAR_2 && tile.m >= LEAST_FOLLOWED_TILE_M && sms >= LEAST_SHARED_SMS;
     const double saving = may_follow ? follower_saving(in, tile, after, work) : 0;
-    const double best = in->only_best && in->list->count > 0 ? in->list->ways[in->list->best].cost : INFINITY;
-    const double bound = best * (1 + NEAR_TIE) - before - after + fmax(saving, 0);
+    const double best = in->only_best && in->list->count > 0 ? in->list->ways[in->list->best].cost : in->most;
+    const double bound = best * (1 + NEAR_TIE) - before - after + (saving > 0 ? saving : 0);
     const config_candidate found = layer_cheapest_with(in->gemm, at, (layer_links){gathers}, bound);
     const double gemm = found.cost, cost = before + gemm + after;
     if (isinf(cost))
@@ -101,7 +102,7 @@ static bool can_gather(const layer_problem *layer) {
 }
 
 static void list_ways(const layer_problem *layer, int linear, layer_chunks chunks, const device_info *device,
-                      bool only_best, way_list *list) {
+                      bool only_best, double most, way_list *list) {
     layer_gemm_search gemm;
     layer_begin_search(layer, linear, chunks, device, &gemm);
     const linear_search in = {layer,
@@ -113,11 +114,12 @@ static void list_ways(const layer_problem *layer, int linear, layer_chunks chunk
                               layer_output_stride(layer, linear),
                               &gemm,
                               only_best,
+                              most,
                               list};
-    for (int i = 0; i < gemm.count; i++) {
-        for (int gathers = 0; gathers <= (linear == LINEAR_1 && can_gather(layer)); gathers++)
+    const bool may_gather = linear == LINEAR_1 && can_gather(layer);
+    for (int i = 0; i < gemm.count; i++)
+        for (int gathers = 0; gathers <= may_gather; gathers++)
             add_ways(&in, i, gathers);
-    }
 }
 
 typedef struct {
@@ -127,10 +129,14 @@ typedef struct {
     double passes;
 } chain_search;
 
+static double launches_time(const chain_search *search) {
+    return (2 + search->linear_count / 2.0) * LAUNCH_TIME;
+}
+
 static void offer(const chain_search *search, const int picks[LAYER_LINEARS]) {
     op_config untyped = {0};
     layer_choices *config = (layer_choices *)&untyped;
-    double cost = (2 + search->linear_count / 2.0) * LAUNCH_TIME;
+    double cost = launches_time(search);
     config->design = DESIGN_CHAIN;
     for (int linear = 0; linear < search->linear_count; linear++) {
         const linear_way *way = &search->linears[linear].ways[picks[linear]];
@@ -151,10 +157,15 @@ void layer_chain_candidates(const layer_problem *layer, const device_info *devic
     for (int linear = 0; linear < LAYER_LINEARS; linear++)
         search.linears[linear].count = search.linears[linear].best = 0;
     const way_list *lists = search.linears;
+    const bool only_best = config_sink_takes_cheapest(sink);
+    double left = only_best ? sink->bound * (1 + NEAR_TIE) / search.passes - launches_time(&search) : INFINITY;
     for (int linear = 0; linear < search.linear_count; linear++) {
-        list_ways(layer, linear, chunks, device, config_sink_takes_cheapest(sink), &search.linears[linear]);
+        if (left < 0)
+            return;
+        list_ways(layer, linear, chunks, device, only_best, left, &search.linears[linear]);
         if (lists[linear].count == 0)
             return;
+        left -= lists[linear].ways[lists[linear].best].cost;
     }
     for (int linear = 0; linear < search.linear_count; linear++) {
         int picks[] = {lists[0].best, lists[1].best, lists[2].best, lists[3].best};

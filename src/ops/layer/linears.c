@@ -112,14 +112,26 @@ static linear_notes *notes_on(const layer_problem *layer, int linear) {
     return &last.linears[linear];
 }
 
+static dg_status note_gemm(const layer_problem *layer, int linear, int64_t tokens, linear_notes *notes) {
+    if (notes->tokens == tokens && tokens > 0)
+        return DG_OK;
+    notes->tokens = 0, notes->has_config = false;
+    TRY(describe_gemm(layer, linear, tokens, &notes->call));
+    notes->tokens = tokens;
+    return DG_OK;
+}
+
+/* For a checked layer. */
+static const linear_notes *notes_with_gemm(const layer_problem *layer, int linear, int64_t tokens) {
+    linear_notes *notes = notes_on(layer, linear);
+    (void)note_gemm(layer, linear, tokens, notes);
+    return notes;
+}
+
 dg_status layer_gemm(const layer_problem *layer, int linear, int64_t tokens, op_call *call) {
     linear_notes *notes = notes_on(layer, linear);
-    if (notes->tokens == tokens && tokens > 0) {
-        *call = notes->call;
-        return DG_OK;
-    }
-    TRY(describe_gemm(layer, linear, tokens, call));
-    notes->tokens = tokens, notes->call = *call, notes->has_config = false;
+    TRY(note_gemm(layer, linear, tokens, notes));
+    *call = notes->call;
     return DG_OK;
 }
 
@@ -130,10 +142,9 @@ void layer_note_config(const layer_problem *layer, int linear, const device_info
     memcpy(&notes->device, device, sizeof *device);
 }
 
-/* Null if the thread's last search found none for this tile. Comes after layer_gemm. */
-static const gemm_config *noted_config(const layer_problem *layer, int linear, const device_info *device,
-                                       layer_tile name, layer_links links) {
-    const linear_notes *notes = notes_on(layer, linear);
+/* Null if the thread's last search found none for this tile. */
+static const gemm_config *noted_config(const linear_notes *notes, const device_info *device, layer_tile name,
+                                       layer_links links) {
     const bool fits = notes->has_config && has_name(&notes->config.tile, name) &&
                       notes->links.gathers == links.gathers && notes->links.spare_sms == links.spare_sms &&
                       memcmp((const void *)&notes->device, (const void *)device, sizeof *device) == 0;
@@ -162,10 +173,11 @@ static int add_tiles(const gemm_problem *gemm, gemm_tile *tiles, int count) {
 /* With only the tiles of the GEMM's own rows, and no floors yet. */
 static void begin_usual_search(const layer_problem *layer, int linear, int64_t tokens, const device_info *device,
                                layer_gemm_search *search) {
-    (void)layer_gemm(layer, linear, tokens, &search->call);
-    search->usual_count = search->count = gemm_tiles_for(as_gemm(&search->call.problem), search->tiles);
+    const op_call *call = &notes_with_gemm(layer, linear, tokens)->call;
+    search->call = *call;
+    search->usual_count = search->count = gemm_tiles_for(as_gemm(&call->problem), search->tiles);
     /* The cost model counts on every group having rows. */
-    search->costed = *as_gemm(&search->call.problem);
+    search->costed = *as_gemm(&call->problem);
     if (layer_is_routed(layer, linear))
         search->costed.batches = (int64_t)ceil((double)layer->experts * -expm1(-slots_for_each(layer, tokens)));
     search->model = gemm_model_for(&search->costed, device);
@@ -196,7 +208,7 @@ void layer_begin_search(const layer_problem *layer, int linear, layer_chunks chu
     gemm_rank_tiles(&search->model, search->count, search->tiles, search->floors);
     add_class_tiles(layer, linear, chunks.class_tokens, search);
     for (int i = search->usual_count; i < search->count; i++)
-        search->floors[i] = (gemm_floors){0};
+        search->floors[i] = gemm_floors_for(&search->model, &search->tiles[i]);
 }
 
 static config_candidate cheapest_at(const layer_gemm_search *search, int at, gemm_floors floors, layer_links links,
@@ -239,11 +251,10 @@ static gemm_config search_again(const layer_problem *layer, int linear, layer_ch
 
 linked_gemm layer_gemm_with(const layer_problem *layer, int linear, layer_chunks chunks, const device_info *device,
                             layer_tile name, layer_links links) {
-    op_call call;
-    (void)layer_gemm(layer, linear, chunks.tokens, &call);
-    const gemm_config *noted = noted_config(layer, linear, device, name, links);
-    linked_gemm gemm = {*as_gemm(&call.problem),
-                        noted ? *noted : search_again(layer, linear, chunks, device, name, links)};
+    const linear_notes *notes = notes_with_gemm(layer, linear, chunks.tokens);
+    const gemm_config *noted = noted_config(notes, device, name, links);
+    const gemm_config config = noted ? *noted : search_again(layer, linear, chunks, device, name, links);
+    linked_gemm gemm = {*as_gemm(&notes->call.problem), config};
     gemm.problem.a_loading = links.gathers ? A_GATHERED : A_BY_TMA;
     return gemm;
 }

@@ -48,8 +48,9 @@ static void candidates(const op_problem *untyped, const device_info *device, con
         sink->add(sink, &(op_config){0}, 0);
         return;
     }
-    layer_chain_candidates(as_layer(untyped), device, sink);
+    /* Where the direct design serves, its cost mostly ends the chain's longer search early. */
     layer_direct_candidates(as_layer(untyped), device, sink);
+    layer_chain_candidates(as_layer(untyped), device, sink);
 }
 
 static void make_plan(const op_problem *untyped, const device_info *device, const op_config *config, op_plan *plan) {
