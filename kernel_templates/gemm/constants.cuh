@@ -26,6 +26,7 @@ extern const int MMA_WIDTH;   // Rows of Y in one wgmma.
 extern const int WIDTH_STEP;  // A tile with few rows takes a wgmma that is narrower by a multiple of this.
 extern const int LEAST_WIDTH; // Of those.
 extern const int MATH_LOOP;   // How the main loop overlaps its wgmmas: a LOOP_ value.
+extern const int HAS_HALVES;  // A tile with half of its columns takes about half of the time.
 extern const int CAN_SPLIT;   // The blocks of a cluster may share a tile's K.
 extern const int SPLIT_RUN;   // Their sums travel in runs of 1, 2 or 4 fragments.
 

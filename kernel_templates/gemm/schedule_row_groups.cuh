@@ -127,16 +127,14 @@ struct RowGroupsSchedule {
         tile.exists = true;
     }
 
-    __forceinline__ Tile tile(u32 index) {
-        if (p.claims.counter)
-            index = claim(index);
-        Tile tile{};
+    // Moves on to the groups that hold tile `index`. Returns false if there is no such tile.
+    __forceinline__ bool reach(u32 index) {
         for (u32 passed; index >= (passed = __shfl_sync(ALL_LANES, tiles_end, 31)); next_run += 32) {
             const int runs = run_count();
             if (next_run >= runs) {
                 next_run = 0, sweep_first += p.sweep_columns;
                 if (u32(sweep_first) >= u32(p.grid.n))
-                    return tile;
+                    return false;
             }
             const int own = next_run + lane_index();
             run = read_run(own, own < runs);
@@ -145,6 +143,29 @@ struct RowGroupsSchedule {
             tiles_end =
                 passed + running_sum(cluster_tiles(rows) + (is_blank(rows, padding) ? cluster_tiles(padding) : 0));
         }
+        return true;
+    }
+
+    // All clusters decide from the groups that hold the wave's first tile, and so agree.
+    __forceinline__ bool shares_wave(u32 first) const {
+        const bool holds_all = next_run >= run_count() && p.sweep_columns == p.grid.n;
+        return holds_all && wave_is_shared(first, __shfl_sync(ALL_LANES, tiles_end, 31));
+    }
+
+    __forceinline__ Tile tile(u32 index) {
+        bool is_shared = false;
+        if (p.claims.counter) {
+            index = claim(index);
+        } else if constexpr (HAS_HALVES) {
+            if (!reach(index - cluster_index()))
+                return {};
+            is_shared = shares_wave(index - cluster_index());
+        }
+        if (is_shared)
+            index = shared_index(index);
+        if (!reach(index))
+            return {};
+        Tile tile{};
         const int lane = __popc(__ballot_sync(ALL_LANES, tiles_end <= index));
         int start = __shfl_sync(ALL_LANES, run.start, lane), end = __shfl_sync(ALL_LANES, run.end, lane);
         int padding_rows = __shfl_sync(ALL_LANES, padding, lane);
@@ -163,8 +184,11 @@ struct RowGroupsSchedule {
 
         // Where narrower tiles cost less, a group's rows are spread evenly and not left as a short tail.
         constexpr int GRAIN = SWAPPED ? WIDTH_STEP * Y_PASSES : TILE_M;
+        static_assert(TILE_M % GRAIN == 0, "a step must fit the tile");
         const int step = GRAIN == TILE_M || height == 1 ? TILE_M : ceil_div(end - start, GRAIN * height) * GRAIN;
         place_in_group(tile, index - first, height, end - start, step);
+        if (is_shared)
+            take_own_half(tile);
         span_left = p.span - 1;
         tile.row += start;
         if (only_zeroes) {

@@ -17,11 +17,16 @@ struct UniformSchedule {
     __forceinline__ Tile tile(u32 index) const {
         const TileGrid &grid = p.grid;
         Tile tile{};
+        const bool is_shared = wave_is_shared(index - cluster_index(), grid.batches * grid.batch_tiles.value);
+        if (is_shared)
+            index = shared_index(index);
         const int batch = index / grid.batch_tiles;
         if (batch >= grid.batches)
             return tile;
         place_tile(tile, grid, place, index - batch * grid.batch_tiles.value,
                    WIDTH_STEP < MMA_WIDTH ? p.tile_rows : TILE_M);
+        if (is_shared)
+            take_own_half(tile);
         tile.a_batch = tile.b_batch = tile.d_batch = batch;
 
         const int part = (p.reduces ? batch * place.shape.split : 0) + place.k;

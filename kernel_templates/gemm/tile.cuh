@@ -80,6 +80,23 @@ __forceinline__ void place_tile(Tile &tile, const TileGrid &grid, const ClusterP
     tile.exists = true;
 }
 
+// Whether two clusters share each tile of the wave that starts at tile `first`, by its columns. They do in a last wave
+// that would leave half of them idle. Unlike a split of K, that exchanges nothing and changes no sum.
+__forceinline__ bool wave_is_shared(u32 first, u32 tiles) {
+    return HAS_HALVES && tiles - first <= cluster_count() / 2;
+}
+
+// The tile that this cluster shares, in place of tile `index`.
+__forceinline__ u32 shared_index(u32 index) {
+    return index - (cluster_index() + 1) / 2;
+}
+
+__forceinline__ void take_own_half(Tile &tile) {
+    const int skipped = cluster_index() % 2 * (TILE_N / 2);
+    tile.column += skipped;
+    tile.columns = clamp(tile.columns - skipped, 0, TILE_N / 2);
+}
+
 struct ConsumerWarp {
     int warpgroup, quarter;
     int turn = 0; // Among the K_WARPGROUPS that have the same `warpgroup`.

@@ -165,6 +165,17 @@ static void results_are_stored_beside_the_next_tile(void **state) {
                        (gemm_test){.sm_budget = 2, .config_step = 1});
 }
 
+/* With 9, 10 and 11 tiles on 8 SMs, or as many clusters' on 16. The last tile ends in its first half, at its middle, or
+ * in its second. The groups are more than a warp holds at once. */
+static void clusters_share_the_tiles_of_a_last_wave(void **state) {
+    (void)state;
+    for (int sms = 8; sms <= 16; sms *= 2)
+        assert_gemms_right("fp8_dense m=200 n=2120 k=272  fp8_dense m=200 n=2432 k=272 c=1 "
+                           "bf16_dense m=200 n=2760 k=136  bf16_dense m=200 n=2120 k=136 b_major=mn "
+                           "fp8_contiguous groups=3 rows=150 n=712 k=656  bf16_masked groups=35 rows=100 n=200 k=328",
+                           (gemm_test){.variation.strided = sms == 8, .sm_budget = sms, .config_step = 1});
+}
+
 static void zero_blocks_and_zero_scales(void **state) {
     (void)state;
     assert_gemms_right(EVERY_KIND_OF_CALL, (gemm_test){.variation.values = VALUES_WITH_ZEROS});
@@ -217,6 +228,7 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(c_is_separate_or_d),
     cmocka_unit_test(sm_budgets),
     cmocka_unit_test(results_are_stored_beside_the_next_tile),
+    cmocka_unit_test(clusters_share_the_tiles_of_a_last_wave),
     cmocka_unit_test(zero_blocks_and_zero_scales),
     cmocka_unit_test(long_sums_of_positive_values),
     cmocka_unit_test(dropping_partial_sums_from_l2_loses_none),

@@ -85,6 +85,10 @@ void gemm_fill_kernel(const gemm_problem *gemm, const gemm_tile *given, int a_ro
     kernel->least_width = kernel->width_step + (free_height ? kernel->mma_width / 2 : 0);
     if (gemm_expects_few_rows(gemm, tile))
         kernel->least_width = GEMM_FEW_ROWS;
+    /* Each half then has its own scale of B, and its own subtile. Claimed tiles come in no waves. */
+    kernel->has_halves = !tile->swapped && tile->n == 2 * GEMM_SCALE_BLOCK && math->skips_halves && !gemm->claims_tiles;
+    if (kernel->has_halves && kernel->mma_width == tile->n)
+        kernel->least_width = tile->n / 2;
 
     const bool only_rounds = !gemm->has_c && !is_affine && gemm->activation == DG_ACTIVATION_IDENTITY;
     const bool scales_along_y = tile->swapped ? scaled_in_loop(&gemm->a_format) : gemm_b_has_row_blocks(gemm);

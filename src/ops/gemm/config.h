@@ -71,6 +71,7 @@ typedef struct {
     int b_up_row;     /* Not 0: B is stored as gemm/interleaved_rows.cuh says. */
     int split_run;    /* The fragments of a split's sums that travel together. */
     bool can_split;
+    bool has_halves;        /* Two blocks may share a tile by its columns. */
     bool may_lend;          /* A stage has room for half of the results. */
     bool b_scales_in_words; /* Whatever the call. */
     bool b_has_gap;         /* The two halves of a tile's rows of B may lie apart. */

@@ -21,6 +21,7 @@ typedef struct {
     bool promotes;            /* Products start from zero, in registers of their own, and are then added to the sums. */
     bool b_in_registers;      /* B is converted there, and so takes wgmma's 64-row side. */
     bool has_short_loop;      /* So a kernel can afford a copy of it for every 16 rows of a ragged tile. */
+    bool skips_halves;        /* Its loop leaves out the second half of a tile that has no columns there. */
     int widest_mma;           /* Wider tiles take two wgmmas. */
     int conversion_registers; /* For B. */
     /* The room for scales in one stage. */

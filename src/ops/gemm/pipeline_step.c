@@ -56,7 +56,8 @@ static void add_constants(plan_step *step, const gemm_policies *policies, const 
                                          {"WIDTH_STEP", kernel->width_step},
                                          {"LEAST_WIDTH", kernel->least_width},
                                          {"MATH_LOOP", tile->loop},
-                                         {"CAN_SPLIT", kernel->can_split},
+                                         {"HAS_HALVES", kernel->has_halves},
+{"CAN_SPLIT", kernel->can_split},
                                          {"SPLIT_RUN", kernel->split_run},
                                          {"STAGE_K", gemm_math_of(gemm)->stage_k},
                                          {"A_ROW_BYTES", gemm_row_bytes(gemm, GEMM_A)},
@@ -142,8 +143,9 @@ static int a_box_rows(const gemm_problem *gemm, const gemm_config *config) {
     return part;
 }
 
+/* No box reaches across a gap, or into the half that another block may take. */
 static int b_box_rows(const gemm_problem *gemm, const gemm_config *config, const gemm_kernel *kernel) {
-    const int64_t parts = max64(config->cluster_m, kernel->b_has_gap ? 2 : 1);
+    const int64_t parts = max64(config->cluster_m, kernel->b_has_gap || kernel->has_halves ? 2 : 1);
     return gemm->b_major == MAJOR_MN ? MN_MAJOR_BOX_ROWS : (int)min64(config->tile.n / parts, gemm->n);
 }
 

@@ -54,6 +54,7 @@ gemm_kernel moe_kernel_for(const moe_problem *moe, const gemm_tile *tile) {
     const gemm_problem first = moe_linear(moe, 0);
     gemm_kernel kernel = gemm_kernel_for(&first, tile);
     kernel.b_has_gap = !tile->swapped && tile->n == 256; /* See JOINED in moe/experts.cuh. */
+    kernel.has_halves = false;
     kernel.b_scales_in_words = true;
     kernel.b_up_row = moe->deep_gemm_order ? (int)moe->shape.inter : 0;
     /* Up tiles start at row I. If that is inside a block of scales, a stage has a scale for each smaller run of rows.
