@@ -2,14 +2,14 @@
 // share operands run at the same time.
 //
 // A cluster's first block claims, and posts the number to a mailbox in the second block's shared memory. That block
-// lags by at most the ring of stages, and knows a new post by its being larger than any before. Posts are relaxed: the
+// lags by at most the ring of stages and one tile, and knows a new post by its being larger than any before. Posts are relaxed: the
 // word is all that they carry, and the second block frees stages only after it has acted on one, so its read is [done].
 #pragma once
 #include "gemm/tile.cuh"
 #include "ptx/ordering.cuh"
 
 struct Claims {
-    static_assert(GEMM_MAILBOX_SLOTS == 32 && GEMM_MAILBOX_SLOTS > GEMM_MAX_STAGES + 1);
+    static_assert(GEMM_MAILBOX_SLOTS == 32 && GEMM_MAILBOX_SLOTS > GEMM_MAX_STAGES + 2);
     const ClaimParams &p;
     const ClusterPlace &place;
     int unit = -1;
@@ -17,7 +17,7 @@ struct Claims {
 
     // Empties the mailbox.
     static __forceinline__ void set_up(const ClaimParams &p, int warp) {
-        if (p.counter && warp == 0 && cluster_rank() != 0) {
+        if (warp == 0 && cluster_rank() != 0) {
             shared_pointer<int>(p.mailbox_offset)[lane_index()] = -1;
             fence_in_cluster();
         }

@@ -18,6 +18,8 @@ extern const int B_UP_ROW;          // Not 0: see interleaved_rows.cuh.
 extern const int B_TILE_GRAIN;      // Not 0: a tile's rows of B may start at any multiple of this power of two.
 extern const int HAS_GROUP_MAPS;    // Each matrix of D has tensor maps of its own for A and B.
 
+extern const int FINDS_EARLY; // The next tile is found while this one's B is being requested, and not afterwards.
+
 // The tile. tile.cuh explains X and Y.
 extern const int TILE_M, TILE_N;
 extern const int WARPGROUPS;  // Of consumers.

@@ -64,6 +64,7 @@ typedef struct {
     /* No kernel that may still run writes B, so it is loaded early too, and with no fence to hold up A's loads. */
     int b_is_constant;
     int b_delay;     /* In cycles, before a constant B's first load. */
+    int head_blocks; /* FINDS_EARLY: after so many of a tile's K blocks. */
     int lends_stage; /* Each tile is followed by an empty stage, in which the epilogue stages half of its results. */
 } PipelineParams;
 
@@ -127,10 +128,8 @@ typedef struct {
     int unused;
 } ClaimParams;
 
-enum { GEMM_SPANNED_ROWS = 32 }; /* Taller tiles have no spans. */
-
 typedef struct {
-    ClaimParams claims; /* With a counter, a cluster claims each tile after its first. Every tile must have stages. */
+    ClaimParams claims; /* This, spans and sweeps are for CLAIMS_TILES. */
     const int *layout;
     const RowRun *runs; /* ROWS_BY_RUNS: layout[0] of them, then one that has only a start, m. */
     TileGrid grid;

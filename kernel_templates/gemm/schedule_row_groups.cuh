@@ -4,10 +4,12 @@
 #include "ptx/global_memory.cuh"
 #include "ptx/scan.cuh"
 
+extern const int CLAIMS_TILES; // A cluster claims each tile after its first. Every tile must then have stages.
+
 // The warp holds 32 groups at a time, one in each lane, and moves on as tile indices grow.
 struct RowGroupsSchedule {
     using Params = RowGroupsParams;
-    static constexpr bool READS_MEMORY = true, HAS_SPANS = TILE_M <= GEMM_SPANNED_ROWS;
+    static constexpr bool READS_MEMORY = true;
     const Params &p;
     const ClusterPlace &place;
     RowRun run = {};
@@ -20,7 +22,8 @@ struct RowGroupsSchedule {
 
     // The first tile waits for the layout, which weights that stream through L2 may have pushed out.
     static __forceinline__ void set_up(const Params &p, int warp) {
-        Claims::set_up(p.claims, warp);
+        if constexpr (CLAIMS_TILES)
+            Claims::set_up(p.claims, warp);
         if (warp == 0 && 32 * lane_index() < (p.row_layout == ROWS_BY_RUNS ? 0 : p.grid.batches))
             prefetch_line(p.layout + 32 * lane_index());
     }
@@ -80,7 +83,7 @@ struct RowGroupsSchedule {
 
     // Moves to the span's next tile, if it has one. Finding a tile takes longer than loading one of few stages.
     __forceinline__ bool follow(const Tile &last, Tile &tile) {
-        if (!HAS_SPANS || span_left == 0)
+        if (!CLAIMS_TILES || span_left == 0)
             return false;
         __syncwarp(); // [barrier] One lane wrote `last`.
         span_left--;
@@ -122,7 +125,7 @@ struct RowGroupsSchedule {
         tile.has_own_b = is_odd;
         tile.row = (((top + down - in_second * in_first) << paired) + (is_odd ? 0 : place.m)) * step;
         tile.rows = clamp(rows - tile.row, 0, step);
-        tile.column = sweep_first + (column * (HAS_SPANS ? p.span : 1) * place.shape.cluster_n + place.n) * TILE_N;
+        tile.column = sweep_first + (column * (CLAIMS_TILES ? p.span : 1) * place.shape.cluster_n + place.n) * TILE_N;
         tile.columns = column < grid.n_tiles ? clamp(grid.n - tile.column, 0, TILE_N) : 0;
         tile.exists = true;
     }
@@ -132,8 +135,8 @@ struct RowGroupsSchedule {
         for (u32 passed; index >= (passed = __shfl_sync(ALL_LANES, tiles_end, 31)); next_run += 32) {
             const int runs = run_count();
             if (next_run >= runs) {
-                next_run = 0, sweep_first += p.sweep_columns;
-                if (u32(sweep_first) >= u32(p.grid.n))
+                next_run = 0, sweep_first += CLAIMS_TILES ? p.sweep_columns : 0;
+                if (!CLAIMS_TILES || u32(sweep_first) >= u32(p.grid.n))
                     return false;
             }
             const int own = next_run + lane_index();
@@ -148,13 +151,12 @@ struct RowGroupsSchedule {
 
     // All clusters decide from the groups that hold the wave's first tile, and so agree.
     __forceinline__ bool shares_wave(u32 first) const {
-        const bool holds_all = next_run >= run_count() && p.sweep_columns == p.grid.n;
-        return holds_all && wave_is_shared(first, __shfl_sync(ALL_LANES, tiles_end, 31));
+        return next_run >= run_count() && wave_is_shared(first, __shfl_sync(ALL_LANES, tiles_end, 31));
     }
 
     __forceinline__ Tile tile(u32 index) {
         bool is_shared = false;
-        if (p.claims.counter) {
+        if constexpr (CLAIMS_TILES) {
             index = claim(index);
         } else if constexpr (HAS_HALVES) {
             if (!reach(index - cluster_index()))

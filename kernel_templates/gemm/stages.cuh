@@ -166,7 +166,7 @@ struct TileReader {
         return (ring.at.slot + TILE_SLOTS * ring.at.parity) % 4;
     }
 
-    // The next tile is published once this one's B has been requested.
+    // The next tile is published once this one's B has been requested, at the latest.
     __forceinline__ TileReader next() const {
         TileReader ahead = *this;
         ahead.ring.advance();

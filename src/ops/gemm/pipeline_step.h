@@ -12,6 +12,7 @@ typedef struct {
     } schedule, a_loader, epilogue;
     int linears;
     bool has_padding;
+    bool finds_early; /* As in gemm/constants.cuh. */
 } gemm_policies;
 
 /* Appends the step, with its source and its launch's shape. */

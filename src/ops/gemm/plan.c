@@ -13,8 +13,10 @@
 enum {
     UNPACED_BLOCKS = 4, /* A tile of so few K blocks takes less time than its boxes would, one after another. */
     SPAN_BLOCKS = 4,    /* Those of all the tiles of a span. */
-    LEAST_SPANS = 5     /* For each block. */
+    LEAST_SPANS = 5,    /* For each block. */
+    SPANNED_ROWS = 32   /* Taller tiles gain nothing by spans. */
 };
+enum { LEAST_EARLY_ROWS = 128, LEAST_EARLY_BLOCKS = 5, BLOCKS_AFTER_CLAIM = 6 };
 enum { FEW_ROWS = 128 /* Up to here a GEMM mostly waits for its weights. */ };
 enum { GUESSED_BYTES = 5 << 20, L2_LINE_BYTES = 128, SUM_THREADS = 256, SUM_LANES_PER_QUAD = 4 };
 
@@ -27,7 +29,7 @@ typedef struct {
     tensor_place runs, slices, group_maps; /* For the groups that have them. */
 } main_launch;
 
-static gemm_policies policies_for(const gemm_problem *gemm, const gemm_links *links) {
+static gemm_policies policies_for(const gemm_problem *gemm, const gemm_tile *tile, const gemm_links *links) {
     gemm_policies policies = {.name = "gemm",
                               .schedule = {"UniformSchedule", "gemm/schedule_uniform.cuh"},
                               .a_loader = {"TmaALoader", "gemm/load_tma.cuh"},
@@ -37,6 +39,8 @@ static gemm_policies policies_for(const gemm_problem *gemm, const gemm_links *li
         policies.name = "grouped";
         policies.schedule.type = "RowGroupsSchedule", policies.schedule.path = "gemm/schedule_row_groups.cuh";
         policies.has_padding = true;
+        /* Shorter tiles have a ring that outlasts the search. */
+        policies.finds_early = tile->m >= LEAST_EARLY_ROWS && gemm_k_blocks(gemm) >= LEAST_EARLY_BLOCKS;
     } else if (gemm->kind == GEMM_ALONG_K) {
         policies.name = "k_grouped";
         policies.schedule.type = "KGroupsSchedule", policies.schedule.path = "gemm/schedule_k_groups.cuh";
@@ -177,7 +181,7 @@ static int span_of(const gemm_problem *gemm, const gemm_config *config) {
     int64_t span = min64(SPAN_BLOCKS / max64(gemm_k_blocks(gemm), 1), tiles / ((int64_t)LEAST_SPANS * config->blocks));
     while (span > 1 && n_tiles % span != 0)
         span--;
-    return gemm->claims_tiles && config->tile.m <= GEMM_SPANNED_ROWS && config->cluster_m == 1 ? (int)max64(span, 1)
+    return gemm->claims_tiles && config->tile.m <= SPANNED_ROWS && config->cluster_m == 1 ? (int)max64(span, 1)
                                                                                                : 1;
 }
 
@@ -206,6 +210,7 @@ static void append_schedule(plan_step *step, const main_launch *launch) {
         const RowGroupsParams params = row_groups_params(launch);
         const size_t at = STEP_APPEND_PARAMS(step, params);
         bind_place(step, at + offsetof(RowGroupsParams, layout), launch->source.places[GEMM_LAYOUT]);
+        step_add_constant(step, "CLAIMS_TILES", gemm->claims_tiles);
         if (gemm->claims_tiles)
             step_bind_address(step, at + offsetof(RowGroupsParams, claims.counter), SLOT_WORKSPACE,
                               launch->links->claims);
@@ -222,12 +227,19 @@ static void append_schedule(plan_step *step, const main_launch *launch) {
     }
 }
 
+/* The ring has most to spare as one tile gives way to the next. But a claim waits until the tile nears its end, or blocks
+ * would finish further apart. */
+static int head_blocks(const gemm_problem *gemm, const gemm_config *config) {
+    return gemm->claims_tiles ? (int)max64(gemm_k_blocks(gemm) - BLOCKS_AFTER_CLAIM, config->stages) : 1;
+}
+
 static void add_main_step(op_plan *plan, const main_launch *launch) {
     const gemm_problem *gemm = &launch->source.gemm;
-    const gemm_policies policies = policies_for(gemm, launch->links);
+    const gemm_policies policies = policies_for(gemm, &launch->config->tile, launch->links);
     PipelineParams pipeline = gemm_pipeline_params(launch->config, &launch->kernel);
     pipeline.next_starts_late = !launch->links->next_starts_early && gemm_next_starts_late(gemm, launch->config);
     pipeline.next_starts_at_once = launch->links->next_starts_at_once;
+    pipeline.head_blocks = head_blocks(gemm, launch->config);
     pipeline.b_is_settled = launch->links->b_is_settled;
     pipeline.b_is_constant = launch->links->b_is_constant;
     pipeline.b_delay = launch->links->b_delay;
