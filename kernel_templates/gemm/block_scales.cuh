@@ -10,44 +10,40 @@ struct ScaleColumn {
     // Neighbouring lanes take the columns of one row.
     static constexpr int LANE_WORDS = 32 / COLUMNS, COLUMN_BYTES = ceil_div(COUNT, 4) * 16;
     static_assert(COUNT <= LANE_WORDS || ROWS_PER_SCALE == 1);
-    static constexpr bool MAY_GO_IN_BULK = !SWAP_PAIRS && ROWS_PER_SCALE == 1 && COUNT > 32;
+    static constexpr bool MAY_GO_IN_QUADS = !SWAP_PAIRS && ROWS_PER_SCALE == 1 && COUNT > 32;
     const ScaleView &view;
     const float *next;
-    // Whole, aligned quads of adjacent scales go in one copy, and past L1, whose bandwidth wgmma needs.
-    int bulk_rows = 0;
+    // Adjacent, aligned scales go four at a time. A bulk copy would be slower: it needs a proxy fence, and takes TMA's
+    // time from the operands.
+    bool in_quads = false;
     int lane_rows;
 
     __forceinline__ ScaleColumn(const ScaleView &view, int first_row, int rows, int batch, int k_block)
         : view(view), next(view.data + batch * view.batch_stride + k_block * COLUMNS * view.k_stride) {
-        if constexpr (MAY_GO_IN_BULK) {
-            const bool adjacent = view.row_stride == 1 && (u64(next + first_row) | 4 * view.k_stride) % 16 == 0;
-            bulk_rows = uniform(adjacent ? rows & -4 : 0);
-        }
-        const int lane_row = lane_index() / COLUMNS * GRAIN;
-        next += u32(first_row + (bulk_rows > 0 ? 0 : lane_row)) / ROWS_PER_SCALE * view.row_stride;
-        lane_rows = rows - bulk_rows - lane_row;
+        if constexpr (MAY_GO_IN_QUADS)
+            in_quads = uniform(view.row_stride == 1 && (u64(next + first_row) | 4 * view.k_stride) % 16 == 0);
+        const int lane_row = in_quads ? 4 * lane_index() : lane_index() / COLUMNS * GRAIN;
+        next += u32(first_row + lane_row) / ROWS_PER_SCALE * view.row_stride;
+        lane_rows = rows - lane_row;
     }
 
-    __forceinline__ u32 bulk_bytes() const { return 4 * COLUMNS * bulk_rows; }
-
-    // Copies to `offset` in the stage's scales. The caller then calls commit_scales, with bulk_bytes(). Columns after
-    // `last` do not exist, and get that one's values.
+    // Copies to `offset` in the stage's scales. The caller then calls commit_scales. Columns after `last` do not exist,
+    // and get that one's values.
     __forceinline__ void load_next(const Stage &stage, u32 offset, int last = 0) {
         const u32 to = shared_address(stage.scales_offset() + offset);
-        const int lane_word = lane_index() / COLUMNS, lane_column = lane_index() % COLUMNS;
-        const u32 lane_to = to + lane_column * COLUMN_BYTES;
         const auto column = [&](int index) { return COLUMNS == 1 ? next : next + min(index, last) * view.k_stride; };
         jitter();
-        if (MAY_GO_IN_BULK && bulk_rows > 0) {
-            if (elect_one()) {
-                StageRing::fence_plain_reads();
+        if (MAY_GO_IN_QUADS && in_quads) {
+#pragma unroll
+            for (int row = 0; row < COUNT; row += 4 * 32)
 #pragma unroll
                 for (int i = 0; i < COLUMNS; i++)
-                    copy_bytes(to + i * COLUMN_BYTES, column(i), 4 * bulk_rows, stage.full());
-            }
-            if (lane_rows > 0)
-                copy_word(lane_to + 4 * (bulk_rows + lane_word), column(lane_column) + bulk_rows + lane_word);
+                    if (row < lane_rows)
+                        copy_part_of_quad(to + i * COLUMN_BYTES + 4 * row + 16 * lane_index(), column(i) + row,
+                                          4 * min(lane_rows - row, 4));
         } else {
+            const int lane_word = lane_index() / COLUMNS, lane_column = lane_index() % COLUMNS;
+            const u32 lane_to = to + lane_column * COLUMN_BYTES;
 #pragma unroll
             for (int i = 0; i < COUNT; i += LANE_WORDS)
                 if (i * GRAIN < lane_rows)
@@ -57,14 +53,16 @@ struct ScaleColumn {
     }
 };
 
-// Each lane commits its words. Bulk copies need one commit more, and so do plain stores, after a __syncwarp.
-constexpr int WORD_COMMITS = 32, WORD_AND_BULK_COMMITS = 33;
+constexpr int SCALE_COMMITS = 32;
 
-template <int COMMITS>
-__forceinline__ void commit_scales(const Stage &stage, u32 bulk_bytes) {
-    StageRing::commit_words(stage.slot);
-    if (COMMITS == WORD_AND_BULK_COMMITS && elect_one())
-        StageRing::commit_bytes(stage.slot, bulk_bytes);
+// Each lane commits its copies. If it also `has_stored` scales itself, it must wait for those copies and commit both.
+__forceinline__ void commit_scales(const Stage &stage, bool has_stored = false) {
+    if (has_stored) {
+        wait_for_words();
+        StageRing::commit(stage.slot);
+    } else {
+        StageRing::commit_words(stage.slot);
+    }
 }
 
 // A lane's scales for one product of 64 x WIDTH: those of its two rows of X, and of its two of Y in each fragment.

@@ -18,7 +18,7 @@ struct DecodeE4m3 {
 
     // Scales past K become zeros, as a NaN there would spoil the zeros that TMA gives.
     struct ScaleLoad {
-        static constexpr int COMMITS = WORDS > 0 ? WORD_COMMITS : 0;
+        static constexpr int COMMITS = WORDS > 0 ? SCALE_COMMITS : 0;
         const Params &p;
         const Tile &tile;
         int first_word = tile.k_first * WORDS;
@@ -34,7 +34,7 @@ struct DecodeE4m3 {
                 copy_part_of_word(shared_address(stage.scales_offset()) + 4 * i, matrix + (bytes ? offset : 0), bytes);
             }
             first_word += WORDS;
-            commit_scales<COMMITS>(stage, 0);
+            commit_scales(stage);
         }
     };
 

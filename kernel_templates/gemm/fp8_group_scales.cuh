@@ -32,7 +32,6 @@ struct ScaleTable {
 
     // In the scale warp.
     struct Load {
-        static constexpr bool NEEDS_LAST_COMMIT = HAS_EXPONENTS || Copier::MAY_GO_IN_BULK;
         const GroupScaleView &from;
         const int first_row, rows, batch;
         Copier copier;
@@ -41,20 +40,19 @@ struct ScaleTable {
             : from(from), first_row(first_row), rows(rows), batch(batch),
               copier(from.view, first_row, rows, batch, k_block) {}
 
-        // Returns the bytes that come in bulk.
-        __forceinline__ u32 next(const Stage &stage, int k, int k_left) {
-            if (HAS_EXPONENTS && from.in_bytes) {
-                const int column = u32(k - k_left) / 32 + min(lane_index() % 4, last_column(k_left));
-                gather_bytes(stage.scales_offset() + WORDS, column);
-                return 0;
-            }
-            if constexpr (EXISTS)
+        __forceinline__ bool is_gathered() const { return HAS_EXPONENTS && from.in_bytes; }
+
+        __forceinline__ void copy(const Stage &stage, int k_left) {
+            if (EXISTS && !is_gathered())
                 copier.load_next(stage, HAS_EXPONENTS ? WORDS : OFFSET, last_column(k_left));
-            return copier.bulk_bytes();
         }
 
         // A quad of lanes makes up a row's word.
-        __forceinline__ void gather_bytes(u32 words, int column) const {
+        __forceinline__ void gather(const Stage &stage, int k, int k_left) const {
+            if (!is_gathered())
+                return;
+            const u32 words = stage.scales_offset() + WORDS;
+            const int column = u32(k - k_left) / 32 + min(lane_index() % 4, last_column(k_left));
             constexpr int BATCH = ROWS < 32 ? ROWS / 8 : 4;
             const ScaleView &view = from.view;
             const u8 *lane_column = (const u8 *)view.data + batch * view.batch_stride + column * view.k_stride;
@@ -70,7 +68,6 @@ struct ScaleTable {
                 for (int i = 0; i < BATCH; i++)
                     *shared_pointer<u8>(words + 4 * top + 32 * i + lane_index()) = exponents[i];
             }
-            __syncwarp(); // [barrier], so that the last commit, which one lane makes, covers every lane's bytes.
         }
     };
 
@@ -113,9 +110,7 @@ using BScaleTable = ScaleTable<AScaleTable::END, TILE_N, B_SCALE_ROWS, B_SCALE_K
 static_assert(SCALE_BYTES == BScaleTable::END);
 
 struct Fp8GroupScaleLoad {
-    static constexpr int COMMITS = AScaleTable::Load::NEEDS_LAST_COMMIT || BScaleTable::Load::NEEDS_LAST_COMMIT
-                                       ? WORD_AND_BULK_COMMITS
-                                       : WORD_COMMITS;
+    static constexpr int COMMITS = SCALE_COMMITS;
     AScaleTable::Load a;
     BScaleTable::Load b;
     const int &k;
@@ -126,8 +121,9 @@ struct Fp8GroupScaleLoad {
           b(p.b, tile.column, tile.columns, tile.b_batch, tile.k_first), k(p.k), k_left(p.k - tile.k_first * STAGE_K) {}
 
     __forceinline__ void fill(const Stage &stage) {
-        const u32 b_bytes = b.next(stage, k, k_left), a_bytes = a.next(stage, k, k_left);
-        commit_scales<COMMITS>(stage, a_bytes + b_bytes);
+        b.copy(stage, k_left), a.copy(stage, k_left);
+        b.gather(stage, k, k_left), a.gather(stage, k, k_left);
+        commit_scales(stage, a.is_gathered() || b.is_gathered());
         k_left -= STAGE_K;
     }
 };

@@ -30,7 +30,7 @@ struct GroupScales {
 };
 
 struct Mxfp4ScaleLoad {
-    static constexpr int COMMITS = WORD_AND_BULK_COMMITS, BATCH = 8;
+    static constexpr int COMMITS = SCALE_COMMITS, BATCH = 8;
     const Mxfp4ScaleParams &p;
     const Tile &tile;
     ScaleColumn<A_SCALE_K && !A_BRINGS_SCALES ? TILE_M : 0, 1, 1, true> a{p.a, tile.row, tile.rows, tile.a_batch,
@@ -61,11 +61,11 @@ struct Mxfp4ScaleLoad {
                     BYTES == 4 ? exponent_of_fp32(loaded[i]) : loaded[i];
         }
         lane_group += 4;
-        __syncwarp(); // One lane's arrival then publishes the stores of all: [barrier].
     }
 
     __forceinline__ void fill(const Stage &stage) {
         const bool in_words = B_SCALES_IN_WORDS || p.gathered_bytes == 0;
+        a.load_next(stage, 0);
         if (B_UP_ROW != 0)
             transposed_words.load_next(stage, 4 * TILE_M);
         else if (in_words)
@@ -74,7 +74,6 @@ struct Mxfp4ScaleLoad {
             gather<1>(stage.scales_offset() + 4 * TILE_M);
         else
             gather<4>(stage.scales_offset() + 4 * TILE_M);
-        a.load_next(stage, 0);
-        commit_scales<COMMITS>(stage, in_words && B_UP_ROW == 0 ? words.bulk_bytes() : 0);
+        commit_scales(stage, !in_words);
     }
 };

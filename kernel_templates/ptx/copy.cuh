@@ -81,13 +81,6 @@ __forceinline__ void wait_until_boxes_are_written() {
 }
 
 // Both addresses and the size are multiples of 16. The barrier counts the bytes.
-__forceinline__ void copy_bytes(u32 to, const void *from, u32 bytes, u32 barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 :
-                 : "r"(to), "l"(from), "r"(bytes), "r"(barrier)
-                 : "memory");
-}
-
 __forceinline__ void copy_bytes(u32 to, const void *from, u32 bytes, u32 barrier, u64 l2_policy) {
     jitter();
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -122,6 +115,12 @@ __forceinline__ void copy_part_of_word(u32 to, const void *from, u32 bytes) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+// The same for four words.
+__forceinline__ void copy_part_of_quad(u32 to, const void *from, u32 bytes) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+// Past L1.
 __forceinline__ void copy_quad(u32 to, const void *from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }

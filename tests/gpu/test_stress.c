@@ -6,7 +6,7 @@
 #include "support/command.h"
 #include "support/scratch.h"
 
-/* Every ring, with scales in bulk and in words, with multicast, with K split, and with tiles that follow each other. */
+/* Every ring, with scales in quads and in words, with multicast, with K split, and with tiles that follow each other. */
 static void no_call_differs_from_its_quiet_run(void **state) {
     (void)state;
     if (gpu_device(test_gpu())->capability != 90)
