@@ -36,6 +36,14 @@ static void odd_dense_shapes(void **state) {
     text_free(&calls);
 }
 
+/* Loops that take two K blocks a turn, or hold one back. */
+static void short_sums_with_every_config(void **state) {
+    (void)state;
+    assert_gemms_right("fp8_dense m=133 n=264 k=128  fp8_dense m=133 n=264 k=256  fp8_dense m=133 n=264 k=384 "
+                       "fp8_dense m=133 n=264 k=512",
+                       (gemm_test){.config_step = 1});
+}
+
 /* Whole, split and staged tiles, both ways round, with C, a bias and padding rows, in 16 and 32 bits. */
 #define ANY_N_CALLS                                                                                                    \
     "bf16_dense m=5 n=1 k=1000  bf16_dense m=5 n=1076 k=1000  bf16_dense m=40 n=333 k=1000 c=1 bias=bf16 "             \
@@ -216,6 +224,7 @@ static const struct CMUnitTest tests[] = {
     cmocka_unit_test(the_judge_notices_each_kind_of_fault),
     cmocka_unit_test(options_are_right_with_many_configs),
     cmocka_unit_test(odd_dense_shapes),
+    cmocka_unit_test(short_sums_with_every_config),
     cmocka_unit_test(any_n_with_every_config),
     cmocka_unit_test(any_n_at_any_address),
     cmocka_unit_test(any_k),
