@@ -10,6 +10,7 @@
 #include "jit/disassemble.h"
 #include "jit/nvrtc.h"
 #include "jit/source.h"
+#include "jit/yields.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -29,7 +30,7 @@ typedef struct {
     jit_compiler *compiler;
     const char *source, *name;
     jit_target target;
-    bool is_from_spec;
+    bool is_from_spec, has_wgmma; /* The second is known only of a spec. */
     char architecture[32];
     const char *options[9];
     int option_count;
@@ -155,6 +156,8 @@ static dg_status compile_and_store(request *job, const nvrtc_library *library) {
         dump(job, ".ptx", output.ptx.data, output.ptx.length);
     text_free(&output.ptx);
 
+    if (job->has_wgmma)
+        cubin_add_yields(output.cubin.data, job->name);
     job->entry.key = job->key;
     job->entry.capability = job->target.capability;
     job->entry.local_bytes = local_bytes_in_log(text_string(&output.log));
@@ -269,7 +272,7 @@ dg_status jit_get_spec_cubin(jit_compiler *compiler, const kernel_spec *spec, ji
     text source = {0};
     dg_status status = source_from_spec(spec, &source);
     const request job = {
-        .compiler = compiler, .source = source.data, .name = spec->name, .target = target, .is_from_spec = true};
+        .compiler = compiler, .source = source.data, .name = spec->name, .target = target, .is_from_spec = true, .has_wgmma = spec->mma_count > 0};
     if (status == DG_OK)
         status = get_cubin(job, cubin);
     text_free(&source);
