@@ -58,16 +58,31 @@ static void waves_are_even_under_a_budget(void **state) {
     }
 }
 
-static void long_groups_leave_room_for_far_more_rows(void **state) {
+static void groups_leave_room_for_far_more_rows(void **state) {
     (void)state;
-    static const char *const roomy[] = {"fp8_masked rows=1", "bf16_contiguous rows=4",
-                                        "fp4_masked rows=9", "quant_masked weights=int4 acts=bf16 rows=16",
-                                        "fp4_masked rows=2", "quant_masked weights=nvfp4 acts=bf16 rows=4"};
+    static const struct {
+        const char *call;
+        bool also_if_short;
+    } roomy[] = {{"fp8_masked rows=1", false},
+                 {"fp8_masked rows=2", true},
+                 {"fp8_masked rows=17", false},
+                 {"bf16_contiguous rows=4", true},
+                 {"fp4_masked rows=2", false},
+                 {"fp4_masked rows=9", false},
+                 {"quant_masked weights=int4 acts=bf16 rows=16", true},
+                 {"quant_masked weights=nvfp4 acts=bf16 rows=4", true}};
     for (int i = 0; i < COUNT_OF(roomy); i++) {
-        assert_true(pick(scratch_format("%s groups=80 n=2560 k=4096", roomy[i])).tile.m >= 64);
-        /* With few waves or a short K, that room would cost time. */
-        assert_true(pick(scratch_format("%s groups=8 n=2560 k=4096", roomy[i])).tile.m <= 32);
-        assert_true(pick(scratch_format("%s groups=80 n=2560 k=512", roomy[i])).tile.m <= 32);
+        const char *call = roomy[i].call;
+        assert_true(pick(scratch_format("%s groups=80 n=2560 k=4096", call)).tile.m >= 64);
+        if (roomy[i].also_if_short) {
+            assert_true(pick(scratch_format("%s groups=8 n=2560 k=4096", call)).tile.m >= 64);
+            assert_true(pick(scratch_format("%s groups=80 n=2560 k=512", call)).tile.m >= 64);
+        } else {
+            assert_true(pick(scratch_format("%s groups=80 n=2560 k=512", call)).tile.m <= 32);
+        }
+        /* With too few tiles or a very short K, that room would cost too much. */
+        assert_true(pick(scratch_format("%s groups=2 n=2560 k=4096", call)).tile.m <= 32);
+        assert_true(pick(scratch_format("%s groups=80 n=2560 k=256", call)).tile.m <= 32);
     }
     assert_true(pick("fp4_masked rows=1 groups=80 n=2560 k=4096").tile.m <= 16);
 }
@@ -181,7 +196,7 @@ int main(void) {
         cmocka_unit_test(only_packed_mxfp4_gets_the_wide_tile),
         cmocka_unit_test(only_short_sums_stream_through_a_deep_ring),
         cmocka_unit_test(waves_are_even_under_a_budget),
-        scratch_test(long_groups_leave_room_for_far_more_rows),
+        scratch_test(groups_leave_room_for_far_more_rows),
         cmocka_unit_test(partial_sums_are_dropped_in_whole_lines_where_l2_overflows),
         cmocka_unit_test(sweeps_can_sample_the_hints),
     };

@@ -5,7 +5,8 @@
 #include "ops/gemm/maths.h"
 #include "ops/gemm/sizes.h"
 
-enum { ROOMY_ROWS = 64, LEAST_ROOMY_TILES = 768, LEAST_ROOMY_K = 2048 };
+enum { ROOMY_ROWS = 64, LEAST_LONG_TILES = 768, LEAST_LONG_K = 2048 };
+enum { MOST_EXPOSED_ROWS = 16, LEAST_EXPOSED_TILES = 96, LEAST_EXPOSED_K = 512 };
 
 typedef struct {
     const tile_option *entries;
@@ -165,15 +166,18 @@ static tile_list tiles_of(const gemm_problem *gemm, math_kind math) {
 
 /* The row count whose tiles a grouped call may take. A group far larger than expected reads B again for each narrow
  * tile, which takes several times as long. So tiles have room for many rows wherever that costs few rows no time: in
- * many waves of long tiles whose loop keeps up with memory. Such tiles of 4-bit weights are twice as wide, and so too
- * few if most groups are empty, as where a single row is expected. */
+ * many waves of long tiles whose loop keeps up with memory. Shorter calls pay up to 5% for it, and so do only in place
+ * of the narrowest tiles; MXFP4 would pay 15%. Roomy tiles are also wider, and so too few if most groups are empty, as
+ * where a single row is expected. */
 static int64_t rows_to_allow_for(const gemm_problem *gemm, math_kind math) {
-    const int64_t tiles =
-        gemm->batches * ceil_div(gemm->n, math == MATH_MXFP4 && gemm->group_rows > GEMM_FEW_ROWS ? 256 : 128);
-    const bool is_long = tiles >= LEAST_ROOMY_TILES && gemm->k >= LEAST_ROOMY_K;
+    const int64_t rows = gemm->group_rows;
+    const int64_t tiles = gemm->batches * ceil_div(gemm->n, math == MATH_MXFP4 && rows > GEMM_FEW_ROWS ? 256 : 128);
+    const bool is_long = tiles >= LEAST_LONG_TILES && gemm->k >= LEAST_LONG_K;
+    const bool is_exposed = rows > 1 && rows <= MOST_EXPOSED_ROWS && math != MATH_MXFP4 &&
+                            tiles >= LEAST_EXPOSED_TILES && gemm->k >= LEAST_EXPOSED_K;
     const bool decodes = gemm->b_format.type == DG_E2M1X2_PACKED || widens_4_bits(gemm, math);
-    const bool keeps_up = math == MATH_16_BIT || math == MATH_FP8 || (decodes && gemm->group_rows > 1);
-    return is_long && keeps_up && !gemm->trusts_rows ? max64(gemm->group_rows, ROOMY_ROWS) : gemm->group_rows;
+    const bool keeps_up = math == MATH_16_BIT || math == MATH_FP8 || (decodes && rows > 1);
+    return (is_long || is_exposed) && keeps_up && !gemm->trusts_rows ? max64(rows, ROOMY_ROWS) : rows;
 }
 
 int gemm_tiles_for(const gemm_problem *gemm, gemm_tile tiles[GEMM_MAX_TILES]) {
