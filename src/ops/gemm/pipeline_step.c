@@ -141,7 +141,8 @@ static int a_box_rows(const gemm_problem *gemm, const gemm_config *config) {
         return GEMM_FEW_ROWS;
     if (gemm_groups_rows(gemm) && part % 32 == 0)
         return part > RAGGED_BOX_ROWS && !config->tile.swapped ? RAGGED_BOX_ROWS : 32;
-    return part;
+    /* Two blocks wait for a multicast B, which would queue behind one long box of A. */
+    return gemm->kind == GEMM_DENSE && config->cluster_m > 1 && part % 64 == 0 ? part / 2 : part;
 }
 
 /* No box reaches across a gap, or into the half that another block may take. */
