@@ -45,6 +45,8 @@ static void each_variable_sets_its_own_flag(void **state) {
     for (int i = 0; i < COUNT_OF(flags); i++) {
         assert_int_equal(flags_set_by(flags[i].name, "1"), 1U << i);
         assert_int_equal(flags_set_by(flags[i].name, "True"), 1U << i);
+        assert_int_equal(flags_set_by(flags[i].name, "y"), 1U << i); /* As SGLang takes it. */
+        assert_int_equal(flags_set_by(flags[i].name, "N"), 0);
         assert_int_equal(flags_set_by(flags[i].name, "0"), 0);
         assert_int_equal(flags_set_by(flags[i].name, "off"), 0);
         assert_int_equal(flags_set_by(flags[i].name, ""), 0);

@@ -1,4 +1,5 @@
-/* The parameters of the GEMM kernels. Both the C planner and the templates include this file. */
+/* The parameters of the GEMM kernels. Both the C planner and the templates include this file. A member named `unused`
+ * stands where padding would, whose bytes C leaves undefined: plans are compared byte for byte. */
 #pragma once
 
 #include "ptx/map_bytes.h"

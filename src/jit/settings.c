@@ -21,7 +21,7 @@ static const char *variable(const char *name) {
 
 /* Only ever sets `flag`, so that several variables may share one. */
 static dg_status read_flag(const char *name, bool *flag) {
-    static const char *const words[][2] = {{"0", "1"}, {"false", "true"}, {"no", "yes"}, {"off", "on"}};
+    static const char *const words[][2] = {{"0", "1"}, {"false", "true"}, {"no", "yes"}, {"n", "y"}, {"off", "on"}};
     const char *value = variable(name);
     if (!value)
         return DG_OK;
@@ -31,7 +31,7 @@ static dg_status read_flag(const char *name, bool *flag) {
         if (on || strcasecmp(value, words[i][0]) == 0)
             return DG_OK;
     }
-    return FAIL(DG_INVALID, "%s = \"%.80s\": must be 0 or 1 (or false, true, no, yes, off, on)", name, value);
+    return FAIL(DG_INVALID, "%s = \"%.80s\": must be 0 or 1 (or false, true, no, yes, n, y, off, on)", name, value);
 }
 
 /* vLLM takes any integer but 0 for on. The variable is its own, so it is left to judge other values. */
