@@ -2,8 +2,9 @@
 // share operands run at the same time.
 //
 // A cluster's first block claims, and posts the number to a mailbox in the second block's shared memory. That block
-// lags by at most the ring of stages and one tile, and knows a new post by its being larger than any before. Posts are relaxed: the
-// word is all that they carry, and the second block frees stages only after it has acted on one, so its read is [done].
+// lags by at most the ring of stages and one tile, and knows a new post by its being larger than any before. Posts are
+// relaxed: the word is all that they carry, and the second block frees stages only after it has acted on one, so its
+// read is [done].
 #pragma once
 #include "gemm/tile.cuh"
 #include "ptx/ordering.cuh"

@@ -1,5 +1,5 @@
 /* The parameters of the GEMM kernels. Both the C planner and the templates include this file. A member named `unused`
- * stands where padding would, whose bytes C leaves undefined: plans are compared byte for byte. */
+ * stands where padding would, so that every byte that is copied to a launch has a value. */
 #pragma once
 
 #include "ptx/map_bytes.h"

@@ -271,8 +271,12 @@ dg_status jit_get_spec_cubin(jit_compiler *compiler, const kernel_spec *spec, ji
     *cubin = (jit_cubin){0};
     text source = {0};
     dg_status status = source_from_spec(spec, &source);
-    const request job = {
-        .compiler = compiler, .source = source.data, .name = spec->name, .target = target, .is_from_spec = true, .has_wgmma = spec->mma_count > 0};
+    const request job = {.compiler = compiler,
+                         .source = source.data,
+                         .name = spec->name,
+                         .target = target,
+                         .is_from_spec = true,
+                         .has_wgmma = spec->mma_count > 0};
     if (status == DG_OK)
         status = get_cubin(job, cubin);
     text_free(&source);

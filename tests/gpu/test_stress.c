@@ -6,7 +6,8 @@
 #include "support/command.h"
 #include "support/scratch.h"
 
-/* Every ring, with scales in quads and in words, with multicast, with K split, and with tiles that follow each other. */
+/* Every ring, with scales in quads and in words, with multicast, with K split, and with tiles that follow each other.
+ */
 static void no_call_differs_from_its_quiet_run(void **state) {
     (void)state;
     if (gpu_device(test_gpu())->capability != 90)
@@ -20,11 +21,11 @@ static void no_call_differs_from_its_quiet_run(void **state) {
            "moe_fp4 tokens=133 experts=12 topk=6 hidden=1408 inter=768");
     assert_contains(result.out, "15000 disturbed calls, 0 mismatches");
     assert_contains(result.out, "kernels of other processes ran in between");
-    /* Blocks that lend a stage, and in turn share B and load their own. */
-    const command_result lending =
-        expect_dgjit(0, "check --stress --calls 500 --config tile_n=256\tstages=4\tcluster_m=2 "
-                        "fp8_contiguous groups=12 rows=330 n=4352 k=640");
-    assert_contains(lending.out, "500 disturbed calls, 0 mismatches");
+    /* Blocks that lend a stage, and in turn share B and load their own. The second call shares its last wave. */
+    const command_result lending = expect_dgjit(
+        0, "check --stress --calls 500 --config tile_n=256\tstages=4\tcluster_m=2 "
+           "fp8_contiguous groups=12 rows=330 n=4352 k=640  fp8_contiguous groups=5 rows=330 n=2304 k=640");
+    assert_contains(lending.out, "1000 disturbed calls, 0 mismatches");
 }
 
 static const workload *sound_workload;

@@ -89,8 +89,8 @@ static void add_weights_constants(plan_step *step, const gemm_problem *gemm) {
 static const gemm_math maths[] = {
     [MATH_16_BIT] = {"Math16Bit", "gemm/math_16_bit.cuh", .stage_k = 64, .skips_halves = true, .widest_mma = 256,
                      .scale_bytes = no_scale_bytes, .append_params = append_no_params},
-    [MATH_FP8] = {"MathFp8", "gemm/math_fp8.cuh", .stage_k = 128, .promotes = true, .skips_halves = true, .widest_mma = 192,
-                  .scale_bytes = fp8_scale_bytes, .append_params = append_fp8_params},
+    [MATH_FP8] = {"MathFp8", "gemm/math_fp8.cuh", .stage_k = 128, .promotes = true, .skips_halves = true,
+                  .widest_mma = 192, .scale_bytes = fp8_scale_bytes, .append_params = append_fp8_params},
     [MATH_MXFP4] = {"MathMxfp4", "gemm/math_mxfp4.cuh", .stage_k = 128, .promotes = true, .b_in_registers = true,
                     .widest_mma = 128, .conversion_registers = 20, .scale_bytes = mxfp4_scale_bytes,
                     .append_params = append_mxfp4_params},

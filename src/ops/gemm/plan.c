@@ -181,8 +181,7 @@ static int span_of(const gemm_problem *gemm, const gemm_config *config) {
     int64_t span = min64(SPAN_BLOCKS / max64(gemm_k_blocks(gemm), 1), tiles / ((int64_t)LEAST_SPANS * config->blocks));
     while (span > 1 && n_tiles % span != 0)
         span--;
-    return gemm->claims_tiles && config->tile.m <= SPANNED_ROWS && config->cluster_m == 1 ? (int)max64(span, 1)
-                                                                                               : 1;
+    return gemm->claims_tiles && config->tile.m <= SPANNED_ROWS && config->cluster_m == 1 ? (int)max64(span, 1) : 1;
 }
 
 static RowGroupsParams row_groups_params(const main_launch *launch) {
@@ -227,8 +226,8 @@ static void append_schedule(plan_step *step, const main_launch *launch) {
     }
 }
 
-/* The ring has most to spare as one tile gives way to the next. But a claim waits until the tile nears its end, or blocks
- * would finish further apart. */
+/* The ring has most to spare as one tile gives way to the next. But a claim waits until the tile nears its end, or
+ * blocks would finish further apart. */
 static int head_blocks(const gemm_problem *gemm, const gemm_config *config) {
     return gemm->claims_tiles ? (int)max64(gemm_k_blocks(gemm) - BLOCKS_AFTER_CLAIM, config->stages) : 1;
 }
