@@ -17,12 +17,15 @@ struct ScaleColumn {
     // time from the operands.
     bool in_quads = false;
     int lane_rows;
+    u32 lane_offset; // Of its first copy, in a stage.
 
     __forceinline__ ScaleColumn(const ScaleView &view, int first_row, int rows, int batch, int k_block)
         : view(view), next(view.data + batch * view.batch_stride + k_block * COLUMNS * view.k_stride) {
         if constexpr (MAY_GO_IN_QUADS)
             in_quads = uniform(view.row_stride == 1 && (u64(next + first_row) | 4 * view.k_stride) % 16 == 0);
-        const int lane_row = in_quads ? 4 * lane_index() : lane_index() / COLUMNS * GRAIN;
+        const int lane_word = lane_index() / COLUMNS, lane_row = in_quads ? 4 * lane_index() : lane_word * GRAIN;
+        lane_offset =
+            in_quads ? 16 * lane_index() : 4 * (lane_word ^ SWAP_PAIRS) + lane_index() % COLUMNS * COLUMN_BYTES;
         next += u32(first_row + lane_row) / ROWS_PER_SCALE * view.row_stride;
         lane_rows = rows - lane_row;
     }
@@ -30,7 +33,7 @@ struct ScaleColumn {
     // Copies to `offset` in the stage's scales. The caller then calls commit_scales. Columns after `last` do not exist,
     // and get that one's values.
     __forceinline__ void load_next(const Stage &stage, u32 offset, int last = 0) {
-        const u32 to = shared_address(stage.scales_offset() + offset);
+        const u32 to = shared_address(stage.scales_offset() + offset) + lane_offset;
         const auto column = [&](int index) { return COLUMNS == 1 ? next : next + min(index, last) * view.k_stride; };
         jitter();
         if (MAY_GO_IN_QUADS && in_quads) {
@@ -39,15 +42,13 @@ struct ScaleColumn {
 #pragma unroll
                 for (int i = 0; i < COLUMNS; i++)
                     if (row < lane_rows)
-                        copy_part_of_quad(to + i * COLUMN_BYTES + 4 * row + 16 * lane_index(), column(i) + row,
+                        copy_part_of_quad(to + i * COLUMN_BYTES + 4 * row, column(i) + row,
                                           4 * min(lane_rows - row, 4));
         } else {
-            const int lane_word = lane_index() / COLUMNS, lane_column = lane_index() % COLUMNS;
-            const u32 lane_to = to + lane_column * COLUMN_BYTES;
 #pragma unroll
             for (int i = 0; i < COUNT; i += LANE_WORDS)
                 if (i * GRAIN < lane_rows)
-                    copy_word(lane_to + 4 * (i + (lane_word ^ SWAP_PAIRS)), column(lane_column) + i * view.row_stride);
+                    copy_word(to + 4 * i, column(lane_index() % COLUMNS) + i * view.row_stride);
         }
         next += COLUMNS * view.k_stride;
     }
