@@ -166,7 +166,7 @@ static tile_list tiles_of(const gemm_problem *gemm, math_kind math) {
 
 /* The row count whose tiles a grouped call may take. A group far larger than expected reads B again for each narrow
  * tile, which takes several times as long. So tiles have room for many rows wherever that costs few rows no time: in
- * many waves of long tiles whose loop keeps up with memory. Shorter calls pay up to 5% for it, and so do only in place
+ * many waves of long tiles whose loop keeps up with memory. Shorter calls pay about 3% for it, and so do only in place
  * of the narrowest tiles; MXFP4 would pay 15%. Roomy tiles are also wider, and so too few if most groups are empty, as
  * where a single row is expected. */
 static int64_t rows_to_allow_for(const gemm_problem *gemm, math_kind math) {
