@@ -78,6 +78,7 @@ static void groups_leave_room_for_far_more_rows(void **state) {
             assert_true(pick(scratch_format("%s groups=8 n=2560 k=4096", call)).tile.m >= 64);
             assert_true(pick(scratch_format("%s groups=80 n=2560 k=512", call)).tile.m >= 64);
         } else {
+            assert_true(pick(scratch_format("%s groups=8 n=2560 k=4096", call)).tile.m <= 32);
             assert_true(pick(scratch_format("%s groups=80 n=2560 k=512", call)).tile.m <= 32);
         }
         /* With too few tiles or a very short K, that room would cost too much. */
@@ -107,9 +108,9 @@ typedef struct {
     double mean_loss, worst_loss; /* At most, against the best measured candidate. */
 } family_limits;
 
-/* They are half a point above the mean loss of the committed fit, and about three above its worst. */
+/* They are up to about half a point above the mean loss of the committed fit, and about three above its worst. */
 static const family_limits limits[FAMILY_COUNT] = {
-    [FAMILY_DENSE] = {62, 0.022, 0.19},      [FAMILY_REDUCED] = {30, 0.028, 0.23}, [FAMILY_MASKED] = {15, 0.012, 0.07},
+    [FAMILY_DENSE] = {62, 0.019, 0.19},      [FAMILY_REDUCED] = {30, 0.028, 0.23}, [FAMILY_MASKED] = {15, 0.012, 0.07},
     [FAMILY_CONTIGUOUS] = {13, 0.015, 0.06}, [FAMILY_MXFP4] = {28, 0.018, 0.18},   [FAMILY_PACKED] = {51, 0.019, 0.13},
     [FAMILY_MEGA_MOE] = {16, 0.02, 0.18}};
 
